@@ -1,0 +1,1 @@
+"""Prefect flows: order, retries, schedules, sweeps and loops of runs."""

@@ -1,0 +1,1 @@
+"""The training library. It knows nothing of Prefect, DVC or a workspace."""

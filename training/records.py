@@ -1,0 +1,116 @@
+"""What a training run measures and leaves behind. Reading these needs no torch."""
+
+from typing import Literal
+
+from .stored import Record, StoredRecord
+
+Strategy = Literal["single", "ddp", "hybrid", "full"]
+
+
+class Placement(Record):
+    """Where a run trains, and why there."""
+
+    device: str = "cpu"  # "cpu", "cuda" or "cuda:N"
+    device_name: str = "cpu"
+    devices: int = 1  # over all machines
+    nodes: int = 1
+    strategy: Strategy = "single"
+    shard_size: int = 1  # devices that share one copy of the model
+    offload: bool = False
+    bucket_mb: int = 25
+    reason: str = ""
+
+
+class StepRecord(Record):
+    """One optimizer step, summed over all devices. Steps count from 1."""
+
+    step: int
+    passes: float
+    loss: float
+    lr: float
+    grad_norm: float
+    applied: bool  # False when the update was not finite, or was skipped after a rollback
+    samples: int
+    tokens: int
+    flops: float
+    seconds: float  # includes wait_seconds
+    wait_seconds: float
+    memory_bytes: int  # the peak so far on one device
+
+
+class ValidationRecord(Record):
+    """The loss on validation data after `step`; step 0 is the untrained model."""
+
+    step: int
+    loss: float
+    tokens: int
+    seconds: float
+
+
+class Event(Record):
+    """Something that the user should hear about: a repair, a resume, a passed threshold."""
+
+    step: int
+    kind: str  # out_of_memory, non_finite, rollback, damaged_checkpoint, save_failed, resumed, ...
+    message: str
+    level: Literal["info", "warning", "error"] = "warning"
+
+
+class History(StoredRecord):
+    """A run so far, with one value a step however often it was resumed."""
+
+    steps: list[StepRecord] = []
+    validations: list[ValidationRecord] = []
+    events: list[Event] = []
+
+
+class Method(Record):
+    """The choices that the engine made for this model and machine."""
+
+    placement: Placement
+    precision: str
+    fast_path: bool
+    padded_because: str | None = None
+    attention: str
+    micro_batch_tokens: int
+    parameters: int
+    trainable_parameters: int
+    peak_flops: float | None  # of all devices together; None when the device is unknown
+
+
+class RunSummary(StoredRecord):
+    """train.json: the run as measured, summed over the dry run's steps and every resume."""
+
+    seconds: float
+    peak_memory_bytes: int
+    disk_bytes: int
+    dollars: float
+    steps: int
+    tokens_per_second: float
+    mfu: float | None
+    tokens: int
+    passes: float
+    training_seconds: float
+    validation_seconds: float
+    saving_seconds: float
+    exported_step: int
+    final_loss: float
+    best_validation_loss: float | None
+    method: Method
+
+
+class Rehearsal(StoredRecord):
+    """What the dry run measured on the real model, data and machine."""
+
+    method: Method
+    steps: list[StepRecord]  # timed steps, with the warm-up left out
+    startup_seconds: float  # loading the model, and the warm-up
+    validation_seconds: float  # one whole validation
+    save_seconds: float  # how long one save holds training up
+    export_seconds: float
+    peak_memory_bytes: int  # with the longest batch, a validation and a save
+    checkpoint_bytes: int
+    export_bytes: int
+    samples: int  # in one pass over the training data
+    tokens: int  # in one pass
+    flops: float  # in one pass, counted as in `steps`

@@ -1,0 +1,59 @@
+"""A whole experiment: every section of settings together."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from .cost import CostSettings
+from .data import DataSettings, TokenizerSettings
+from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
+from .hardware import HardwareSettings
+from .model import ModelSettings
+from .push import PushSettings
+from .section import Section, setting
+from .tracking import TrackingSettings
+from .train import (
+    CheckpointSettings,
+    RepairSettings,
+    TrainSettings,
+    ValidationSettings,
+    WindowSettings,
+)
+
+
+class Experiment(Section):
+    """Only `model` and `data` must be given."""
+
+    model: ModelSettings = setting(..., "The model to start from.")
+    data: DataSettings = setting(..., "What it learns from.")
+    tokenizer: TokenizerSettings = setting(TokenizerSettings(), "How text becomes tokens.")
+    train: TrainSettings = setting(TrainSettings(), "Length, batch, optimizer and schedule.")
+    validation: ValidationSettings = setting(ValidationSettings(), "Validation during training.")
+    checkpoint: CheckpointSettings = setting(CheckpointSettings(), "Saves during training.")
+    repair: RepairSettings = setting(RepairSettings(), "Rollback after a spike or NaN.")
+    window: WindowSettings = setting(WindowSettings(), "Pause after a while.")
+    hardware: HardwareSettings = setting(HardwareSettings(), "Devices, parallelism and memory.")
+    cost: CostSettings = setting(CostSettings(), "The hourly price and the spending cap.")
+    tracking: TrackingSettings = setting(TrackingSettings(), "Dashboards and alerts.")
+    evaluate: EvaluateSettings = setting(EvaluateSettings(), "Held-out loss and benchmarks.")
+    generate: GenerateSettings = setting(GenerateSettings(), "Generation tests.")
+    gates: GateSettings = setting(GateSettings(), "What a model must reach to be published.")
+    push: PushSettings = setting(PushSettings(), "Where it is published.")
+    storage: str | None = setting(
+        None,
+        "An s3:// location that keeps data, outputs and checkpoints.",
+        pattern=r"^s3://[^/\s]+",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.train.dollars and not self.cost.per_hour:
+            raise ValueError("train.dollars needs a price: set cost.per_hour")
+        if self.train.schedule == "plateau" and self.validation.every == "never":
+            raise ValueError("train.schedule: plateau needs validation: set validation.every")
+        return self
+
+    def identity(self, stage: str) -> dict[str, Any]:
+        sections = {key: value for key, value in self if isinstance(value, Section)}
+        chosen = {key: section.identity(stage) for key, section in sections.items()}
+        return {key: values for key, values in chosen.items() if values}

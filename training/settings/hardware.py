@@ -1,0 +1,69 @@
+"""Where training runs, and how a step is cut to fit. None of it changes what a step holds."""
+
+from typing import Literal
+
+from .section import Section, setting
+from .slurm import SlurmSettings
+
+
+class HardwareSettings(Section):
+    """Devices, parallelism and memory. A change here never retrains."""
+
+    affects = ("dry_run",)
+
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    devices: int | None = setting(
+        None, "Processes on each machine. By default, one a GPU, or one on a CPU.", ge=1
+    )
+    strategy: Literal["auto", "single", "ddp", "hybrid", "full"] = setting(
+        "auto", "How the model is spread over devices. auto takes the fastest that fits."
+    )
+    preset: Literal["balanced", "speed", "memory_efficient"] = setting(
+        "balanced", "What auto favours: speed takes DDP whenever it fits; memory_efficient shards."
+    )
+    shard_size: int | None = setting(
+        None, "With hybrid: the devices that share one copy. By default, one machine's.", ge=1
+    )
+    zero: Literal[2, 3] = setting(
+        3, "When sharded: 3 frees a layer's weights after its forward pass; 2 keeps them."
+    )
+    wrap_size: int | None = setting(
+        None, "When sharded: shard each module of this many parameters, not each layer.", ge=1
+    )
+    prefetch_layers: int = setting(1, "When sharded: layers gathered ahead of their use.", ge=1)
+    offload: bool | None = setting(
+        None, "When sharded: hold the state in CPU memory. By default, as the preset says."
+    )
+    checkpoint_layout: Literal["sharded", "full"] = setting(
+        "sharded", "When sharded: each device writes its part, or one writes everything."
+    )
+    bucket_mb: int | None = setting(
+        None, "DDP's gradient bucket. By default 25, or 100 with the speed preset.", ge=1
+    )
+    find_unused_parameters: bool = setting(False, "DDP: some parameters may get no gradient.")
+    broadcast_buffers: bool = setting(False, "DDP: copy the first device's buffers each step.")
+    timeout_seconds: float = setting(
+        600.0, "A device that is silent for this long ends the job.", gt=0, affects=()
+    )
+
+    micro_batch_tokens: int | None = setting(
+        None, "Tokens in one forward pass. By default, found from the device's memory.", ge=1
+    )
+    micro_batch_size: int | None = setting(None, "At most this many samples a forward pass.", ge=1)
+    accumulation: int | None = setting(
+        None, "At least this many forward passes a step on each device.", ge=1
+    )
+    activation_checkpointing: Literal["auto", "on", "off"] = setting(
+        "auto", "Recompute activations. auto does so only for micro-batches that need it."
+    )
+    compile: Literal["auto", "on", "off"] = setting(
+        "auto", "torch.compile each layer. auto does so on a GPU."
+    )
+    fast_path: bool = setting(True, "Pack samples with no padding where the architecture allows.")
+    workers: int = setting(1, "Threads that prepare batches ahead.", ge=0, affects=())
+    prefetch: int = setting(2, "Steps that each worker prepares ahead.", ge=1, affects=())
+
+    accelerate_config: str | None = setting(
+        None, "An accelerate config file to take the devices, machines and strategy from."
+    )
+    slurm: SlurmSettings | None = setting(None, "Train as a Slurm job.")

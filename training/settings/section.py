@@ -1,0 +1,36 @@
+"""How a setting is declared: once, with its type, default, meaning and the stages it changes."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+def setting(
+    default: Any, meaning: str, *, affects: tuple[str, ...] | None = None, **limits: Any
+) -> Any:
+    """Declare a setting. `affects` replaces its section's stages; `()` never makes one stale."""
+    extra: dict[str, Any] | None = None if affects is None else {"affects": list(affects)}
+    return Field(default, description=meaning, json_schema_extra=extra, **limits)
+
+
+class Section(BaseModel):
+    """A group of settings. Unknown keys are errors."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    affects: ClassVar[tuple[str, ...]] = ()
+    """The stages whose result these settings can change, other than through their input files."""
+
+    @classmethod
+    def stages_of(cls, key: str) -> tuple[str, ...]:
+        extra: Any = cls.model_fields[key].json_schema_extra or {}
+        return tuple(extra.get("affects", cls.affects))
+
+    def identity(self, stage: str) -> dict[str, Any]:
+        """The settings that can change the result of `stage`.
+
+        Values at their default are left out, so that a setting added by a later release makes no
+        finished stage stale. To change a default, raise the stage's version.
+        """
+        chosen = self.model_dump(mode="json", exclude_defaults=True)
+        return {key: value for key, value in chosen.items() if stage in self.stages_of(key)}

@@ -1,0 +1,166 @@
+"""The length of a run, its batch, its optimizer and its schedule."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from .interval import Every
+from .section import Section, setting
+
+LENGTHS = ("steps", "passes", "tokens", "tokens_per_parameter", "hours", "dollars")
+
+
+class GrowthSettings(Section):
+    """Double the batch as training goes on. The learning rate stays."""
+
+    max_batch_size: int = setting(..., "The batch never grows past this many samples.", ge=1)
+    patience: int = setting(4000, "Steps between doublings, at the least.", ge=1)
+    on_plateau: bool = setting(False, "Double only when the loss has stopped falling.")
+    window: int = setting(100, "Steps over which the loss is averaged.", ge=1)
+    lookback: int = setting(20, "Compare with the window this many windows earlier.", ge=1)
+    min_gain: float = setting(0.02, "A relative fall in loss below this is a plateau.", ge=0)
+
+
+class MuonSettings(Section):
+    """The rates of what Muon leaves to AdamW, at width 768; they scale with 1 / sqrt(width)."""
+
+    momentum: float = setting(0.95, "Muon's momentum.", ge=0, lt=1)
+    embedding_lr: float = setting(0.3, "The rate of the embeddings.", ge=0)
+    head_lr: float = setting(0.004, "The rate of the head, the norms and the biases.", ge=0)
+
+
+class TrainSettings(Section):
+    """Give at most one length. With none, fine-tuning makes one pass, and a new model sees 20
+    tokens a parameter."""
+
+    affects = ("train",)
+
+    steps: int | None = setting(None, "Length in optimizer steps.", ge=1)
+    passes: float | None = setting(None, "Length in passes over the training data.", gt=0)
+    tokens: int | None = setting(None, "Length in tokens.", ge=1)
+    tokens_per_parameter: float | None = setting(None, "Length in tokens a parameter.", gt=0)
+    hours: float | None = setting(None, "The longest run that ends within this time.", gt=0)
+    dollars: float | None = setting(
+        None, "The longest run that costs no more than this at `cost.per_hour`.", gt=0
+    )
+
+    batch_size: int | None = setting(
+        None, "Samples in one optimizer step, over all devices. By default, 16.", ge=1
+    )
+    batch_tokens: int | None = setting(None, "The batch in tokens, in place of `batch_size`.", ge=1)
+    growth: GrowthSettings | None = setting(None, "Let the batch grow.")
+
+    optimizer: Literal["adamw", "adamw-8bit", "muon", "sgd"] | None = setting(
+        None, "By default, muon with `model.depth` and adamw otherwise. sgd has Nesterov momentum."
+    )
+    lr: float | None = setting(
+        None,
+        "The peak learning rate. By default 2e-5; 2e-4 with LoRA; 1e-3 for a new model; 0.02 with "
+        "muon; 0.1 x batch / 256 with sgd.",
+        ge=0,
+    )
+    betas: tuple[float, float] | None = setting(
+        None,
+        "AdamW's betas; the first is also sgd's momentum. By default (0.9, 0.999), or "
+        "(0.8, 0.95) beside muon.",
+    )
+    eps: float = setting(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = setting(0.01, "Weight decay. It skips biases and norms.", ge=0)
+    clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    muon: MuonSettings = setting(MuonSettings(), "More settings for `optimizer: muon`.")
+
+    schedule: (
+        Literal["cosine", "linear", "constant", "polynomial", "flat-decay", "plateau"] | None
+    ) = setting(
+        None,
+        "How the rate falls. By default, flat-decay with muon and cosine otherwise. plateau halves "
+        "it when validation stops improving.",
+    )
+    warmup: float = setting(
+        0.03, "Warm-up: a share of the schedule if below 1, and otherwise steps.", ge=0
+    )
+    final_lr: float = setting(0.0, "The rate at the end of the schedule.", ge=0)
+    horizon: int | None = setting(
+        None, "The schedule's length in steps, where it differs from the run's.", ge=1
+    )
+    power: float = setting(2.0, "The exponent of the polynomial schedule.", gt=0)
+    decay_share: float = setting(0.5, "The last part of flat-decay, in which it falls.", gt=0, le=1)
+    patience: int = setting(2, "Validations with no gain before plateau halves the rate.", ge=1)
+
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+        "auto",
+        "The arithmetic; trained weights stay in fp32. auto is bf16 on a GPU that has it, fp16 "
+        "with a scaler on an older one, and fp32 on a CPU.",
+    )
+    neftune: float = setting(0.0, "NEFTune's alpha: noise on the embeddings in training.", ge=0)
+    seed: int = setting(42, "Decides new weights, the order of samples and dropout.", ge=0)
+    export: Literal["best", "last"] = setting(
+        "best", "Export the weights with the lowest validation loss, or the last ones."
+    )
+    callbacks: list[str] = setting(
+        [], "Observers, each as `module:Class` or `file.py:Class`.", affects=()
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        given = [key for key in LENGTHS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give one length, not {' and '.join(given)}")
+        if self.batch_size and self.batch_tokens:
+            raise ValueError("give batch_size or batch_tokens, not both")
+        if self.lr is not None and self.final_lr > self.lr:
+            raise ValueError(f"final_lr ({self.final_lr:g}) is above lr ({self.lr:g}); lower it")
+        if self.betas and not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("each of betas must be at least 0 and below 1")
+        for key, schedule in _SCHEDULE_OF.items():
+            changed = getattr(self, key) != type(self).model_fields[key].default
+            if changed and self.schedule != schedule:
+                raise ValueError(f"{key} needs schedule: {schedule}")
+        return self
+
+
+_SCHEDULE_OF = {"power": "polynomial", "decay_share": "flat-decay", "patience": "plateau"}
+
+
+class ValidationSettings(Section):
+    """The loss on the validation split, measured during training."""
+
+    affects = ("train",)
+
+    every: Every = setting(
+        "20%", 'How often: steps, "1 pass", "30 minutes", "20%" of the run, or "never".'
+    )
+    tokens: int = setting(1_000_000, "Use at most this many tokens each time.", ge=1)
+
+
+class CheckpointSettings(Section):
+    """Saves that training can go on from. A stop or the last step always saves."""
+
+    affects = ("dry_run",)
+
+    every: Every = setting(
+        "10 minutes", 'How often: steps, "1 pass", "30 minutes", "20%" of the run, or "never".'
+    )
+    keep: int = setting(2, "Keep this many of the newest, and the best beside them.", ge=1)
+    background: Literal["auto", "on", "off"] = setting(
+        "auto", "Write while training goes on. auto does so where memory holds a copy."
+    )
+
+
+class RepairSettings(Section):
+    """What training does when the loss spikes or stops being finite."""
+
+    affects = ("train",)
+
+    spike: float = setting(
+        2.0, "A loss this many times the recent median, and 1 above it, is a spike.", gt=1
+    )
+    patience: int = setting(5, "Bad steps in a row that cause a rollback.", ge=1)
+    rollbacks: int = setting(3, "Rollbacks allowed before training stops.", ge=0)
+
+
+class WindowSettings(Section):
+    """Train for a while, then save and pause. The next run goes on."""
+
+    hours: float | None = setting(None, "Pause after this long.", gt=0)
+    passes: float | None = setting(None, "Pause after this many more passes.", gt=0)
