@@ -1,0 +1,175 @@
+"""How a trained model is measured and tested, and what it must reach to be published."""
+
+import re
+from pathlib import PurePath
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, field_validator, model_validator
+
+from ..errors import did_you_mean
+from .section import Section, setting
+
+
+class BenchmarkSettings(Section):
+    """A task in a local JSONL file."""
+
+    file: str = setting(
+        ..., "Rows of `query`, `choices` and `gold`, or of `context` and `continuation`."
+    )
+    name: str | None = setting(None, "Its name in metrics and gates. By default, the file's.")
+    shots: int = setting(0, "Solved rows of the same file to show before each question.", ge=0)
+    delimiter: str = setting(" ", "The text between a question and its answer.")
+    rule: Literal["mean", "sum"] = setting(
+        "mean", "A choice task takes the option whose tokens have the lowest mean, or summed, loss."
+    )
+    chance: float | None = setting(
+        None, "The accuracy of guessing. By default 1 / options, or 0 for completion.", ge=0, lt=1
+    )
+
+    @property
+    def label(self) -> str:
+        return self.name or PurePath(self.file).stem
+
+
+def _file_alone(value: object) -> object:
+    return {"file": value} if isinstance(value, str) else value
+
+
+class EvaluateSettings(Section):
+    """Held-out loss and benchmarks, for the trained model and for its starting point."""
+
+    affects = ("evaluate",)
+
+    tokens: int = setting(
+        10_000_000, "Use at most this many tokens of the held-out data, and of each task.", ge=1
+    )
+    benchmarks: list[Annotated[BenchmarkSettings, BeforeValidator(_file_alone)]] = setting(
+        [], "Multiple-choice and completion tasks, each a file name or a group of settings."
+    )
+    core: str | None = setting(None, "A folder in the layout of the CORE bundle; runs its tasks.")
+    harness: list[str] = setting([], "Names of lm-evaluation-harness tasks (extra `harness`).")
+    harness_folder: str | None = setting(None, "A folder of your own harness task files.")
+    items: int | None = setting(None, "Score at most this many items of each task.", ge=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        labels = [benchmark.label for benchmark in self.benchmarks] + self.harness
+        if repeated := [label for label in labels if labels.count(label) > 1]:
+            raise ValueError(f"two benchmarks are called {repeated[0]}: give one another name")
+        if self.harness_folder and not self.harness:
+            raise ValueError("harness_folder needs harness, the names of the tasks to run")
+        if self.items and not (labels or self.core):
+            raise ValueError("items needs benchmarks, core or harness")
+        return self
+
+    def local_files(self) -> dict[str, list[str]]:
+        paths = [*(benchmark.file for benchmark in self.benchmarks), self.core, self.harness_folder]
+        return {"evaluate": [path for path in paths if path]}
+
+
+class Turn(Section):
+    """One message of a conversation."""
+
+    role: Literal["system", "user", "assistant"] = setting(..., "Who speaks.")
+    content: str = setting(..., "What they say.")
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+class GenerationTest(Section):
+    """A prompt, and what its answer must be like. The built-in checks apply as well."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    prompt: str | list[Turn] = setting(..., "A user's message, a conversation, or text to go on.")
+    contains: Annotated[list[str], BeforeValidator(_as_list)] = setting(
+        [], "Text, or a list of texts, that the answer must hold."
+    )
+    exact: str | None = setting(None, "The whole answer, apart from space at its ends.")
+    regex: str | None = setting(None, "A Python regular expression to find in the answer.")
+    valid_json: bool = setting(False, "The whole answer must be JSON.")
+    language: str | None = setting(
+        None, "The answer's language, as a code such as `fr`.", pattern=r"^[a-z]{2,3}$"
+    )
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    @field_validator("prompt")
+    @classmethod
+    def _awaits_an_answer(cls, prompt: str | list[Turn]) -> str | list[Turn]:
+        if isinstance(prompt, list) and (not prompt or prompt[-1].role != "user"):
+            raise ValueError("a conversation must end with the user's turn")
+        return prompt
+
+
+def _prompt_alone(value: object) -> object:
+    return {"prompt": value} if isinstance(value, str) else value
+
+
+class GenerateSettings(Section):
+    """Generation tests. With none, a few held-out prompts get the built-in checks."""
+
+    affects = ("generate",)
+
+    tests: list[Annotated[GenerationTest, BeforeValidator(_prompt_alone)]] = setting(
+        [], "Each a prompt, or a prompt with its checks."
+    )
+    file: str | None = setting(None, "More tests: a JSONL file with the same keys.")
+    max_new_tokens: int = setting(128, "The longest answer.", ge=1)
+    temperature: float | None = setting(
+        None, "0 is greedy. By default, 0 for chats and 0.8 for plain text.", ge=0
+    )
+    seed: int = setting(0, "Decides the draws when the temperature is above 0.", ge=0)
+    batch_size: int = setting(16, "Prompts answered together.", ge=1, affects=())
+
+    @property
+    def has_tests(self) -> bool:
+        return bool(self.tests or self.file)
+
+    def local_files(self) -> dict[str, list[str]]:
+        return {"generate": [self.file] if self.file else []}
+
+
+class GateSettings(Section):
+    """A gate that you set always binds. The default ones bind once `push.repo` is named."""
+
+    affects = ("report", "push")
+
+    beats_base: bool | None = setting(
+        None, "Held-out loss must be no higher than the starting model's. On by default."
+    )
+    min_tests: float | None = setting(
+        None,
+        "The share of generation tests that must pass. By default, all of yours, or half of the "
+        "held-out prompts.",
+        ge=0,
+        le=1,
+    )
+    max_loss: float | None = setting(None, "The highest held-out loss.", ge=0)
+    max_perplexity: float | None = setting(None, "The highest held-out perplexity.", ge=1)
+    max_bits_per_byte: float | None = setting(None, "The most held-out bits per byte.", ge=0)
+    min_core: float | None = setting(None, "The lowest CORE-style score.", le=1)
+    min_scores: dict[str, float] = setting({}, "The lowest score of each benchmark, by name.")
+
+    def refuse_unmeasured(self, evaluate: EvaluateSettings) -> None:
+        """Raise ValueError for a gate on something that `evaluate` will never measure."""
+        if self.min_core is not None and not (evaluate.benchmarks or evaluate.core):
+            raise ValueError("gates.min_core needs evaluate.benchmarks or evaluate.core")
+        if evaluate.core:
+            return  # its tasks are known only once the folder is read
+        known = [benchmark.label for benchmark in evaluate.benchmarks] + evaluate.harness
+        for name in self.min_scores:
+            if name not in known:
+                raise ValueError(
+                    f"gates.min_scores names {name}, which is not in evaluate.benchmarks or "
+                    f"evaluate.harness.{did_you_mean(name, known)}"
+                )
