@@ -1,0 +1,1 @@
+"""Measures of a trained model, and the gates that judge them."""
