@@ -1,0 +1,102 @@
+"""What became of the data: every row that was read is in a split or counted with a reason."""
+
+from typing import Literal, Self
+
+import numpy as np
+
+from ..stored import Record, StoredRecord
+from .store import Kind, TokenStore
+
+SPLITS = ("train", "validation", "test")
+
+
+class SourceSummary(Record):
+    source: str
+    """A Hub id, a URL or a file's name. Never an absolute path."""
+    place: Literal["local", "hub", "s3"]
+    revision: str | None = None
+    subset: str | None = None
+    feeds: str = "train"
+    shape: str
+    """As recognised, such as `prompt and completion (question, answer)`."""
+    rows: int
+    repeats: float = 1.0
+    """How often a pass shows each training row, to give the source its weight."""
+    token_limit: int | None = None
+
+
+class RowsSummary(StoredRecord):
+    """The download stage's account."""
+
+    kind: Kind
+    sources: list[SourceSummary]
+    read: int
+    dropped: dict[str, int]
+    rows: dict[str, int]
+    characters: dict[str, int]
+    shared_prompts: dict[str, int]
+    """Held-out rows whose prompt was in the training source too, and was taken out of it."""
+
+
+class Lengths(Record):
+    """Tokens a row."""
+
+    mean: float = 0.0
+    median: int = 0
+    p90: int = 0
+    p99: int = 0
+    longest: int = 0
+
+    @classmethod
+    def of(cls, lengths: np.ndarray) -> Self:
+        if not len(lengths):
+            return cls()
+        median, p90, p99, longest = map(int, np.percentile(lengths, [50, 90, 99, 100]))
+        mean = round(float(lengths.mean()), 1)
+        return cls(mean=mean, median=median, p90=p90, p99=p99, longest=longest)
+
+
+class SplitSummary(Record):
+    rows: int
+    tokens: int
+    supervised: int
+    lengths: Lengths
+
+    @classmethod
+    def of(cls, store: TokenStore) -> Self:
+        return cls(
+            rows=len(store),
+            tokens=int(store.lengths.sum()),
+            supervised=int(store.supervised.sum()),
+            lengths=Lengths.of(store.lengths),
+        )
+
+
+class Overlap(Record):
+    """How much of a held-out split the training data gives away."""
+
+    shared_prompts: int = 0
+    """Rows whose prompt was in the training source too, and was taken out of it."""
+    near_copies: int = 0
+    """Rows whose supervised text stands, all or nearly all, in the training split."""
+
+
+class DataSummary(StoredRecord):
+    """The account of download and tokenize together: tokens/summary.json."""
+
+    kind: Kind
+    sources: list[SourceSummary]
+    read: int
+    dropped: dict[str, int]
+    """Rows left out, by reason."""
+    truncated: int
+    notes: dict[str, int]
+    """Kept rows that were adapted to the template, or that it changed, by what happened."""
+    splits: dict[str, SplitSummary]
+    overlap: dict[str, Overlap]
+    max_length: int
+    vocab_size: int
+    template_overhead: int
+    """The tokens that the template adds to one question and its answer."""
+    date: str | None = None
+    """The pinned date, where the template writes one."""
