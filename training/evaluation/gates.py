@@ -1,0 +1,97 @@
+"""Whether a model may be published. The push stage and the report share this one judgement."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..errors import did_you_mean
+from ..generation.results import Generations
+from ..settings.evaluation import GateSettings
+from .metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    passed: bool
+    finding: str
+    binds: bool = True
+    """False for a default gate while there is nowhere to publish: it only advises."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gates: list[Gate]
+
+    @property
+    def failed(self) -> list[Gate]:
+        return [gate for gate in self.gates if not gate.passed]
+
+    @property
+    def blocking(self) -> list[Gate]:
+        return [gate for gate in self.failed if gate.binds]
+
+
+def judge(
+    settings: GateSettings, metrics: Metrics, generations: Generations, publishing: bool
+) -> Verdict:
+    return Verdict(
+        [*_default_gates(settings, metrics, generations, publishing), *_limits(settings, metrics)]
+    )
+
+
+def _default_gates(
+    settings: GateSettings, metrics: Metrics, generations: Generations, publishing: bool
+) -> Iterator[Gate]:
+    if metrics.loss is not None:
+        finite = math.isfinite(metrics.loss)
+        yield Gate("finite_loss", finite, f"held-out loss is {metrics.loss:.4g}", publishing)
+    if settings.beats_base is not False:
+        yield _beats_base(metrics, binds=publishing or settings.beats_base is True)
+    if settings.min_tests != 0:
+        yield _enough_tests(settings, generations, publishing or settings.min_tests is not None)
+
+
+def _beats_base(metrics: Metrics, binds: bool) -> Gate:
+    loss, base = metrics.loss, metrics.base_loss
+    if loss is None or base is None:
+        return Gate("beats_base", False, "no data was held out, so no loss was measured", binds)
+    finding = f"held-out loss is {loss:.4g}, against the base model's {base:.4g}"
+    return Gate("beats_base", loss <= base, finding, binds)
+
+
+def _enough_tests(settings: GateSettings, generations: Generations, binds: bool) -> Gate:
+    if not generations.total:
+        return Gate("min_tests", False, "no generation test ran: set generate.tests", binds)
+    # Nobody chose the held-out prompts, so one of them must not stop a sound model.
+    share = settings.min_tests or (0.5 if generations.held_out else 1.0)
+    needed = math.ceil(round(share * generations.total, 9))
+    finding = f"{generations.passed} of {generations.total} generation tests pass; {needed} must"
+    return Gate("min_tests", generations.passed >= needed, finding, binds)
+
+
+def _limits(settings: GateSettings, metrics: Metrics) -> Iterator[Gate]:
+    for name, what, value, limit in (
+        ("max_loss", "held-out loss", metrics.loss, settings.max_loss),
+        ("max_perplexity", "perplexity", metrics.perplexity, settings.max_perplexity),
+        ("max_bits_per_byte", "bits per byte", metrics.bits_per_byte, settings.max_bits_per_byte),
+        ("min_core", "the CORE score", metrics.core, settings.min_core),
+    ):
+        if limit is not None:
+            yield _limit(name, what, value, limit)
+    for task, limit in settings.min_scores.items():
+        name = f"min_scores.{task}"
+        if score := metrics.scores.get(task):
+            yield _limit(name, score.metric, score.value, limit)
+        else:
+            yield Gate(name, False, f"no such benchmark ran.{did_you_mean(task, metrics.scores)}")
+
+
+def _limit(name: str, what: str, value: float | None, limit: float) -> Gate:
+    if value is None:
+        return Gate(name, False, f"{what} was not measured")
+    within, word = (operator.le, "most") if name.startswith("max") else (operator.ge, "least")
+    return Gate(
+        name, within(value, limit), f"{what} is {value:.4g}; it must be at {word} {limit:g}"
+    )

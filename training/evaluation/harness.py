@@ -1,0 +1,64 @@
+"""Tasks of lm-evaluation-harness, run on a model that is already loaded."""
+
+import sys
+from contextlib import redirect_stdout
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from ..errors import UserError, did_you_mean
+from ..hub import hub_errors
+from ..settings.evaluation import EvaluateSettings
+from .metrics import Score
+
+
+def refuse_unknown_tasks(settings: EvaluateSettings) -> None:
+    if not find_spec("lm_eval"):
+        raise UserError("evaluate.harness needs lm-evaluation-harness: install fournee[harness].")
+    known = _catalogue(settings.harness_folder).all_tasks
+    for name in settings.harness:
+        if name not in known:
+            raise UserError(
+                f"evaluate.harness: there is no task {name}.{did_you_mean(name, known)} "
+                "For a task of your own, set evaluate.harness_folder."
+            )
+
+
+def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> dict[str, Score]:
+    """Each task's first metric as its score. A tag stands for each of its tasks."""
+    refuse_unknown_tasks(settings)
+    from lm_eval.evaluator import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    batch_size = "auto" if model.device.type == "cuda" else 4
+    with hub_errors("the data of evaluate.harness"), redirect_stdout(sys.stderr):
+        report: Any = simple_evaluate(
+            model=HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size),
+            tasks=list(settings.harness),
+            task_manager=_catalogue(settings.harness_folder),
+            limit=settings.items,
+            bootstrap_iters=0,
+            log_samples=False,
+        )
+    scores = {name: _score(result) for name, result in report["results"].items()}
+    return {name: score for name, score in scores.items() if score}
+
+
+def _score(result: dict[str, Any]) -> Score | None:
+    """The harness names each figure `metric,filter`."""
+    figures = {
+        key.removesuffix(",none"): float(value)
+        for key, value in result.items()
+        if "," in key and "_stderr," not in key and isinstance(value, int | float)
+    }
+    if not figures:
+        return None
+    (metric, value), *others = figures.items()
+    return Score(value=value, metric=metric, items=result.get("sample_len", 0), others=dict(others))
+
+
+@cache
+def _catalogue(folder: str | None) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager(include_path=folder)

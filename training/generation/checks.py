@@ -1,0 +1,94 @@
+"""The checks on an answer: the user's own, and the built-in ones."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NoReturn
+
+from ..errors import UserError, did_you_mean
+from ..settings.evaluation import GenerationTest
+from .results import Check
+
+# Healthy text repeats a phrase or rules a line; it does not end on one phrase four times over.
+_LOOP_REPEATS = 4
+_LOOP_TOKENS = 16
+
+
+def own_checks(test: GenerationTest, answer: str) -> Iterator[Check]:
+    """The checks that `test` asks for. An accent matches however it is encoded."""
+    text = _composed(answer).strip()
+    for wanted in test.contains:
+        yield _check("contains", _composed(wanted) in text, f"lacks “{wanted}”")
+    if test.exact is not None:
+        yield _check("exact", text == _composed(test.exact).strip(), f"is not “{test.exact}”")
+    if test.regex is not None:
+        found = re.search(_composed(test.regex), text)
+        yield _check("regex", found is not None, f"does not match {test.regex}")
+    if test.valid_json:
+        yield _check("valid_json", _is_json(text), "is not JSON")
+    if test.language:
+        found = _languages().classify(text)[0] if text else "nothing"
+        yield _check("language", found == test.language, f"reads as {found}, not {test.language}")
+
+
+def says_something(answer: str) -> Check:
+    return _check("not empty", bool(answer.strip()), "is empty")
+
+
+def stops(stopped: bool, length: int) -> Check:
+    return _check("stops", stopped, f"has not ended after {length} tokens")
+
+
+def does_not_loop(ids: list[int]) -> Check:
+    return _check("no loop", not _ends_in_loop(ids), "repeats itself")
+
+
+def leaks_nothing(answer: str, markers: list[str]) -> Check:
+    leaked = [marker for marker in markers if marker in answer]
+    return _check("no leak", not leaked, f"writes {', '.join(leaked)}")
+
+
+def refuse_unknown_language(code: str) -> None:
+    known = _languages().labels
+    if code not in known:
+        raise UserError(
+            f"A generation test asks for the language {code}, which cannot be detected."
+            f"{did_you_mean(code, known)} Use one of {', '.join(sorted(known))}."
+        )
+
+
+def _check(name: str, passed: bool, problem: str) -> Check:
+    return Check(name=name, passed=passed, problem="" if passed else problem)
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _is_json(text: str) -> bool:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is Python's, not JSON's")
+
+    try:
+        json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _ends_in_loop(ids: list[int]) -> bool:
+    for period in range(1, len(ids) // _LOOP_REPEATS + 1):
+        length = max(period * _LOOP_REPEATS, _LOOP_TOKENS)
+        tail = ids[-length:]
+        if len(tail) == length and tail[period:] == tail[:-period]:
+            return True
+    return False
+
+
+@cache
+def _languages() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE)

@@ -1,0 +1,34 @@
+"""The shell that every page shares. Whatever is not `Markup` is escaped."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from . import figures
+
+
+def page(title: str, body: Markup) -> str:
+    """A whole document with its style inside. Its policy forbids scripts and any request."""
+    return render("page.html.jinja", title=title, body=body)
+
+
+def render(template: str, /, **values: Any) -> str:
+    """Fill a template of this folder. The functions of `figures` are its filters."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(figures.FILTERS)
+    return environment
