@@ -1,0 +1,1 @@
+"""What finished runs teach: their faults, their differences and their trends."""

@@ -1,0 +1,1 @@
+"""Where a run trains, and what it will take in time, memory, disk and money."""

@@ -1,0 +1,124 @@
+"""What an experienced eye would query in a plan, before any money is spent."""
+
+import math
+from collections.abc import Iterator
+
+from ..records import Method, Rehearsal
+from ..settings.experiment import Experiment
+from ..settings.model import ModelSettings
+from ..settings.train import TrainSettings
+from .timeline import Timeline, settled
+from .units import duration, money
+
+OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
+
+
+def warnings_for(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> list[str]:
+    train = settled(settings, rehearsal)
+    return [
+        *_overheads(settings, rehearsal, run),
+        *_repetition(settings.model, run.samples / rehearsal.samples),
+        *_rate(train, settings.model, rehearsal.method),
+        *_schedule(train, run.steps),
+        *_exposure(settings, rehearsal.method, run),
+    ]
+
+
+def cheap_validation_interval(steps: int, other_seconds: float, each_seconds: float) -> int | None:
+    """The shortest round interval at which validation stays within its share of the run.
+
+    None when the two validations at the start and at the end are already too many.
+    """
+    allowed = int(other_seconds * OVERHEAD_SHARE / (1 - OVERHEAD_SHARE) / each_seconds)
+    if allowed < 2:
+        return None
+    shortest = math.ceil(steps / (allowed - 1))
+    unit = 10 ** max(0, len(str(shortest)) - 2) * (5 if shortest >= 10 else 1)
+    return math.ceil(shortest / unit) * unit
+
+
+def usual_rates(train: TrainSettings, model: ModelSettings, parameters: int) -> tuple[float, float]:
+    """The range of peak rates in common use. Small models take higher ones."""
+    if train.optimizer == "muon":
+        return 1e-4, 0.1
+    if train.optimizer == "sgd":
+        return 1e-4, 1.0
+    if model.from_scratch or parameters < 1e7:
+        return 1e-5, 1e-2
+    if model.lora:
+        return 1e-5, 2e-3
+    return 5e-7, 1e-4 if parameters > 1e9 else 1e-3
+
+
+def _overheads(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> Iterator[str]:
+    share = run.validation_seconds / run.seconds
+    if share > OVERHEAD_SHARE:
+        # Fewer validations also mean fewer saves of a new best, so saving is not counted on.
+        other = run.training_seconds + run.overhead_seconds
+        interval = cheap_validation_interval(run.steps, other, rehearsal.validation_seconds)
+        remedy = (
+            f"validation.every: {interval} keeps it under {OVERHEAD_SHARE:.0%}."
+            if interval
+            else "No interval mends that in so short a run: lower validation.tokens."
+        )
+        yield (
+            f"Validation takes {share:.0%} of the run ({run.validations} times "
+            f"{duration(rehearsal.validation_seconds)}). {remedy}"
+        )
+    share = run.saving_seconds / run.seconds
+    if share > OVERHEAD_SHARE and run.saves > 2:
+        yield (
+            f"Saving takes {share:.0%} of the run ({run.saves} times "
+            f"{duration(rehearsal.save_seconds)}). Lengthen checkpoint.every (now "
+            f"{settings.checkpoint.every}), or validation.every, since a new best is saved too."
+        )
+
+
+def _repetition(model: ModelSettings, passes: float) -> Iterator[str]:
+    if passes < 1.05:
+        return
+    if passes > 4:
+        effect = "Past about 4 passes a model mostly memorises: add data, or shorten the run."
+    elif model.from_scratch:
+        effect = "Fresh text would teach more."
+    else:
+        effect = "Watch the validation loss for overfitting."
+    yield f"The data repeats: the run makes {passes:,.1f} passes over it. {effect}"
+
+
+def _rate(train: TrainSettings, model: ModelSettings, method: Method) -> Iterator[str]:
+    low, high = usual_rates(train, model, method.parameters)
+    if train.lr is not None and not low <= train.lr <= high:
+        yield f"train.lr is {train.lr:g}; runs of this kind usually take {low:g} to {high:g}."
+    if not train.clip:
+        yield "train.clip is 0, so one bad batch can undo the run; 1.0 is usual."
+    if method.precision == "fp16":
+        yield "fp16 overflows easily; bf16 is the usual choice on a GPU that has it."
+    if method.precision == "fp32" and method.placement.device != "cpu":
+        yield "fp32 leaves a GPU's tensor cores idle; train.precision: auto is much faster."
+    if method.precision in ("bf16", "fp16") and method.placement.device == "cpu":
+        yield f"{method.precision} is slower than fp32 on most CPUs; set train.precision: auto."
+
+
+def _schedule(train: TrainSettings, steps: int) -> Iterator[str]:
+    horizon = train.horizon or steps
+    warmup = train.warmup * horizon if train.warmup < 1 else train.warmup
+    if warmup > steps / 2:
+        yield (
+            f"Warm-up takes {warmup:,.0f} steps of a run of {steps:,}; up to a tenth is usual. "
+            "Set train.warmup: 0.03."
+        )
+    if horizon > steps and (train.hours or train.dollars):
+        yield f"train.horizon is past the budget's {steps:,} steps, so the rate will not anneal."
+
+
+def _exposure(settings: Experiment, method: Method, run: Timeline) -> Iterator[str]:
+    if run.saves == 1 and run.seconds > 3600:
+        yield f"Nothing is saved for {duration(run.seconds)}: set checkpoint.every."
+    if not method.fast_path and method.padded_because:
+        yield f"Samples are padded, not packed, which is slower: {method.padded_because}"
+    cap, dollars = settings.cost.cap, settings.cost.dollars(run.seconds)
+    if cap and dollars > cap:
+        yield f"The cost passes cost.cap ({money(cap)}), so the run will be refused."
+    elif cap and dollars > 0.9 * cap and not settings.train.dollars:
+        yield f"The cost is close to cost.cap ({money(cap)}), which may stop the run early."

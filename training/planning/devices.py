@@ -1,0 +1,133 @@
+"""The devices of this machine, and what known GPUs can do."""
+
+import re
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ..errors import UserError, did_you_mean
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The devices that training can use on one machine."""
+
+    device: str  # "cpu", "cuda" or "cuda:N"
+    name: str
+    count: int
+    memory_bytes: int  # of one GPU, or of the whole machine for a CPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "cpu"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A known card. `pattern` finds it in the name that its driver reports."""
+
+    key: str
+    pattern: str
+    memory_gb: int
+    teraflops: float  # dense bf16
+
+    @property
+    def memory_bytes(self) -> int:
+        """Drivers report up to 8% less than the name says, on cards with error correction."""
+        return int(self.memory_gb * GIB * (0.99 if self.key[:4] in ("a100", "h100") else 0.93))
+
+
+# The first match wins, so a variant stands before its family.
+GPUS = (
+    Gpu("a100-40gb", r"a100.*40gb", 40, 312),
+    Gpu("a100-80gb", r"a100", 80, 312),
+    Gpu("h100-pcie", r"h100.pcie", 80, 756),
+    Gpu("h100", r"h100", 80, 989),
+    Gpu("h200", r"h200", 141, 989),
+    Gpu("b200", r"b200", 180, 2250),
+    Gpu("l40s", r"l40s", 48, 362),
+    Gpu("l4", r"\bl4\b", 24, 121),
+    Gpu("a40", r"\ba40\b", 48, 150),
+    Gpu("rtx-4090", r"rtx.4090", 24, 165),
+    Gpu("rtx-3090", r"rtx.3090", 24, 71),
+)
+_SHARE_OF_BF16_PEAK = {"bf16": 1.0, "fp16": 1.0, "tf32": 0.5}
+
+
+def find_gpu(name: str) -> Gpu:
+    """The card that a user names, as in `--gpu a100-80gb`."""
+    spelling = re.sub(r"[\s_]+", "-", name.strip().lower())
+    for gpu in GPUS:
+        spellings = (gpu.key, f"{gpu.key}-{gpu.memory_gb}gb")
+        if spelling.replace("-", "") in (known.replace("-", "") for known in spellings):
+            return gpu
+    keys = [gpu.key for gpu in GPUS]
+    raise UserError(
+        f"{name!r} is not a known GPU.{did_you_mean(spelling, keys)} Choose from {', '.join(keys)}."
+    )
+
+
+def detect_devices(device: str = "auto") -> Devices:
+    """Find what `device` (auto, cpu, cuda or cuda:N) means on this machine."""
+    import torch
+
+    visible = 0 if device == "cpu" else torch.cuda.device_count()
+    if device in ("auto", "cpu") and not visible:
+        return Devices("cpu", "cpu", 1, _machine_memory())
+    match = re.fullmatch(r"auto|cuda(?::(\d+))?", device)
+    if not match:
+        raise UserError(f"{device!r} is not a device. Write auto, cpu, cuda or cuda:N.")
+    index = int(match[1] or 0)
+    if index >= visible:
+        raise UserError(
+            f"hardware.device is {device}, but torch finds {visible or 'no'} GPU(s) here. "
+            "Set it to auto, or check the driver and CUDA_VISIBLE_DEVICES."
+        )
+    indices = [index] if match[1] else range(visible)
+    smallest = min(map(torch.cuda.get_device_properties, indices), key=lambda gpu: gpu.total_memory)
+    return Devices(
+        device if match[1] else "cuda", smallest.name, len(indices), smallest.total_memory
+    )
+
+
+def peak_flops(device_name: str, precision: str) -> float | None:
+    """The most that one device computes in a second, or None where that is not known."""
+    if device_name == "cpu":
+        import torch
+
+        return _measure_cpu(torch.get_num_threads())
+    gpu = next((gpu for gpu in GPUS if re.search(gpu.pattern, device_name.lower())), None)
+    # A MIG slice has its card's name and a fraction of its speed. Plain fp32 misses the tensor
+    # cores, by a factor that differs from card to card.
+    if gpu is None or "MIG" in device_name or precision not in _SHARE_OF_BF16_PEAK:
+        return None
+    return gpu.teraflops * 1e12 * _SHARE_OF_BF16_PEAK[precision]
+
+
+@cache
+def _measure_cpu(threads: int) -> float:
+    """The best of a few fp32 matrix products; the best is the one that nothing interrupted."""
+    import torch
+
+    rows, size = 256 * threads, 512
+    left, right = torch.ones(rows, size), torch.ones(size, size)
+    product = torch.empty(rows, size)
+    fastest = float("inf")
+    for _ in range(20):
+        start = time.perf_counter()
+        torch.mm(left, right, out=product)
+        fastest = min(fastest, time.perf_counter() - start)
+    return 2 * rows * size * size / fastest
+
+
+def _machine_memory() -> int:
+    """The machine's memory, or its container's limit where that is lower."""
+    import psutil
+
+    total = psutil.virtual_memory().total
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return min(total, int(text)) if text.isdigit() else total

@@ -1,0 +1,88 @@
+"""From a rehearsal to the bill: the plan, the length that a budget buys, and refusals."""
+
+import math
+from bisect import bisect_right
+
+from ..errors import UserError
+from ..records import Rehearsal
+from ..settings.experiment import Experiment
+from .advice import warnings_for
+from .plan import Plan
+from .timeline import StepCost, Timeline, timeline
+from .units import duration, money, size
+
+# The middle of "within a tenth of the budget, and never over it".
+BUDGET_SHARE = 0.95
+# How far a machine's speed wanders after the dry run, however many steps that timed.
+_DRIFT = 0.1
+_MOST_STEPS = 10**9
+
+
+def forecast(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Plan:
+    run = timeline(settings, rehearsal, steps)
+    margin = min(0.9, math.hypot(_DRIFT, 2 * StepCost.fit(rehearsal.steps).error))
+    low, high = run.seconds * (1 - margin), run.seconds * (1 + margin)
+    passes = run.samples / rehearsal.samples
+    peak = rehearsal.method.peak_flops
+    return Plan(
+        seconds=run.seconds,
+        peak_memory_bytes=rehearsal.peak_memory_bytes,
+        disk_bytes=_disk_bytes(settings, rehearsal, run),
+        dollars=settings.cost.dollars(run.seconds),
+        seconds_range=(low, high),
+        dollars_range=(settings.cost.dollars(low), settings.cost.dollars(high)),
+        steps=steps,
+        passes=passes,
+        tokens=round(passes * rehearsal.tokens),
+        tokens_per_second=passes * rehearsal.tokens / run.training_seconds,
+        mfu=run.flops / run.training_seconds / peak if peak else None,
+        training_seconds=run.training_seconds,
+        validation_seconds=run.validation_seconds,
+        saving_seconds=run.saving_seconds,
+        overhead_seconds=run.overhead_seconds,
+        validations=run.validations,
+        saves=run.saves,
+        method=rehearsal.method,
+        warnings=warnings_for(settings, rehearsal, run),
+    )
+
+
+def steps_within_budget(settings: Experiment, rehearsal: Rehearsal) -> int:
+    """The most steps that end inside `train.hours` or `train.dollars`, with room for error."""
+    train = settings.train
+    key = "train.hours" if train.hours else "train.dollars"
+    budget = 3600 * (train.hours or (train.dollars or 0) / settings.cost.per_hour)
+
+    def seconds(steps: int) -> float:
+        return timeline(settings, rehearsal, steps).seconds
+
+    steps = bisect_right(range(1, _MOST_STEPS), budget * BUDGET_SHARE, key=seconds)
+    if steps == 0:
+        raise UserError(
+            f"{key} allows {duration(budget)}, but loading the model, one step, validation and "
+            f"saving already take {duration(seconds(1))}. Raise {key}."
+        )
+    return steps
+
+
+def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: int) -> None:
+    cap = settings.cost.cap
+    if cap is not None and plan.dollars > cap:
+        raise UserError(
+            f"The run is forecast to cost {money(plan.dollars)} ({duration(plan.seconds)} at "
+            f"{money(settings.cost.per_hour)} an hour), and cost.cap is {money(cap)}. Raise the "
+            f"cap, or set train.dollars: {cap:g} for the longest run within it."
+        )
+    if plan.disk_bytes > free_disk_bytes:
+        raise UserError(
+            f"Checkpoints and the export need {size(plan.disk_bytes)} of disk, and the workspace "
+            f"has {size(free_disk_bytes)} free. Free some space, or lower checkpoint.keep "
+            f"(now {settings.checkpoint.keep})."
+        )
+
+
+def _disk_bytes(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> int:
+    """The kept checkpoints, the best one, the one being written, and the export."""
+    held = min(run.saves, settings.checkpoint.keep + bool(run.validations) + 1)
+    copies = run.saves if settings.tracking.artifacts else 0
+    return (held + copies) * rehearsal.checkpoint_bytes + rehearsal.export_bytes

@@ -1,0 +1,91 @@
+"""The memory that training takes on one device, from the model's dimensions alone."""
+
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..models.shape import ModelShape
+
+HALF_PRECISIONS = ("bf16", "fp16")
+RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
+HEAD_CHUNK_TOKENS = 1024
+_QUANTIZED_BYTES = 0.52  # four bits, and a scale for each block
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes on one device at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    working_copies: int  # weights cast to half precision, or gathered from their shards
+    activations: int
+    runtime: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def estimate_memory(
+    shape: "ModelShape",
+    tokens: int,
+    *,
+    optimizer: str = "adamw",
+    precision: str = "bf16",
+    checkpointing: bool = False,
+    shards: int = 1,
+    zero: int = 3,
+    offload: bool = False,
+    quantized: bool = False,
+) -> MemoryEstimate:
+    """Estimate a micro-batch of `tokens`, with one copy of the model cut over `shards` devices."""
+    share = 0 if offload else 1 / shards
+    logits = min(tokens, HEAD_CHUNK_TOKENS) * shape.vocab * 12  # with softmax and gradient, in fp32
+    return MemoryEstimate(
+        weights=int(share * (4 * shape.trainable + _frozen_bytes(shape, precision, quantized))),
+        gradients=int(share * 4 * shape.trainable),
+        optimizer=int(share * optimizer_bytes(shape, optimizer)),
+        working_copies=_working_copies(shape, precision, shards > 1 or offload, zero),
+        activations=tokens * activation_bytes(shape, precision, checkpointing) + logits,
+        runtime=RUNTIME_BYTES,
+    )
+
+
+def activation_bytes(shape: "ModelShape", precision: str, checkpointing: bool) -> int:
+    """What one token's forward pass keeps for the backward pass, in a Llama-like model."""
+    if precision in HALF_PRECISIONS:  # the norms stay in fp32, and each projection casts its input
+        layer = 30 * shape.width + 4 * shape.kv_width + 8 * shape.ffn
+    else:
+        layer = 32 * shape.width + 8 * shape.kv_width + 16 * shape.ffn
+    if checkpointing:
+        return shape.layers * 4 * shape.width + layer
+    return shape.layers * layer
+
+
+def optimizer_bytes(shape: "ModelShape", optimizer: str) -> int:
+    """The optimizer's state for the whole model."""
+    if optimizer == "muon":  # one moment for the blocks' matrices, and AdamW's two for the rest
+        in_blocks = min(shape.trainable, shape.matrix_parameters - shape.vocab * shape.width)
+        return 8 * shape.trainable - 4 * in_blocks
+    return {"adamw": 8, "adamw-8bit": 2, "sgd": 4}[optimizer] * shape.trainable
+
+
+def _frozen_bytes(shape: "ModelShape", precision: str, quantized: bool) -> float:
+    frozen = shape.parameters - shape.trainable
+    each = 2 if precision in HALF_PRECISIONS else 4
+    packed = shape.matrix_parameters - shape.vocab * shape.width if quantized else 0
+    return (frozen - packed) * each + packed * _QUANTIZED_BYTES
+
+
+def _working_copies(shape: "ModelShape", precision: str, sharded: bool, zero: int) -> int:
+    half = precision in HALF_PRECISIONS
+    if not sharded:
+        return 2 * shape.trainable if half else 0
+    embeddings = shape.vocab * shape.width
+    layer = (shape.matrix_parameters - embeddings) // shape.layers
+    outside_layers = shape.parameters - layer * shape.layers
+    in_use = outside_layers + 2 * layer  # the layer at work, and the one fetched ahead
+    gathered = shape.parameters if zero == 2 else in_use
+    return (2 if half else 4) * gathered + 4 * min(in_use, shape.trainable)

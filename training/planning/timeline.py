@@ -1,0 +1,123 @@
+"""How a run's time adds up, from what a rehearsal measured of each part."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, linear_regression, median, stdev
+
+from ..engine.recipe import settle
+from ..records import Rehearsal, StepRecord
+from ..settings.experiment import Experiment
+from ..settings.interval import Interval
+from ..settings.train import TrainSettings
+
+_STALL = 3.0  # a step this many times slower than the median was a late compile or a hiccup
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """A step's time as a fixed part (the optimizer, mostly) and a part that grows with its work."""
+
+    fixed_seconds: float
+    seconds_per_flop: float
+    error: float  # the standard error of the mean step, as a share of it
+
+    @classmethod
+    def fit(cls, steps: list[StepRecord]) -> "StepCost":
+        steps = _without_stalls(steps)
+        flops, seconds = [step.flops for step in steps], [step.seconds for step in steps]
+        slope = fmean(seconds) / (fmean(flops) or math.inf)
+        if len(steps) > 3 and len(set(flops)) > 1:
+            # Noise may tilt the line either way, but neither part of the time can be negative.
+            slope = min(max(linear_regression(flops, seconds).slope, 0.0), slope)
+        fixed = fmean(seconds) - slope * fmean(flops)
+        misses = [step.seconds - fixed - slope * step.flops for step in steps]
+        spread = stdev(misses) / fmean(seconds) if len(steps) > 1 else 0.25
+        return cls(fixed, slope, spread / math.sqrt(len(steps)))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A whole run of `steps`."""
+
+    steps: int
+    samples: int
+    flops: float
+    validations: int
+    saves: int
+    training_seconds: float
+    validation_seconds: float
+    saving_seconds: float
+    overhead_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        parts = (self.validation_seconds, self.saving_seconds, self.overhead_seconds)
+        return self.training_seconds + sum(parts)
+
+
+def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline:
+    train = settled(settings, rehearsal)
+    cost = StepCost.fit(rehearsal.steps)
+    samples = samples_in(train, steps)
+    flops = rehearsal.flops * samples / rehearsal.samples
+    training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
+
+    steps_per_pass = rehearsal.samples / (train.batch_size or 1)
+    validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
+    saving = Interval.parse(settings.checkpoint.every, steps_per_pass, steps)
+    # One is made before the first step and one after the last.
+    validates = rehearsal.validation_seconds > 0 and validating != Interval()
+    validations = 2 + _times_within(validating, steps, training) if validates else 0
+    validation = validations * rehearsal.validation_seconds
+    saves = 1 + _times_within(saving, steps, training + validation)
+    if validates:
+        saves += _saves_for_a_new_best(validating, saving, steps, training)
+    return Timeline(
+        steps=steps,
+        samples=samples,
+        flops=flops,
+        validations=validations,
+        saves=saves,
+        training_seconds=training,
+        validation_seconds=validation,
+        saving_seconds=saves * rehearsal.save_seconds,
+        overhead_seconds=rehearsal.startup_seconds + rehearsal.export_seconds,
+    )
+
+
+def settled(settings: Experiment, rehearsal: Rehearsal) -> TrainSettings:
+    return settle(settings.train, settings.model, rehearsal.tokens / rehearsal.samples)
+
+
+def samples_in(train: TrainSettings, steps: int) -> int:
+    """A batch that waits for a plateau is counted as if it doubled at every chance."""
+    batch, samples = train.batch_size or 1, 0
+    growth = train.growth
+    while growth and steps > growth.patience and batch < growth.max_batch_size:
+        samples += batch * growth.patience
+        steps -= growth.patience
+        batch = min(2 * batch, growth.max_batch_size)
+    return samples + batch * steps
+
+
+def _times_within(interval: Interval, steps: int, seconds: float) -> int:
+    """How often the interval falls due before the last step."""
+    if interval.steps:
+        return (steps - 1) // interval.steps
+    return min(steps - 1, int(seconds / interval.seconds)) if interval.seconds else 0
+
+
+def _saves_for_a_new_best(
+    validating: Interval, saving: Interval, steps: int, seconds: float
+) -> int:
+    """In a healthy run each validation is a new best, and some fall on a step that saves anyway."""
+    bests = _times_within(validating, steps, seconds)
+    if validating.steps and saving.steps:
+        return bests - (steps - 1) // math.lcm(validating.steps, saving.steps)
+    return bests
+
+
+def _without_stalls(steps: list[StepRecord]) -> list[StepRecord]:
+    usual = median(step.seconds for step in steps)
+    usual_flops = median(step.flops for step in steps) or 1
+    return [s for s in steps if s.seconds <= _STALL * usual * max(1, s.flops / usual_flops)]

@@ -1,0 +1,60 @@
+"""A plan in plain text."""
+
+import textwrap
+
+from ..records import Method
+from .plan import Plan
+from .units import duration, money, size
+
+
+def describe(plan: Plan) -> str:
+    lines = [f"{label:<10}{value}" for label, value in _figures(plan)]
+    if not plan.measured:
+        lines.insert(0, "An estimate on paper: nothing was run or measured.\n")
+    lines += _listed("It does not fit. Any one of these would", plan.remedies)
+    lines += _listed("Warnings", plan.warnings)
+    lines += _listed("Assumptions", plan.assumptions)
+    return "\n".join(lines)
+
+
+def _figures(plan: Plan) -> list[tuple[str, str]]:
+    passes = "" if plan.passes is None else f", {plan.passes:,.2f} passes"
+    mfu = "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
+    quickest, slowest = plan.seconds_range
+    least, most = plan.dollars_range
+    cost = f"{money(plan.dollars)} ({money(least)} to {money(most)})"
+    return [
+        ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
+        ("Strategy", _strategy(plan.method)),
+        ("", plan.method.placement.reason),
+        ("Speed", f"{plan.tokens_per_second:,.0f} tokens/s{mfu}"),
+        ("Time", f"{duration(plan.seconds)} ({duration(quickest)} to {duration(slowest)})"),
+        ("", f"{duration(plan.training_seconds)} training"),
+        ("", f"{duration(plan.validation_seconds)} in {_count(plan.validations, 'validation')}"),
+        ("", f"{duration(plan.saving_seconds)} in {_count(plan.saves, 'save')}"),
+        ("", f"{duration(plan.overhead_seconds)} to start and to export"),
+        ("Memory", f"{size(plan.peak_memory_bytes)} at the peak, on each device"),
+        ("Disk", f"{size(plan.disk_bytes)} at the peak"),
+        ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),
+    ]
+
+
+def _strategy(method: Method) -> str:
+    placement = method.placement
+    machines = f" in {placement.nodes} machines" if placement.nodes > 1 else ""
+    return (
+        f"{placement.strategy} on {placement.devices} x {placement.device_name}{machines}, "
+        f"{method.precision}, {'packed' if method.fast_path else 'padded'} micro-batches of "
+        f"{method.micro_batch_tokens:,} tokens"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+    )
+    return [f"\n{title}:", *map(wrapper.fill, items)] if items else []

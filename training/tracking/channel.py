@@ -1,0 +1,59 @@
+"""The training side of the pipe to a dashboard's process.
+
+A dashboard's client runs in a process of its own, so that its imports, its memory, its network
+calls and its crashes never touch training.
+"""
+
+import logging
+import queue
+import subprocess
+import sys
+import threading
+
+from ..stored import Record
+from .messages import Destination
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 100_000  # messages; a dashboard that hangs must not fill the memory
+_PATIENCE_SECONDS = 60.0
+
+
+class Channel:
+    def __init__(self, destination: Destination) -> None:
+        self._service = destination.service
+        self._messages: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+        self._process = subprocess.Popen(
+            # -P keeps the workspace off the path: a folder named wandb there would hide the package.
+            [sys.executable, "-P", "-m", f"{__package__}.relay"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+        )
+        self._writer = threading.Thread(target=self._write, name=self._service, daemon=True)
+        self._writer.start()
+        self.send(destination)
+
+    def send(self, message: Record) -> None:
+        """Returns at once, from any thread."""
+        if self._writer.is_alive() and self._messages.qsize() < _BACKLOG:
+            self._messages.put(message)
+
+    def close(self) -> None:
+        """Wait, for a while, until all that was sent is stored."""
+        self._messages.put(None)
+        try:
+            self._process.wait(_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.warning("%s did not finish in time, so its last points may be lost.", self._service)
+            self._process.kill()
+            self._process.wait()
+
+    def _write(self) -> None:
+        assert self._process.stdin is not None
+        try:
+            with self._process.stdin as pipe:
+                while (message := self._messages.get()) is not None:
+                    pipe.write(message.model_dump_json().encode() + b"\n")
+                    pipe.flush()
+        except OSError:
+            log.warning("%s has stopped. Training goes on without it.", self._service)

@@ -1,0 +1,128 @@
+"""Trackio and Weights & Biases behind one face. Each has a process to itself."""
+
+import hashlib
+import os
+from typing import Any, Protocol
+
+from ..files import write_atomically
+from .messages import Alert, Destination, Point, Saved
+
+_COLUMNS = ["prompt", "answer"]
+
+
+class Dashboard(Protocol):
+    def last_step(self) -> int:
+        """The last step that it shows of this run, or -1."""
+        ...
+
+    def plot(self, point: Point) -> None: ...
+
+    def alert(self, alert: Alert) -> None: ...
+
+    def keep(self, saved: Saved) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Trackio:
+    def __init__(self, destination: Destination) -> None:
+        tracking = destination.tracking
+        if not tracking.space:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # or, given a token, it asks the Hub who we are
+            os.environ.pop("TRACKIO_SPACE_ID", None)
+        os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")  # it would upload uncommitted diffs
+        import trackio
+
+        self._client = trackio
+        self._artifact = destination.run
+        self._run = trackio.init(
+            project=tracking.project,
+            name=destination.run,
+            group=destination.experiment,
+            config=destination.config,
+            resume="allow",
+            space_id=tracking.space,
+            private=True,
+            embed=False,
+            auto_log_cpu=tracking.system,
+            auto_log_gpu=None if tracking.system else False,
+        )
+
+    def last_step(self) -> int:
+        return self._run._next_step - 1  # the only place that knows it for a Space too
+
+    def plot(self, point: Point) -> None:
+        self._run.log(_row(point, self._client), step=point.step)
+
+    def alert(self, alert: Alert) -> None:
+        level = self._client.AlertLevel("warn" if alert.level == "warning" else alert.level)
+        self._run.alert(alert.title, alert.text, level, step=alert.step)
+
+    def keep(self, saved: Saved) -> None:
+        self._run.log_artifact(saved.folder, self._artifact, "checkpoint", [f"step-{saved.step}"])
+
+    def finish(self) -> None:
+        self._run.finish()
+
+
+class WeightsAndBiases:
+    def __init__(self, destination: Destination) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        tracking = destination.tracking
+        offline = tracking.wandb == "offline" or os.environ.get("WANDB_MODE") == "offline"
+        in_a_sweep = "WANDB_SWEEP_ID" in os.environ  # its agent names the project and the run
+        identity = os.environ.get("WANDB_RUN_ID") or _digest(destination)
+        self._client = wandb
+        self._artifact = destination.run
+        # An offline run cannot resume: each process writes a piece that `wandb sync` adds to it.
+        self._mark = destination.folder / f"wandb-{identity}.step" if offline else None
+        self._run = wandb.init(
+            project=None if in_a_sweep else tracking.project,
+            id=identity,
+            name=destination.run,
+            group=destination.experiment,
+            config=destination.config,
+            resume=None if offline else "allow",
+            mode="offline" if offline else "online",
+            dir=destination.folder,
+            settings=wandb.Settings(
+                silent=True, console="off", x_disable_stats=not tracking.system, disable_git=True
+            ),
+        )
+
+    def last_step(self) -> int:
+        if self._mark is None:
+            return self._run.starting_step - 1
+        return int(self._mark.read_text()) if self._mark.exists() else -1
+
+    def plot(self, point: Point) -> None:
+        self._run.log(_row(point, self._client), step=point.step, commit=True)
+        if self._mark:
+            write_atomically(self._mark, str(point.step))
+
+    def alert(self, alert: Alert) -> None:
+        level = "WARN" if alert.level == "warning" else alert.level.upper()
+        self._run.alert(alert.title[:64], f"Step {alert.step}: {alert.text}", level, 0)
+
+    def keep(self, saved: Saved) -> None:
+        self._run.log_artifact(saved.folder, self._artifact, "checkpoint", [f"step-{saved.step}"])
+
+    def finish(self) -> None:
+        self._run.finish()
+
+
+def _row(point: Point, client: Any) -> dict[str, Any]:
+    """The two clients spell their tables and histograms alike."""
+    row: dict[str, Any] = dict(point.values)
+    if point.answers:
+        row["generations"] = client.Table(columns=_COLUMNS, data=[*map(list, point.answers)])
+    for name, histogram in point.histograms.items():
+        row[name] = client.Histogram(np_histogram=(histogram.counts, histogram.edges))
+    return row
+
+
+def _digest(destination: Destination) -> str:
+    key = f"{destination.tracking.project}/{destination.experiment}/{destination.fingerprint}"
+    return hashlib.sha256(key.encode()).hexdigest()[:16]

@@ -1,0 +1,57 @@
+"""What training tells a dashboard, in a form that crosses a pipe and suits any dashboard."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..settings.tracking import TrackingSettings
+from ..stored import Record
+
+
+class Destination(Record):
+    """The first message: which run this is, and where it goes."""
+
+    service: Literal["trackio", "wandb"]
+    tracking: TrackingSettings
+    experiment: str
+    fingerprint: str
+    config: dict[str, Any]
+    folder: Path
+
+    @property
+    def run(self) -> str:
+        """Changed settings make a new run under the same experiment."""
+        return f"{self.experiment}.{self.fingerprint[:6]}"
+
+
+class Histogram(Record):
+    counts: list[int]
+    edges: list[float]
+
+
+class Point(Record):
+    """All that is known of one step. It is sent whole, so a step is logged once or not at all."""
+
+    kind: Literal["point"] = "point"
+    step: int
+    values: dict[str, float] = {}
+    answers: list[tuple[str, str]] = []  # each with its prompt first
+    histograms: dict[str, Histogram] = {}
+
+
+class Alert(Record):
+    kind: Literal["alert"] = "alert"
+    step: int
+    title: str
+    text: str
+    level: Literal["info", "warning", "error"]
+
+
+class Saved(Record):
+    kind: Literal["saved"] = "saved"
+    step: int
+    folder: Path
+
+
+Message = Annotated[Point | Alert | Saved, Field(discriminator="kind")]

@@ -1,0 +1,74 @@
+"""A dashboard's process: it reads messages until training closes the pipe, or dies."""
+
+import hashlib
+import logging
+import signal
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import TypeAdapter
+
+from .dashboards import Dashboard, Trackio, WeightsAndBiases
+from .messages import Alert, Destination, Message, Point
+
+log = logging.getLogger(__name__)
+
+
+def relay(destination: Destination, lines: Iterable[bytes]) -> None:
+    stem = f"{destination.service}-{destination.tracking.project}-{destination.run}"
+    destination.folder.mkdir(parents=True, exist_ok=True)
+    # The process of a run that was killed may still be storing its last points.
+    with FileLock(destination.folder / f"{stem}.lock"):
+        dashboard = (Trackio if destination.service == "trackio" else WeightsAndBiases)(destination)
+        try:
+            _forward(lines, dashboard, destination.folder / f"{stem}.alerts")
+        finally:
+            dashboard.finish()
+
+
+def _forward(lines: Iterable[bytes], dashboard: Dashboard, ledger: Path) -> None:
+    """A resume or a rollback repeats steps, with the same values: each is shown only once."""
+    adapter: TypeAdapter[Message] = TypeAdapter(Message)
+    shown = dashboard.last_step()
+    raised = set(ledger.read_text().split()) if ledger.exists() else set()
+    for line in lines:
+        if not line.endswith(b"\n"):  # training was killed in the middle of it
+            return
+        message = adapter.validate_json(line)
+        if isinstance(message, Point):
+            if message.step > shown:
+                dashboard.plot(message)
+                shown = message.step
+        elif isinstance(message, Alert):
+            if (digest := hashlib.sha256(line).hexdigest()[:16]) not in raised:
+                dashboard.alert(message)
+                raised.add(digest)
+                with ledger.open("a") as file:
+                    print(digest, file=file)
+        else:
+            try:
+                dashboard.keep(message)
+            except Exception as error:  # most likely pruned while an earlier one was copied
+                log.warning("The checkpoint of step %d is no artifact: %s", message.step, error)
+
+
+def main() -> None:
+    # These reach the whole process group, and training has a last word to send after them.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    first = sys.stdin.buffer.readline()
+    if not first.endswith(b"\n"):
+        return
+    destination = Destination.model_validate_json(first)
+    try:
+        relay(destination, sys.stdin.buffer)
+    except Exception as error:
+        log.warning("%s failed, and training goes on without it: %s", destination.service, error)
+        for _ in sys.stdin.buffer:  # so that training does not report the same failure again
+            pass
+
+
+if __name__ == "__main__":
+    main()
