@@ -1,6 +1,9 @@
 """Numbers as people read them. What was not measured shows as a dash."""
 
 import math
+from collections.abc import Callable
+
+from ..planning.units import duration, money, size
 
 _NOTHING = "–"
 
@@ -31,22 +34,6 @@ def change(value: float | None, start: float | None) -> str:
     return f"{value / start - 1:+.0%}".replace("-", "−")
 
 
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def size(total: int) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
-        if total >= 2**power:
-            return f"{total / 2**power:.1f} {unit}"
-    return f"{total / 1024:.0f} KiB"
-
-
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}"
-
-
-FILTERS = {f.__name__: f for f in (number, count, percent, change, duration, size, dollars)}
+FILTERS: dict[str, Callable[..., str]] = {"dollars": money} | {
+    write.__name__: write for write in (number, count, percent, change, duration, size)
+}

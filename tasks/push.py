@@ -1,0 +1,39 @@
+"""The push stage: hold the model to its gates, then publish it if a repository is named."""
+
+import logging
+
+from ..training.errors import GateError
+from ..training.evaluation.gates import Verdict
+from ..training.publishing.card import model_card
+from ..training.publishing.upload import Receipt, publish
+from .dossier import read_dossier
+from .job import Job
+from .layout import Layout
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout, push = job.layout, job.settings.push
+    dossier = read_dossier(job)
+    _enforce(dossier.verdict, layout)
+    if not push.repo:
+        log.info("Nothing is published, because push.repo is not set.")
+        Receipt(pushed=False).write(layout.receipt)
+        return
+    card = model_card(dossier, layout.model)
+    message = f"Publish {layout.name}, step {dossier.summary.exported_step}"
+    receipt = publish(layout.model, card, push.repo, push.private, message)
+    receipt.write(layout.receipt)
+    log.info("Published to %s", receipt.url)
+
+
+def _enforce(verdict: Verdict, layout: Layout) -> None:
+    if verdict.blocking:
+        failures = "".join(f"\n  {gate.name}: {gate.finding}" for gate in verdict.blocking)
+        raise GateError(
+            f"{layout.name} failed its gates, so nothing was published.{failures}\n"
+            f"Read {layout.report.relative_to(layout.root)}, then train again or change `gates`."
+        )
+    for gate in verdict.failed:
+        log.warning("The gate %s would stop a push: %s.", gate.name, gate.finding)

@@ -1,0 +1,139 @@
+"""The model card: results, data, settings and lineage."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..planning.units import duration
+from ..reporting.dossier import Dossier, without_secrets
+from ..reporting.figures import count, number
+
+_RECIPE = ("model", "data", "tokenizer", "train", "validation", "evaluate", "rounds", "gates")
+
+
+def model_card(run: Dossier, export: Path) -> str:
+    repo = run.settings.push.repo or run.name
+    parts = (
+        f"---\n{_yaml(_metadata(run, export))}---",
+        f"# {_plain(repo.rpartition('/')[2])}",
+        run.settings.push.description,
+        f"{count(run.summary.method.parameters)} parameters, trained from {_plain(run.origin)} on "
+        f"{count(run.summary.tokens)} tokens with Fournée.",
+        f"## Use\n\n{_fenced('python', _usage(run, repo))}",
+        f"## Results\n\n{_results(run)}",
+        f"## Data\n\n{_data(run)}",
+        f"## Settings\n\nAll others are Fournée's defaults.\n\n{_fenced('yaml', _settings(run))}",
+        f"## Lineage\n\n{_lineage(run, export)}",
+    )
+    return without_secrets("\n\n".join(part for part in parts if part)) + "\n"
+
+
+def _metadata(run: Dossier, export: Path) -> dict[str, Any]:
+    model = run.settings.model
+    is_adapter = (export / "adapter_config.json").exists()
+    base = model.name if model.revision and not model.from_scratch else None
+    fields = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "license": run.settings.push.license,
+        "base_model": base,
+        "datasets": sorted({s.source for s in run.data.sources if s.place == "hub"}),
+        "tags": ["fournee"],
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _usage(run: Dossier, repo: str) -> str:
+    prompt = '"..."'
+    if run.data.kind == "chat":
+        system = run.settings.data.system_prompt
+        turns = [{"role": "system", "content": system}] if system else []
+        prompt = json.dumps([*turns, {"role": "user", "content": "..."}], ensure_ascii=False)
+    return (
+        "from transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", model="{repo}")\n'
+        f"generate({prompt})\n"
+    )
+
+
+def _results(run: Dossier) -> str:
+    metrics, tests = run.metrics, run.generations
+    figures = [
+        ("Held-out loss", metrics.base_loss, metrics.loss),
+        ("Perplexity", metrics.base_perplexity, metrics.perplexity),
+        ("Bits per byte", metrics.base_bits_per_byte, metrics.bits_per_byte),
+        *(
+            (f"{name} ({score.metric})", metrics.base_scores[name].value, score.value)
+            for name, score in metrics.scores.items()
+        ),
+        ("CORE score", metrics.base_core, metrics.core),
+    ]
+    rows = [(what, number(old), number(new)) for what, old, new in figures if new is not None]
+    rows.append(
+        (f"Generation tests passed, of {tests.total}", f"{tests.base_passed}", f"{tests.passed}")
+    )
+    gates = "".join(f"\n- {_plain(gate.finding)}" for gate in run.verdict.gates)
+    return _table(("", "Base", "This model"), rows) + (gates and f"\n\nIts gates found:\n{gates}")
+
+
+def _data(run: Dossier) -> str:
+    sources = [(s.source, s.revision or "", s.feeds, count(s.rows)) for s in run.data.sources]
+    splits = [(name, count(s.rows), count(s.tokens)) for name, s in run.data.splits.items()]
+    return (
+        f"{_table(('Source', 'Revision', 'Use', 'Rows'), sources)}\n\n"
+        f"{_table(('Split', 'Rows', 'Tokens'), splits)}\n\n"
+        f"Of {count(run.data.read)} rows read, {count(sum(run.data.dropped.values()))} were "
+        f"dropped and {count(run.data.truncated)} were cut short."
+    )
+
+
+def _settings(run: Dossier) -> str:
+    chosen = run.chosen_settings().items()
+    return _yaml({key: value for key, value in chosen if key.partition(".")[0] in _RECIPE})
+
+
+def _lineage(run: Dossier, export: Path) -> str:
+    summary, revision = run.summary, run.settings.model.revision
+    placement = summary.method.placement
+    rows = [
+        ("Started from", f"{run.origin} at {revision}" if revision else run.origin),
+        *(
+            (f"Rejection sampling, round {r.number}", f"mean reward {number(r.mean_reward)}")
+            for r in run.generations.rounds
+        ),
+        ("Weights", f"step {summary.exported_step} of {summary.steps}"),
+        ("Hardware", f"{placement.devices} × {placement.device_name}, {duration(summary.seconds)}"),
+        ("Software", ", ".join(f"{p} {version(p)}" for p in ("fournee", "torch", "transformers"))),
+        *((f"SHA-256 of {p.name}", _sha256(p)) for p in sorted(export.glob("*.safetensors"))),
+    ]
+    return _table(("Experiment", run.name), rows)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(map(_plain, row))} |" for row in (header, *rows))
+    return "\n".join([head, "|" + "---|" * len(header), *body])
+
+
+def _plain(text: str) -> str:
+    """`text` on one line, with nothing left that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}{fence}"
+
+
+def _yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, allow_unicode=True, sort_keys=False)

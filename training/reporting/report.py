@@ -1,0 +1,113 @@
+"""A run's report: one page that needs nothing else, and its curves as a table."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from markupsafe import Markup
+
+from ..diagnosis.doctor import diagnose
+from ..generation.results import Round
+from ..planning.plan import Plan
+from ..planning.units import duration, money, size
+from ..records import History, RunSummary
+from .charts import Series, line_chart
+from .dossier import Dossier, without_secrets
+from .figures import change, count, percent
+from .page import page, render
+
+_MOST_TESTS = 50
+_MOST_EVENTS = 100
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    what: str
+    forecast: str
+    actual: str
+    difference: str
+
+
+def report_page(run: Dossier, history: History, plan: Plan) -> str:
+    tests = run.generations.tests
+    if len(tests) > _MOST_TESTS:
+        tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
+    body = render(
+        "report.html.jinja",
+        run=run,
+        plan=plan,
+        tests=tests,
+        events=history.events[-_MOST_EVENTS:],
+        earlier_events=max(0, len(history.events) - _MOST_EVENTS),
+        diagnosis=diagnose(history, run.summary, run.settings, run.name),
+        comparisons=list(_forecast_against_actual(plan, run.summary)),
+        loss_chart=_loss_chart(history),
+        small_charts=_small_charts(history),
+        reward_chart=_reward_chart(run.generations.rounds),
+        settings={key: _spelled(value) for key, value in run.chosen_settings().items()},
+        version=version("fournee"),
+    )
+    return without_secrets(page(f"{run.name} · Fournée report", Markup(body)))
+
+
+def curves_table(history: History) -> str:
+    """CSV for `dvc plots`, with one row a step."""
+    steps = {record.step: record for record in history.steps}
+    validations = {record.step: record.loss for record in history.validations}
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(["step", "loss", "validation_loss", "lr"])
+    for step in sorted(steps.keys() | validations.keys()):
+        record = steps.get(step)
+        table.writerow([step, record and record.loss, validations.get(step), record and record.lr])
+    return text.getvalue()
+
+
+def _loss_chart(history: History) -> Markup:
+    training = Series("training", [(record.step, record.loss) for record in history.steps])
+    points = [(record.step, record.loss) for record in history.validations]
+    return line_chart("Loss", [training, Series("validation", points, dots=len(points) <= 40)])
+
+
+def _small_charts(history: History) -> list[Markup]:
+    steps = history.steps
+    curves = {
+        "Learning rate": [(s.step, s.lr) for s in steps],
+        "Gradient norm": [(s.step, s.grad_norm) for s in steps],
+        "Tokens a second": [(s.step, s.tokens / s.seconds) for s in steps if s.seconds],
+    }
+    return [
+        line_chart(title, [Series(title, points)], from_zero=True)
+        for title, points in curves.items()
+    ]
+
+
+def _reward_chart(rounds: list[Round]) -> Markup:
+    valid = [(r.number, r.mean_reward) for r in rounds if r.mean_reward is not None]
+    kept = [(r.number, r.kept_reward) for r in rounds if r.kept_reward is not None]
+    series = [Series("valid answers", valid, dots=True), Series("kept answers", kept, dots=True)]
+    return line_chart("Mean reward", series, "rounds of training")
+
+
+def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[_Comparison]:
+    for what, key, spell in (
+        ("Time", "seconds", duration),
+        ("Training", "training_seconds", duration),
+        ("Validation", "validation_seconds", duration),
+        ("Saving", "saving_seconds", duration),
+        ("Peak memory", "peak_memory_bytes", size),
+        ("Peak disk", "disk_bytes", size),
+        ("Cost", "dollars", money),
+        ("Tokens a second", "tokens_per_second", count),
+        ("MFU", "mfu", percent),
+    ):
+        forecast, actual = getattr(plan, key), getattr(summary, key)
+        if forecast is not None and actual is not None and (forecast or actual):
+            yield _Comparison(what, spell(forecast), spell(actual), change(actual, forecast))
+
+
+def _spelled(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
