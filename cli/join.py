@@ -1,0 +1,16 @@
+"""fournee join"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def join(
+    name: Annotated[str, typer.Argument(help="An experiment with hardware.nodes above 1.")],
+) -> None:
+    """Lend this machine's devices to a run that another machine leads in the same workspace."""
+    from ..tasks.launching import machines
+    from ..tasks.layout import Layout
+
+    machines.join(Layout(Path.cwd(), name))

@@ -1,0 +1,75 @@
+"""Runs a stage's work where the settings put it: in this process, or on many ranks."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+from ..training.data.store import TokenStore
+from ..training.data.tokenizer import load_tokenizer
+from ..training.engine.recipe import settle
+from ..training.models.shape import shape_of
+from ..training.planning.placement import place
+from ..training.records import Placement
+from .job import Job
+from .launching import machines
+from .launching.accelerate_config import with_accelerate
+from .launching.gpu_locks import claim, gpus_like, one_device
+from .launching.order import VARIABLE, Order
+from .launching.rank import run_rank
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[Job, Placement], None]
+
+
+def launch(job: Job, stage: str, work: Work) -> None:
+    """Call `work` on every device. With several, each rank runs the stage anew and comes here."""
+    job = replace(job, settings=with_accelerate(job.settings))
+    hardware = job.settings.hardware
+    if "RANK" in os.environ:
+        run_rank(job, lambda job: _as_rank(job, work))
+    elif hardware.slurm:
+        from .launching.slurm import run_on_slurm
+
+        run_on_slurm(job, stage, hardware.slurm)
+    elif (placement := _place(job)).devices == 1:
+        _announce(placement)
+        with one_device(placement.device) as device:
+            work(job, placement.model_copy(update={"device": device}))
+    else:
+        processes = placement.devices // placement.nodes
+        order = Order.new(job, stage, placement.nodes, processes, placement.device)
+        machines.lead(job.layout, order, hardware.rendezvous)
+
+
+def _as_rank(job: Job, work: Work) -> None:
+    placement = _place(job)
+    if os.environ["RANK"] == "0":
+        _announce(placement)
+    # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
+    locking = VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
+    count = placement.devices // placement.nodes
+    gpus = (
+        list(gpus_like(placement.device))[:count] if locking and placement.device != "cpu" else []
+    )
+    with claim(gpus, len(gpus)) if gpus else nullcontext():
+        work(job, placement)
+
+
+def _place(job: Job) -> Placement:
+    settings = job.settings
+    store = TokenStore(job.layout.tokens / "train")
+    vocabulary = len(load_tokenizer(job.layout.tokenizer))
+    shape = shape_of(settings.model, vocabulary, store.max_length)
+    mean_length = float(store.lengths.mean()) if store.kind == "chat" else store.max_length
+    train = settle(settings.train, settings.model, mean_length)
+    return place(settings.hardware, shape, train, store.max_length)
+
+
+def _announce(placement: Placement) -> None:
+    where = f"{placement.devices} x {placement.device_name}"
+    if placement.nodes > 1:
+        where += f" on {placement.nodes} machines"
+    log.info("Strategy %s on %s: %s.", placement.strategy, where, placement.reason)

@@ -1,0 +1,1 @@
+"""Starting a stage on several devices, several machines or Slurm."""

@@ -1,0 +1,71 @@
+"""One run on a GPU at a time, across all workspaces and users of a machine.
+
+The locks are files, so the kernel frees them however their holder dies.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+
+def gpus_like(device: str) -> dict[str, int]:
+    """The GPUs that `device` (cuda or cuda:N) may mean: their index here, by their UUID."""
+    import torch
+
+    cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    _, _, chosen = device.partition(":")
+    # The placement was made for the first card, so only its like can stand in for it.
+    alike = [index for index, card in enumerate(cards) if card.name == cards[0].name]
+    return {f"GPU-{cards[index].uuid}": index for index in ([int(chosen)] if chosen else alike)}
+
+
+@contextmanager
+def claim(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
+    """Hold the first `count` of `gpus` that are free, waiting until so many are."""
+    announced = False
+    while True:
+        with ExitStack() as held:  # all or none, so that two waiting runs never block each other
+            taken: list[str] = []
+            for gpu in gpus:
+                with suppress(Timeout):
+                    if len(taken) < count:
+                        held.enter_context(_lock(gpu))
+                        taken.append(gpu)
+            if len(taken) == count:
+                yield taken
+                return
+        if not announced:
+            log.warning("Waiting for %d free GPU(s): another run is using them.", count)
+            announced = True
+        time.sleep(POLL_SECONDS)
+
+
+@contextmanager
+def one_device(device: str) -> Iterator[str]:
+    """Hold one GPU for `device` (auto, cpu, cuda or cuda:N), and yield the device to use."""
+    import torch
+
+    if device == "cpu" or not torch.cuda.is_available():
+        yield device
+        return
+    gpus = gpus_like(device)
+    with claim(list(gpus), 1) as taken:
+        yield f"cuda:{gpus[taken[0]]}"
+
+
+def _lock(gpu: str) -> FileLock:
+    # Not $TMPDIR, which differs between users and jobs.
+    folder = Path(os.environ.get("FOURNEE_GPU_LOCKS", "/tmp/fournee-gpus"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(PermissionError):  # another user made it
+        folder.chmod(0o777)
+    return FileLock(folder / f"{gpu}.lock", timeout=0, mode=0o666)

@@ -1,0 +1,145 @@
+"""Runs one machine's ranks under torchrun's agent, in this process."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+from torch.distributed import DistError, TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from ...training.errors import Stopped, TransientError, UserError
+from .order import VARIABLE, Ending, Order
+from .rank import LAUNCHER_VARIABLE
+from .stop_signals import caught_stop_signals
+
+LOOPBACK = "127.0.0.1"
+GRACE_SECONDS = 10  # for the other ranks to end by themselves once one has failed
+
+
+@contextmanager
+def rendezvous(host: str, port: int) -> Iterator[TCPStore]:
+    """Open the store at which the ranks meet. torchrun shares it; its own would listen on every
+    interface even for a job on one machine."""
+    try:
+        listener = socket.create_server((host if host == LOOPBACK else "", port))
+    except OSError as error:
+        raise UserError(
+            f"Port {port} cannot be opened: {os.strerror(error.errno or 0)}. "
+            "Name another in hardware.rendezvous."
+        ) from None
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        timeout=timedelta(seconds=30),
+    )
+    yield store
+
+
+def run_ranks(
+    order: Order, path: Path, address: tuple[str, int], node: int, gpus: list[str]
+) -> list[int]:
+    """Run this machine's ranks to their end, which they report beside the order at `path`.
+
+    A stop signal is passed on to them, so that they save. Returns the signals that came.
+    """
+    config = LaunchConfig(
+        min_nodes=order.nodes,
+        max_nodes=order.nodes,
+        nproc_per_node=order.processes,
+        run_id=order.id,
+        rdzv_backend="static",  # keeps rank 0, which logs, on the machine that launched
+        rdzv_endpoint=f"{address[0]}:{address[1]}",
+        rdzv_configs={"rank": node, "timeout": max(60, round(order.timeout_seconds))},
+        max_restarts=0,  # a retry is the flow's
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+        signals_to_handle="SIGHUP",
+        shutdown_timeout=GRACE_SECONDS,
+    )
+    # Its account of a failure fills a screen, and ours is one line.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch.distributed.elastic"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    report = order.endings(path) / f"machine-{node}.json"
+    environment = _environment(order, path, address[0], gpus)
+    with _exported(environment), caught_stop_signals(_ask_ranks_to_stop) as signals:
+        try:
+            elastic_launch(config, sys.executable)("-m", "fournee.tasks", order.stage, order.name)
+        except ChildFailedError as error:
+            for rank, failure in error.failures.items():
+                _report_for(rank, failure, order.endings(path), signals)
+        except DistError:
+            message = f"A machine left the rendezvous at {config.rdzv_endpoint}."
+            Ending(kind=TransientError.__name__, message=message, second_hand=True).write(report)
+    return signals
+
+
+def _report_for(rank: int, failure: ProcessFailure, endings: Path, signals: list[int]) -> None:
+    """Speak for a rank that ended without a word."""
+    report = endings / f"rank-{rank}.json"
+    if report.exists():
+        return
+    if failure.exitcode == -signal.SIGUSR2 or (signals and failure.exitcode < 0):
+        ending = Ending.of(Stopped("Stopped by a signal. The same command goes on."))
+    elif failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
+        message = f"Rank {rank} was ended by SIGTERM."
+        ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
+    elif failure.exitcode < 0:
+        ending = Ending.of(TransientError(f"Rank {rank} was killed by {failure.signal_name()}."))
+    else:
+        ending = Ending.of(TransientError(f"Rank {rank} failed with status {failure.exitcode}."))
+    ending.write(report)
+
+
+def _ask_ranks_to_stop() -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            child.send_signal(signal.SIGUSR2)  # NCCL may take SIGUSR1 for itself
+
+
+def _environment(order: Order, path: Path, host: str, gpus: list[str]) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // order.processes))}
+    if interface := _interface_towards(host):
+        # gloo would go by the host's name, which often means loopback.
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    chosen = {VARIABLE: str(path), LAUNCHER_VARIABLE: str(os.getpid())}
+    if gpus:
+        chosen["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return {key: value for key, value in defaults.items() if key not in os.environ} | chosen
+
+
+def _interface_towards(host: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 9))  # chooses a route and sends nothing
+        except OSError:
+            return None
+        ours = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(a.address == ours for a in found)), None)
+
+
+@contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

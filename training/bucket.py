@@ -1,0 +1,163 @@
+"""A place in S3, with timeouts short enough that an outage costs seconds."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from .errors import TransientError, UserError
+
+PROBE_SECONDS = 3
+TRANSFER_SECONDS = 20  # of silence, not for a whole transfer
+PROBES_BEFORE_GIVING_UP = 3  # an upload that fills the line can starve one or two
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The objects under one prefix. Credentials and endpoint come from AWS's usual variables."""
+
+    url: str
+    _files: Any
+    _prober: Any
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        return cls(url.rstrip("/"), _client(TRANSFER_SECONDS, 2), _client(PROBE_SECONDS, 1))
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, url=f"{self.url}/{name}")
+
+    def probe(self) -> None:
+        """Raise at once if the server is down or refuses us."""
+        with self._errors():
+            self._prober.call_s3("list_objects_v2", **self._listing(), MaxKeys=1)
+
+    def names(self) -> set[str]:
+        """The path of every object under the prefix, relative to it."""
+        listing, found = self._listing(), set()
+        with self._errors():
+            while True:
+                page = self._files.call_s3("list_objects_v2", **listing)
+                keys = (entry["Key"] for entry in page.get("Contents", []))
+                found |= {key.removeprefix(listing["Prefix"]) for key in keys}
+                if not page.get("IsTruncated"):
+                    return found
+                listing["ContinuationToken"] = page["NextContinuationToken"]
+
+    def has(self, name: str) -> bool:
+        with self._errors(), suppress(FileNotFoundError):
+            return bool(self._files.call_s3("head_object", **self._object(name)))
+        return False
+
+    def read(self, name: str) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return self._files.cat_file(f"{self.url}/{name}")
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._errors():
+            self._files.pipe_file(f"{self.url}/{name}", content)
+
+    def upload(self, path: Path, name: str) -> None:
+        with self._errors():
+            self._files.put_file(str(path), f"{self.url}/{name}")
+
+    def download(self, name: str, path: Path) -> None:
+        with self._errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._files.get_file(f"{self.url}/{name}", str(path))
+
+    def delete(self, name: str) -> None:
+        with self._errors():
+            self._files.call_s3("delete_object", **self._object(name))
+
+    def wait_while_up(self, finished: Callable[[float], bool]) -> None:
+        """Wait until `finished(timeout)`, or raise once the server has stopped answering.
+
+        No timeout covers a request that is still being sent, so a server that freezes in the middle
+        of an upload would hold us for good.
+        """
+        failures = 0
+        while not finished(PROBE_SECONDS):
+            try:
+                self.probe()
+                failures = 0
+            except TransientError:
+                failures += 1
+                if failures == PROBES_BEFORE_GIVING_UP:
+                    raise
+
+    def run_while_up(self, uploads: Callable[[], None]) -> None:
+        """Run `uploads`, and abandon them if the server stops answering."""
+        result: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(uploads())
+            except Exception as error:
+                result.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self.wait_while_up(lambda timeout: thread.join(timeout) or result.done())
+        result.result()
+
+    def _listing(self) -> dict[str, str]:
+        bucket, _, prefix = f"{self.url}/".removeprefix("s3://").partition("/")
+        return {"Bucket": bucket, "Prefix": prefix}
+
+    def _object(self, name: str) -> dict[str, str]:
+        listing = self._listing()
+        return {"Bucket": listing["Bucket"], "Key": listing["Prefix"] + name}
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        from botocore import exceptions
+
+        try:
+            yield
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+            raise UserError(
+                f"There are no credentials for {self.url}. Set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+            ) from error
+        except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+            raise UserError(
+                f"{self.url} cannot be used: {str(error).splitlines()[-1].split(': ')[0]}. "
+                "Correct `storage` or AWS_PROFILE."
+            ) from error
+        except Exception as error:  # s3fs lets those of botocore, aiohttp and asyncio through
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> Exception:
+        reply = getattr(error.__cause__, "response", None) or {}
+        code = reply.get("Error", {}).get("Code")
+        if code == "NoSuchBucket":
+            return UserError(
+                f"The bucket of {self.url} does not exist. Create it, or correct `storage`."
+            )
+        if code and isinstance(error, PermissionError):
+            return UserError(
+                f"{self.url} refuses these credentials ({code}). Give AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY a key that may list, read, write and delete there."
+            )
+        # botocore's messages quote the request's address, which may hold a password.
+        why = code or getattr(error, "strerror", None) or type(error).__name__
+        return TransientError(f"A transfer with {self.url} failed ({why}).")
+
+
+def _client(seconds: float, attempts: int) -> Any:
+    from s3fs import S3FileSystem
+
+    limits = {"connect_timeout": PROBE_SECONDS, "read_timeout": seconds}
+    files = S3FileSystem(
+        skip_instance_cache=True,
+        use_listings_cache=False,
+        max_concurrency=4,  # each part in flight holds 50 MB
+        config_kwargs=limits | {"retries": {"total_max_attempts": 1}},
+    )
+    files.retries = attempts
+    return files
