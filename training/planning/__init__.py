@@ -1,1 +1,1 @@
-"""Where a run trains, and what it will take in time, memory, disk and money."""
+"""Where a run trains, and what it will take in time, memory, disk and dollars."""

@@ -1,14 +1,14 @@
-"""What an experienced eye would query in a plan, before any money is spent."""
+"""What an experienced eye would query in a plan, before any dollars is spent."""
 
 import math
 from collections.abc import Iterator
 
 from ..records import Method, Rehearsal
+from ..reporting.figures import dollars, duration
 from ..settings.experiment import Experiment
 from ..settings.model import ModelSettings
 from ..settings.train import TrainSettings
 from .timeline import Timeline, settled
-from .units import duration, money
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
 
@@ -43,11 +43,16 @@ def usual_rates(train: TrainSettings, model: ModelSettings, parameters: int) -> 
         return 1e-4, 0.1
     if train.optimizer == "sgd":
         return 1e-4, 1.0
-    if model.from_scratch or parameters < 1e7:
+    if starts_blank(model, parameters):
         return 1e-5, 1e-2
     if model.lora:
         return 1e-5, 2e-3
     return 5e-7, 1e-4 if parameters > 1e9 else 1e-3
+
+
+def starts_blank(model: ModelSettings, parameters: int) -> bool:
+    """A model of a few million parameters has about everything to learn, wherever it is from."""
+    return model.from_scratch or parameters < 1e7
 
 
 def _overheads(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> Iterator[str]:
@@ -117,8 +122,8 @@ def _exposure(settings: Experiment, method: Method, run: Timeline) -> Iterator[s
         yield f"Nothing is saved for {duration(run.seconds)}: set checkpoint.every."
     if not method.fast_path and method.padded_because:
         yield f"Samples are padded, not packed, which is slower: {method.padded_because}"
-    cap, dollars = settings.cost.cap, settings.cost.dollars(run.seconds)
-    if cap and dollars > cap:
-        yield f"The cost passes cost.cap ({money(cap)}), so the run will be refused."
-    elif cap and dollars > 0.9 * cap and not settings.train.dollars:
-        yield f"The cost is close to cost.cap ({money(cap)}), which may stop the run early."
+    cap, cost = settings.cost.cap, settings.cost.dollars(run.seconds)
+    if cap and cost > cap:
+        yield f"The cost passes cost.cap ({dollars(cap)}), so the run will be refused."
+    elif cap and cost > 0.9 * cap and not settings.train.dollars:
+        yield f"The cost is close to cost.cap ({dollars(cap)}), which may stop the run early."

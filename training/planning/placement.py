@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from ..errors import UserError
 from ..records import Placement, Strategy
+from ..reporting.figures import size
 from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
 from .devices import Devices, detect_devices
 from .memory import MemoryEstimate, estimate_memory
-from .units import size
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape

@@ -3,8 +3,8 @@
 import textwrap
 
 from ..records import Method
+from ..reporting.figures import dollars, duration, size
 from .plan import Plan
-from .units import duration, money, size
 
 
 def describe(plan: Plan) -> str:
@@ -22,7 +22,7 @@ def _figures(plan: Plan) -> list[tuple[str, str]]:
     mfu = "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
     quickest, slowest = plan.seconds_range
     least, most = plan.dollars_range
-    cost = f"{money(plan.dollars)} ({money(least)} to {money(most)})"
+    cost = f"{dollars(plan.dollars)} ({dollars(least)} to {dollars(most)})"
     return [
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
         ("Strategy", _strategy(plan.method)),

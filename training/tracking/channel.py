@@ -24,7 +24,7 @@ class Channel:
         self._service = destination.service
         self._messages: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            # -P keeps the workspace off the path: a folder named wandb there would hide the package.
+            # -P keeps the workspace off the path, where a wandb folder would hide the package.
             [sys.executable, "-P", "-m", f"{__package__}.relay"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

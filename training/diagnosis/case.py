@@ -1,0 +1,44 @@
+"""What the doctor examines, and what it says."""
+
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from ..engine.recipe import settle
+from ..records import History, Method
+from ..settings.experiment import Experiment
+from ..settings.train import TrainSettings
+from ..stored import Record
+
+
+class Diagnosis(Record):
+    kind: str
+    problem: str
+    evidence: str
+    remedy: str  # one change, so that its effect can be told
+    command: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run that has made at least one step."""
+
+    name: str
+    settings: Experiment
+    history: History
+    method: Method
+
+    @cached_property
+    def train(self) -> TrainSettings:
+        """With its defaults filled in."""
+        length = fmean(step.tokens / max(1, step.samples) for step in self.history.steps)
+        return settle(self.settings.train, self.settings.model, length or 1)
+
+    def command(self, key: str, value: Any) -> str:
+        words = ["fournee", "run", self.name, "--set", f"{key}={value}"]
+        if key.startswith(("hardware.", "checkpoint.")):
+            # These change no result, so under the old name there would be nothing to do.
+            words += ["--name", f"{self.name}-{key.rpartition('.')[2].replace('_', '-')}"]
+        return shlex.join(words)

@@ -1,0 +1,153 @@
+"""Faults in what a run learnt."""
+
+import math
+from statistics import fmean
+
+from ..planning.advice import starts_blank, usual_rates
+from .case import Case, Diagnosis
+from .curve import Curve
+
+_FEWEST_STEPS = 10  # a shorter run may be flat with nothing wrong
+_FAR = 10  # a rate this many times outside the usual range is a fault, whatever the curve shows
+
+
+def not_finite(case: Case) -> Diagnosis | None:
+    steps = case.history.steps
+    bad = {s.step for s in steps if s.tokens and not math.isfinite(s.loss + s.grad_norm)}
+    bad |= {event.step for event in case.history.events if event.kind == "non_finite"}
+    fp16 = case.method.precision == "fp16"
+    # fp16's scaler overflows on purpose now and then, to find its scale.
+    if len(bad) <= (10 + len(steps) // 100 if fp16 else 0):
+        return None
+    if fp16:
+        remedy = "Use bf16, which has the range of fp32."
+        command = case.command("train.precision", "bf16")
+    else:
+        remedy, command = _calmer(case)
+    return Diagnosis(
+        kind="not_finite",
+        problem="The loss is not finite" + ("" if fp16 else ": the learning rate is too high"),
+        evidence=f"{len(bad)} step(s) gave NaN or infinity, from step {min(bad)} on, in "
+        f"{case.method.precision} at a peak rate of {case.train.lr:g}.",
+        remedy=remedy,
+        command=command,
+    )
+
+
+def unstable(case: Case) -> Diagnosis | None:
+    evidence = _instability(case)
+    if evidence is None:
+        return None
+    remedy, command = _calmer(case)
+    return Diagnosis(
+        kind="rate_too_high",
+        problem="The learning rate is too high",
+        evidence=f"{evidence} The peak rate is {case.train.lr:g}; {_usual(case)}.",
+        remedy=remedy,
+        command=command,
+    )
+
+
+def overfitting(case: Case) -> Diagnosis | None:
+    validations = [record for record in case.history.validations if math.isfinite(record.loss)]
+    if len(validations) < 2:
+        return None
+    best, last = min(validations, key=lambda record: record.loss), validations[-1]
+    curve = Curve.of(case.history)
+    then, now = curve.around(best.step), curve.around(last.step)
+    passes = case.history.steps[-1].passes
+    if last.loss - best.loss < max(0.03, 0.03 * best.loss) or now >= then or passes <= 1:
+        return None
+    steps = best.step or max(1, validations[1].step // 2)
+    exported = "the best" if case.train.export == "best" else "the last"
+    return Diagnosis(
+        kind="overfitting",
+        problem="The model overfits: the validation loss rises",
+        evidence=f"It was lowest at step {best.step} ({best.loss:.3f}) and is {last.loss:.3f} at "
+        f"step {last.step}, while the training loss fell from {then:.3f} to {now:.3f}, over "
+        f"{passes:.1f} passes. The export holds {exported} weights.",
+        remedy=f"Make fewer passes: {steps} steps, with the rate annealed by then.",
+        command=case.command("train.steps", steps),
+    )
+
+
+def flat(case: Case) -> Diagnosis | None:
+    curve, rate = Curve.of(case.history), case.train.lr or 0.0
+    if len(curve.losses) < _FEWEST_STEPS:
+        return None
+    what, start, end, doubt = _progress(case, curve)
+    low, high = _rates(case)
+    blank = starts_blank(case.settings.model, case.method.parameters)
+    expected = 0.05 if blank or rate < low else 0.003
+    stalled = start - end + doubt < expected * start
+    if not stalled and rate > low / _FAR:
+        return None
+    evidence = (
+        f"The {what} loss went from {start:.3f} to {end:.3f} in {curve.steps[-1]} steps. "
+        f"The peak rate is {rate:g}; {_usual(case)}."
+    )
+    middle = math.sqrt(low * high)
+    too_high = rate > high / 2 or (rate > low and end - doubt > 1.01 * start)
+    better = _rounded(rate / 10 if too_high else max(2 * rate, middle))
+    verdict = f"learning rate is too {'high' if too_high else 'low'}"
+    return Diagnosis(
+        kind="rate_too_high" if too_high else "rate_too_low",
+        problem=f"The loss is flat: the {verdict}" if stalled else f"The {verdict}",
+        evidence=evidence,
+        remedy=f"{'Lower' if too_high else 'Raise'} the rate to {better:g}. If the loss stays "
+        "flat, check the labels with `fournee preview`.",
+        command=case.command("train.lr", f"{better:g}"),
+    )
+
+
+def _instability(case: Case) -> str | None:
+    rollbacks = [event.step for event in case.history.events if event.kind == "rollback"]
+    if rollbacks:
+        return f"Training rolled back {len(rollbacks)} time(s), first at step {rollbacks[0]}."
+    curve = Curve.of(case.history)
+    if rise := curve.lasting_rise():
+        return f"The loss climbed from {rise.low:.3g} to {rise.high:.3g} around step {rise.step}."
+    spikes, high = curve.spikes(), _rates(case)[1]
+    rate = case.train.lr or 0.0
+    if len(spikes) >= (1 if rate > high else 3):
+        worst = max(spikes, key=lambda spike: spike.high)
+        return (
+            f"The loss spiked {len(spikes)} time(s), most at step {worst.step}, from "
+            f"{worst.low:.3g} to {worst.high:.3g}."
+        )
+    if rate >= _FAR * high and curve.losses:
+        return f"The loss went from {curve.start:.3g} to {curve.around(curve.steps[-1]):.3g}."
+    return None
+
+
+def _progress(case: Case, curve: Curve) -> tuple[str, float, float, float]:
+    """Which loss tells best, its first and last values, and how far chance may move their gap."""
+    validations = case.history.validations
+    if len(validations) > 1 and validations[0].step == 0:
+        return "validation", validations[0].loss, validations[-1].loss, 0.0
+    width = curve.stretch
+    first, last = fmean(curve.losses[:width]), fmean(curve.losses[-width:])
+    return "training", first, last, 2 * curve.noise * math.sqrt(2 / width)
+
+
+def _calmer(case: Case) -> tuple[str, str]:
+    """The one change that is most likely to steady a run, and its command."""
+    rate, high = case.train.lr or 0.0, _rates(case)[1]
+    if rate <= high and not case.train.clip:
+        return "Clip the gradient norm at 1.0.", case.command("train.clip", 1.0)
+    if rate <= high and not case.train.warmup:
+        return "Warm the rate up over 5% of the run.", case.command("train.warmup", 0.05)
+    better = max(_rounded(min(rate / 10, high / 3)), case.train.final_lr)
+    return f"Lower the rate to {better:g}.", case.command("train.lr", f"{better:g}")
+
+
+def _rates(case: Case) -> tuple[float, float]:
+    return usual_rates(case.train, case.settings.model, case.method.parameters)
+
+
+def _usual(case: Case) -> str:
+    return "runs of this kind usually take {:g} to {:g}".format(*_rates(case))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.0e}")

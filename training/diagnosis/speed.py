@@ -1,0 +1,116 @@
+"""Faults in where a run's time and memory went."""
+
+from ..planning.advice import cheap_validation_interval
+from ..reporting.figures import duration
+from .case import Case, Diagnosis
+
+_LEAST_BUSY = 0.7
+_MOST_VALIDATION = 0.2  # twice what a plan warns of: less is not worth another run
+_LEAST_MFU = 0.2  # about half of what one GPU reaches alone
+
+
+def slow_loader(case: Case) -> Diagnosis | None:
+    steps = case.history.steps[1:]  # nothing can be prepared ahead of the first
+    total, waited = sum(s.seconds for s in steps), sum(s.wait_seconds for s in steps)
+    if len(steps) < 3 or waited <= (1 - _LEAST_BUSY) * total:
+        return None
+    workers = case.settings.hardware.workers
+    # With enough workers, the time that one takes over a step hides behind the step itself.
+    preparing = total * workers if workers else waited
+    needed = min(16, max(2, 2 * workers, int(preparing / max(total - waited, 1e-9)) + 1))
+    return Diagnosis(
+        kind="slow_loader",
+        problem="Data loading is too slow: the device waits for it",
+        evidence=f"The device was busy {1 - waited / total:.0%} of the time: it waited "
+        f"{duration(waited)} of {duration(total)} for batches, with {workers} loader worker(s).",
+        remedy=f"Prepare batches with {max(needed, workers + 1)} workers.",
+        command=case.command("hardware.workers", max(needed, workers + 1)),
+    )
+
+
+def frequent_validation(case: Case) -> Diagnosis | None:
+    validations = case.history.validations
+    validating = sum(record.seconds for record in validations)
+    training = sum(step.seconds for step in case.history.steps)
+    share = validating / (training + validating)
+    if share <= _MOST_VALIDATION or len(validations) <= 2:
+        return None
+    each, steps = validating / len(validations), case.history.steps[-1].step
+    if interval := cheap_validation_interval(steps, training, each):
+        remedy = f"Validate every {interval} steps."
+        command = case.command("validation.every", interval)
+    elif len(validations) > 6:
+        remedy = "Validate only at the start and at the end."
+        command = case.command("validation.every", "100%")
+    else:
+        tokens = max(1, int(validations[-1].tokens * training / 10 / validating))
+        remedy = f"Validate on {tokens:,} tokens."
+        command = case.command("validation.tokens", tokens)
+    return Diagnosis(
+        kind="frequent_validation",
+        problem="Evaluation is too frequent: validation takes much of the run",
+        evidence=f"{len(validations)} validations took {duration(validating)}, against "
+        f"{duration(training)} of training: {share:.0%} of the two.",
+        remedy=remedy,
+        command=command,
+    )
+
+
+def out_of_memory(case: Case) -> Diagnosis | None:
+    events = [event for event in case.history.events if event.kind == "out_of_memory"]
+    if not events:
+        return None
+    hardware, placement = case.settings.hardware, case.method.placement
+    tokens = case.method.micro_batch_tokens
+    if events[-1].level != "error":
+        remedy = f"Start from micro-batches of {tokens:,} tokens, which fitted."
+        command = case.command("hardware.micro_batch_tokens", tokens)
+        if hardware.micro_batch_tokens == tokens:
+            remedy = "Recompute activations from the start."
+            command = case.command("hardware.activation_checkpointing", "on")
+    elif hardware.activation_checkpointing == "off":
+        remedy = "Allow activation checkpointing."
+        command = case.command("hardware.activation_checkpointing", "auto")
+    elif placement.shard_size < placement.devices:
+        remedy, command = "Shard over all devices.", case.command("hardware.strategy", "full")
+    elif not (case.settings.model.lora or case.settings.model.from_scratch):
+        remedy, command = "Train a LoRA adapter.", case.command("model.lora", "{}")
+    else:
+        length = max(2, case.settings.data.max_length // 2)
+        remedy, command = f"Cut samples at {length:,}.", case.command("data.max_length", length)
+    return Diagnosis(
+        kind="out_of_memory",
+        problem="The device ran out of memory",
+        evidence=f"{len(events)} time(s), last at step {events[-1].step}: {events[-1].message}",
+        remedy=remedy,
+        command=command,
+    )
+
+
+def poor_scaling(case: Case) -> Diagnosis | None:
+    placement, peak, steps = case.method.placement, case.method.peak_flops, case.history.steps[1:]
+    if placement.devices == 1 or placement.device == "cpu" or not peak or not steps:
+        return None
+    mfu = sum(step.flops for step in steps) / sum(step.seconds for step in steps) / peak
+    if mfu >= _LEAST_MFU:
+        return None
+    hardware = case.settings.hardware
+    if placement.strategy != "ddp" and hardware.strategy != "auto":
+        remedy = "Let the strategy be chosen: it takes DDP if that fits."
+        command = case.command("hardware.strategy", "auto")
+    elif placement.strategy != "ddp" and hardware.preset != "speed":
+        remedy, command = "Take DDP if it fits.", case.command("hardware.preset", "speed")
+    else:
+        key = "batch_tokens" if case.settings.train.batch_tokens else "batch_size"
+        batch = 2 * (case.settings.train.batch_tokens or case.train.batch_size or 1)
+        remedy = "Double the batch, so that the devices compute for longer between exchanges."
+        command = case.command(f"train.{key}", batch)
+    each = sum(step.tokens for step in steps) // len(steps) // placement.devices
+    return Diagnosis(
+        kind="poor_scaling",
+        problem="More devices are no faster: they mostly wait for each other",
+        evidence=f"{placement.devices} devices with {placement.strategy} reach {mfu:.0%} MFU, on "
+        f"{each:,} tokens each a step.",
+        remedy=remedy,
+        command=command,
+    )
