@@ -25,7 +25,9 @@ class MuonSettings(Section):
     """The rates of what Muon leaves to AdamW, at width 768; they scale with 1 / sqrt(width)."""
 
     momentum: float = setting(0.95, "Muon's momentum.", ge=0, lt=1)
-    embedding_lr: float = setting(0.3, "The rate of the embeddings.", ge=0)
+    embedding_lr: float | None = setting(
+        None, "The rate of the embeddings. By default 0.3 with `model.depth`, else `head_lr`.", ge=0
+    )
     head_lr: float = setting(0.004, "The rate of the head, the norms and the biases.", ge=0)
 
 
@@ -108,6 +110,10 @@ class TrainSettings(Section):
             raise ValueError(f"give one length, not {' and '.join(given)}")
         if self.batch_size and self.batch_tokens:
             raise ValueError("give batch_size or batch_tokens, not both")
+        if self.growth and (self.hours or self.dollars):
+            raise ValueError("growth needs a length in steps, passes or tokens, not a budget")
+        if self.growth and self.growth.on_plateau and not self.steps:
+            raise ValueError("growth.on_plateau needs a length in steps")
         if self.lr is not None and self.final_lr > self.lr:
             raise ValueError(f"final_lr ({self.final_lr:g}) is above lr ({self.lr:g}); lower it")
         if self.betas and not all(0 <= beta < 1 for beta in self.betas):
@@ -130,7 +136,12 @@ class ValidationSettings(Section):
     every: Every = setting(
         "20%", 'How often: steps, "1 pass", "30 minutes", "20%" of the run, or "never".'
     )
-    tokens: int = setting(1_000_000, "Use at most this many tokens each time.", ge=1)
+    tokens: int | None = setting(
+        None,
+        "Use at most this many tokens each time. By default 4% of the run's tokens (two batches "
+        "with a budget), and between 1,024 and a million.",
+        ge=1,
+    )
 
 
 class CheckpointSettings(Section):

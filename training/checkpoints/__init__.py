@@ -1,0 +1,1 @@
+"""Checkpoints: atomic, checksummed, and readable on any number of devices."""

@@ -1,0 +1,110 @@
+"""A run's checkpoints on disk: which exist, and whether one is whole. Needs no torch."""
+
+import re
+import shutil
+import zlib
+from pathlib import Path
+
+from ..files import flush_to_disk
+from ..stored import Record, StoredRecord
+
+MANIFEST = "checkpoint.json"
+
+
+class FileEntry(Record):
+    bytes: int
+    crc32: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileEntry":
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+        return cls(bytes=path.stat().st_size, crc32=checksum)
+
+
+class Manifest(StoredRecord):
+    step: int
+    best_step: int | None = None  # the checkpoint that the run would export, as of this one
+    files: dict[str, FileEntry]
+
+
+def checkpoint_path(run_folder: Path, step: int) -> Path:
+    return run_folder / f"step-{step}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """Oldest first, by step: modification times say nothing after a copy."""
+    named = (path for path in run_folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(named, key=step_of)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with this checkpoint, or None if every byte is as it was written."""
+    try:
+        manifest = Manifest.read(folder / MANIFEST)
+    except FileNotFoundError:
+        return f"{MANIFEST} is missing"
+    except (OSError, ValueError):
+        return f"{MANIFEST} cannot be read"
+    for name, entry in manifest.files.items():
+        path = folder / name
+        if not path.is_file():
+            return f"{name} is missing"
+        if (size := path.stat().st_size) != entry.bytes:
+            return f"{name} has {size:,} bytes in place of {entry.bytes:,}"
+        if FileEntry.of(path) != entry:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def draft_path(run_folder: Path, step: int) -> Path:
+    return run_folder / f".draft-{step}"
+
+
+def commit(run_folder: Path, manifest: Manifest) -> Path:
+    """Give a finished draft its manifest, and then its name."""
+    draft, folder = (
+        draft_path(run_folder, manifest.step),
+        checkpoint_path(run_folder, manifest.step),
+    )
+    manifest.write(draft / MANIFEST)
+    flush_to_disk(draft)
+    if folder.exists():
+        discard(folder)
+    draft.rename(folder)
+    flush_to_disk(run_folder)
+    return folder
+
+
+def prune(run_folder: Path, keep: int) -> None:
+    """Keep the newest, and the best that any of those would export if the run went on from it."""
+    checkpoints = list_checkpoints(run_folder)
+    needed = {_best_step(folder) for folder in checkpoints[-keep:]}
+    for folder in checkpoints[:-keep]:
+        if step_of(folder) not in needed:
+            discard(folder)
+
+
+def discard(folder: Path) -> None:
+    """The name goes first, so that a kill cannot leave half a checkpoint under it."""
+    doomed = folder.with_name(f".draft-old-{step_of(folder)}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def clear_drafts(run_folder: Path) -> None:
+    for draft in run_folder.glob(".draft-*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _best_step(folder: Path) -> int | None:
+    try:
+        return Manifest.read(folder / MANIFEST).best_step
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,155 @@
+"""Writes checkpoints, in the background where memory allows, and finds one to go on from."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..engine.memory import free_host_memory
+from ..engine.state import STATE_FILE, RunState
+from ..errors import UserError
+from ..files import write_atomically
+from ..parallel import shards
+from ..parallel.world import World
+from ..records import Event
+from ..settings.train import CheckpointSettings
+from . import folder as disk
+from .tensors import Part, load_optimizers, load_weights, state_of, take_part, weights_of
+
+_SLOWEST_DISK_SECONDS = 3600  # how long devices wait for one that is reading or writing
+
+
+class Saver:
+    """Every device calls each method together. They must all see the same `folder`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        settings: CheckpointSettings,
+        world: World,
+        gather: bool,
+    ) -> None:
+        self.folder, self.model, self.optimizers = folder, model, optimizers
+        self.settings, self.gather = settings, gather
+        self.world = world.side_channel(_SLOWEST_DISK_SECONDS)
+        self.on_saved: Callable[[int, Path], None] = lambda step, folder: None
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[Event | None] | None = None
+        if world.leads:
+            folder.mkdir(parents=True, exist_ok=True)
+            disk.clear_drafts(folder)
+
+    def save(self, state: RunState, essential: bool) -> list[Event]:
+        """Start a save. If an `essential` one fails, training must not go on without it."""
+        events = self.wait()
+        contents = {
+            "weights": weights_of(self.model),
+            "optimizer": state_of(self.model, self.optimizers),
+        }
+        background = self._in_background(contents)
+        parts = {
+            kind: take_part(values, self.world.rank, gather=self.gather, copy=background)
+            for kind, values in contents.items()
+        }
+        manifest = disk.Manifest(step=state.step, best_step=state.best_step, files={})
+        self._pending = self._thread.submit(
+            self._write, parts, state.model_dump_json(), manifest, essential
+        )
+        return events if background else events + self.wait()
+
+    def wait(self) -> list[Event]:
+        """Let the save in flight end, and report its failure."""
+        pending, self._pending = self._pending, None
+        failure = pending and pending.result()
+        return [failure] if failure else []
+
+    def newest_intact(self, before: float = float("inf")) -> tuple[Path | None, list[Event]]:
+        """Later checkpoints are removed: they are damaged, or belong to an abandoned course."""
+        found, events = None, []
+        for path in reversed(disk.list_checkpoints(self.folder) if self.world.leads else []):
+            step = disk.step_of(path)
+            if step < before:
+                if not (damage := disk.find_damage(path)):
+                    found = path
+                    break
+                message = f"Checkpoint {path.name} is damaged ({damage}), and is passed over."
+                events.append(Event(step=step, kind="damaged_checkpoint", message=message))
+            disk.discard(path)
+        return self.world.follow((found, events))
+
+    def damage_of(self, path: Path) -> str | None:
+        return self.world.follow(self.world.leads and disk.find_damage(path))
+
+    def load(self, path: Path) -> RunState:
+        load_weights(path, self.model)
+        load_optimizers(path, self.model, self.optimizers)
+        self.world.follow()
+        return RunState.read(path / STATE_FILE)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _in_background(self, contents: dict[str, dict[str, Any]]) -> bool:
+        if self.settings.background != "auto":
+            return self.settings.background == "on"
+        values = (value for kind in contents.values() for value in kind.values())
+        size = sum(shards.local(value).nbytes for value in values if isinstance(value, Tensor))
+        needed, crowded = self.world.sum([size])[0], 0.0
+        if self.world.device.type == "cpu" and size > 2**28:
+            crowded = 1.0  # on a CPU the copy would nearly double the run's peak memory
+        return not self.world.max([crowded or 2 * needed > free_host_memory()])[0]
+
+    def _write(
+        self, parts: dict[str, Part], state: str, manifest: disk.Manifest, essential: bool
+    ) -> Event | None:
+        draft = disk.draft_path(self.folder, manifest.step)
+        outcomes = self.world.gather(_attempt(self._write_files, draft, parts, state))
+        parts.clear()
+        cause = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
+        if self.world.leads and not cause:
+            files = {name: entry for outcome in outcomes for name, entry in outcome.items()}
+            saved = _attempt(disk.commit, self.folder, manifest.model_copy(update={"files": files}))
+            if isinstance(saved, str):
+                cause = saved
+            else:
+                disk.prune(self.folder, self.settings.keep)
+                self.on_saved(manifest.step, saved)
+        if not (cause := self.world.follow(cause)):
+            return None
+        shutil.rmtree(draft, ignore_errors=True)
+        message = (
+            f"Step {manifest.step} could not be saved in {self.folder} ({cause}). Earlier "
+            "checkpoints are untouched. Free some disk space, or lower checkpoint.keep"
+        )
+        if essential:
+            raise UserError(f"{message}, and run the same command again.")
+        return Event(step=manifest.step, kind="save_failed", message=f"{message}.")
+
+    def _write_files(
+        self, draft: Path, parts: dict[str, Part], state: str
+    ) -> dict[str, disk.FileEntry]:
+        draft.mkdir(exist_ok=True)
+        written = []
+        for kind, part in parts.items():
+            if part.tensors or self.world.leads:
+                written.append(draft / f"{kind}-{self.world.rank}.safetensors")
+                part.write(written[-1])
+        if self.world.leads:
+            written.append(draft / STATE_FILE)
+            write_atomically(written[-1], state)
+        return {path.name: disk.FileEntry.of(path) for path in written}
+
+
+def _attempt(write: Callable[..., Any], *arguments: Any) -> Any:
+    """The result, or the cause of a failure as a string, which can be shared between devices."""
+    try:
+        return write(*arguments)
+    except (OSError, SafetensorError) as error:
+        return str(error)

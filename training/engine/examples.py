@@ -1,0 +1,97 @@
+"""Training data as the engine sees it: numbered examples, each with a size and a weight."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..data.store import Sample, TokenStore
+
+
+class Indexable(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Examples(ABC):
+    sizes: np.ndarray
+    """What each example costs in a micro-batch: its tokens."""
+    weights: np.ndarray
+    """What each adds to the divisor of the loss: its supervised tokens."""
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @abstractmethod
+    def get(self, index: int, pass_number: int = 0) -> Any: ...
+
+
+class Items(Examples):
+    """Any data set with a length and an index. Each item counts as one token."""
+
+    def __init__(self, dataset: Indexable) -> None:
+        self.dataset = dataset
+        self.sizes = self.weights = np.ones(len(dataset), np.int64)
+
+    def get(self, index: int, pass_number: int = 0) -> Any:
+        return self.dataset[index]
+
+
+class Chats(Examples):
+    """Samples that each stand alone."""
+
+    def __init__(self, store: TokenStore) -> None:
+        self.store = store
+        self.sizes, self.weights = store.lengths, store.supervised
+
+    def get(self, index: int, pass_number: int = 0) -> Sample:
+        return self.store[index]
+
+
+class Blocks(Examples):
+    """Documents, which end with their separator, joined and cut into blocks.
+
+    With a seed, each pass joins them in a new order and starts at a new place, and every block is
+    full. With none, the text is read once in order, and every token but the first is a target.
+    """
+
+    def __init__(self, store: TokenStore, seed: int | None) -> None:
+        self.store, self.seed = store, seed
+        self.total = int(store.lengths.sum())
+        length = min(store.max_length, self.total)
+        self.stride = max(1, length - 1)  # a block's last token is only a target
+        full, rest = divmod(max(0, self.total - 1), self.stride)
+        tail = [rest + 1] if rest and seed is None else []
+        self.sizes = np.append(np.full(full, length), tail).astype(np.int64)
+        self.weights = self.sizes - 1
+        self._arrangement = lru_cache(maxsize=2)(self._arrange)
+
+    def get(self, index: int, pass_number: int = 0) -> Sample:
+        documents, ends, origin = self._arrangement(pass_number)
+        position, missing = origin + index * self.stride, int(self.sizes[index])
+        pieces = []
+        while missing:
+            position %= self.total
+            place = int(np.searchsorted(ends, position, side="right"))
+            document = int(documents[place])
+            left = int(ends[place]) - position
+            start, taken = int(self.store.lengths[document]) - left, min(left, missing)
+            pieces.append(self.store.slice(document, start, start + taken).ids)
+            position, missing = position + taken, missing - taken
+        ids = np.concatenate(pieces)
+        return Sample(ids, np.ones(len(ids), bool))
+
+    def _arrange(self, pass_number: int) -> tuple[np.ndarray, np.ndarray, int]:
+        documents, origin = np.arange(len(self.store)), 0
+        if self.seed is not None:
+            draw = np.random.RandomState([self.seed % 2**32, pass_number, 1])
+            documents, origin = draw.permutation(documents), int(draw.randint(self.total))
+        return documents, np.cumsum(self.store.lengths[documents]), origin
+
+
+def examples_of(data: TokenStore | Indexable, seed: int | None = None) -> Examples:
+    """Give a seed for training data, and none for held-out data."""
+    if not isinstance(data, TokenStore):
+        return Items(data)
+    return Blocks(data, seed) if data.kind == "text" else Chats(data)

@@ -1,0 +1,83 @@
+"""Prepares each step's micro-batches ahead of the loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..parallel.world import World
+from .cutting import Limits, cut
+from .examples import Examples
+from .objective import Batch, map_tensors
+from .order import Order
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    sizes: list[int]  # empty for a filler, which keeps this device in step and counts for nothing
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """This device's share of a step, and the totals over all devices."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    tokens: int
+    weight: int
+
+
+class Loader:
+    """Threads are enough here: tokens are memory-mapped, and NumPy does the packing."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        collate: Callable[[list[Any]], Batch],
+        world: World,
+        workers: int = 0,
+        prefetch: int = 1,
+    ) -> None:
+        self.examples, self.collate, self.world = examples, collate, world
+        self.depth = workers * prefetch
+        self._pool = ThreadPoolExecutor(workers, "loader") if workers else None
+        self._ahead: dict[tuple[int, Order, Limits], Future[StepBatch]] = {}
+
+    def step(self, step: int, last: int, order: Order, limits: Limits) -> StepBatch:
+        """Work done ahead under another order or other limits is dropped."""
+        if self._pool is None:
+            return self._prepare_step(step, order, limits)
+        wanted = [(n, order, limits) for n in range(step, min(step + self.depth, last) + 1)]
+        self._ahead = {
+            key: self._ahead.get(key) or self._pool.submit(self._prepare_step, *key)
+            for key in wanted
+        }
+        return self._ahead.pop(wanted[0]).result()
+
+    def prepare(
+        self, indices: np.ndarray, limits: Limits, passes: np.ndarray | None = None
+    ) -> StepBatch:
+        sizes = self.examples.sizes[indices].tolist()
+        passes = np.zeros_like(indices) if passes is None else passes
+        micro_batches = []
+        for places in cut(sizes, self.world.size, limits)[self.world.rank]:
+            chosen = places or [int(np.argmin(sizes))]
+            batch = self.collate(
+                [self.examples.get(int(indices[p]), int(passes[p])) for p in chosen]
+            )
+            if self.world.device.type == "cuda":
+                batch = map_tensors(batch, lambda tensor: tensor.pin_memory(self.world.device))
+            micro_batches.append(MicroBatch(batch, [sizes[place] for place in places]))
+        weight = int(self.examples.weights[indices].sum())
+        return StepBatch(micro_batches, len(indices), sum(sizes), weight)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _prepare_step(self, step: int, order: Order, limits: Limits) -> StepBatch:
+        passes, indices = order.draws(step)
+        return self.prepare(indices, limits, passes)

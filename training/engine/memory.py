@@ -1,0 +1,49 @@
+"""How much memory there is, how much a run has used, and when it has run out."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a CPU, the most that this process has held."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # getrusage would count what the parent held when it started this process.
+    most = _kernel_figure("/proc/self/status", "VmHWM")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return most or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def free_host_memory() -> int:
+    """What can still be allocated, within a container's limit if there is one."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    free = _kernel_figure("/proc/meminfo", "MemAvailable") or installed // 2
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        return min(free, int(text) - _kernel_figure("/proc/self/status", "VmRSS"))
+    return free
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    cpu_allocator = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return cpu_allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and every step then faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def _kernel_figure(file: str, key: str) -> int:
+    lines = Path(file).read_text().splitlines() if Path(file).exists() else []
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(key)), 0)

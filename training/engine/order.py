@@ -1,0 +1,57 @@
+"""Which samples make up step N. The answer follows from the seed and N alone."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Order:
+    """Passes over the data, each shuffled anew, laid end to end and cut into steps."""
+
+    samples: int
+    batch_size: int
+    seed: int
+    limit: int | None = None  # samples in the whole run; the last step may be short
+    doublings: tuple[int, ...] = ()  # steps after which the batch doubles
+    max_batch_size: int | None = None
+
+    def batch_size_at(self, step: int) -> int:
+        grown = self.batch_size << sum(doubling < step for doubling in self.doublings)
+        return min(grown, self.max_batch_size or grown)
+
+    def samples_until(self, step: int) -> int:
+        """How many samples steps 1 to `step` hold."""
+        seen, done = 0, 0
+        for end in [*(doubling for doubling in self.doublings if doubling < step), step]:
+            seen += (end - done) * self.batch_size_at(end)
+            done = end
+        return seen if self.limit is None else min(seen, self.limit)
+
+    def steps_for(self, samples: int) -> int:
+        """The fewest steps that hold this many samples."""
+        done = max((end for end in self.doublings if self.samples_until(end) < samples), default=0)
+        return done + -(-(samples - self.samples_until(done)) // self.batch_size_at(done + 1))
+
+    def passes_until(self, step: int) -> float:
+        return self.samples_until(step) / self.samples
+
+    def draws(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample of `step`: the pass that it belongs to, and its index in the data."""
+        positions = np.arange(self.samples_until(step - 1), self.samples_until(step))
+        passes, places = np.divmod(positions, self.samples)
+        indices = np.empty_like(places)
+        for number in np.unique(passes):
+            shuffled = _shuffle(self.samples, self.seed, int(number))
+            indices[passes == number] = shuffled[places[passes == number]]
+        return passes, indices
+
+    def doubled_after(self, steps: list[int]) -> "Order":
+        return replace(self, doublings=(*self.doublings, *steps))
+
+
+@lru_cache(maxsize=2)
+def _shuffle(samples: int, seed: int, number: int) -> np.ndarray:
+    # NumPy promises this generator's stream for good, so an upgrade cannot change a resumed run.
+    return np.random.RandomState([seed % 2**32, number]).permutation(samples)

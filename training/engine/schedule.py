@@ -1,0 +1,51 @@
+"""The learning rate and the batch's growth, as pure functions of the run so far."""
+
+import math
+from statistics import fmean
+
+from ..records import StepRecord, ValidationRecord
+from ..settings.train import GrowthSettings
+from .recipe import Recipe
+
+
+def rate_factor(
+    recipe: Recipe, step: int, total_steps: int, validations: list[ValidationRecord]
+) -> float:
+    """The share of the peak rate that `step` uses."""
+    horizon = recipe.horizon or total_steps
+    warmup = round(recipe.warmup * horizon if recipe.warmup < 1 else recipe.warmup)
+    if step <= warmup:
+        return step / warmup
+    final = recipe.final_lr / recipe.lr if recipe.lr else 0.0
+    if recipe.schedule == "plateau":
+        return max(final, 0.5 ** _plateaus(validations, recipe.patience))
+    # Progress is taken at the start of the step, so that no step is spent at a rate of zero.
+    left = max(0.0, 1 - (step - 1 - warmup) / max(1, horizon - warmup))
+    shape = {
+        "constant": 1.0,
+        "linear": left,
+        "polynomial": left**recipe.power,
+        "cosine": (1 - math.cos(math.pi * left)) / 2,
+        "flat-decay": min(1.0, left / recipe.decay_share),
+    }[recipe.schedule or "cosine"]
+    return final + (1 - final) * shape
+
+
+def _plateaus(validations: list[ValidationRecord], patience: int) -> int:
+    best, waited, plateaus = math.inf, 0, 0
+    for validation in validations:
+        waited = 0 if validation.loss < best else waited + 1
+        best = min(best, validation.loss)
+        if waited == patience:
+            plateaus, waited = plateaus + 1, 0
+    return plateaus
+
+
+def batch_should_double(growth: GrowthSettings, steps: list[StepRecord], last_doubled: int) -> bool:
+    """Whether the loss has reached a plateau since the batch last doubled."""
+    reach = growth.window * (growth.lookback + 1)
+    if not growth.on_plateau or len(steps) < max(reach, last_doubled + growth.patience):
+        return False
+    earlier = [step.loss for step in steps[-reach:][: growth.window] if step.applied]
+    recent = [step.loss for step in steps[-growth.window :] if step.applied]
+    return bool(earlier and recent) and fmean(recent) > fmean(earlier) * (1 - growth.min_gain)

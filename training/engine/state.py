@@ -1,0 +1,30 @@
+"""Everything about a run, other than tensors, that a checkpoint must hold."""
+
+from pydantic import ConfigDict
+
+from ..records import History
+from ..stored import StoredRecord
+
+STATE_FILE = "state.json"
+
+
+class RunState(StoredRecord):
+    """There is no position in the data and no random state here: both follow from the step."""
+
+    model_config = ConfigDict(frozen=False)
+
+    step: int = 0
+    history: History = History()
+    best_step: int | None = None
+    best_loss: float | None = None
+    doublings: list[int] = []  # steps after which a plateau doubled the batch
+
+    bad_steps: int = 0  # the latest steps that, in a row, spiked or were not finite
+    skipped: list[int] = []
+    rollbacks: int = 0
+    loss_scale: float | None = None  # fp16 only
+
+    seconds: float = 0.0
+    saving_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    peak_disk_bytes: int = 0

@@ -1,0 +1,83 @@
+"""The loss on held-out data, in memory that does not grow with the data."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..data.store import TokenStore
+from ..parallel.world import World
+from .cutting import Limits
+from .examples import Examples, examples_of
+from .language import LanguageObjective
+from .loader import Loader
+from .objective import Objective, map_tensors
+from .path_choice import choose_path
+from .precision import Precision
+
+_EXAMPLES_AT_ONCE = 256
+
+
+class HeldOut(NamedTuple):
+    nats: float
+    tokens: int
+    bytes: int
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens if self.tokens else float("nan")
+
+
+def held_out_loss(
+    model: Any,
+    store: TokenStore,
+    max_tokens: int | None = None,
+    token_bytes: np.ndarray | None = None,
+) -> HeldOut:
+    """The summed loss on the supervised tokens of `store`, and the bytes that those spell."""
+    examples = examples_of(store)
+    indices = subset(examples, max_tokens)
+    if not len(indices):
+        return HeldOut(0.0, 0, 0)
+    precision = Precision.choose("auto", model.device)
+    objective = LanguageObjective(model).train(model.training)
+    choose_path(objective, [examples.get(int(index)) for index in indices[:2]], precision)
+    limits = Limits(tokens=1024 if model.device.type == "cpu" else 8192)
+    nats = summed_loss(objective, examples, indices, limits, precision, World(model.device))
+    spelled = 0
+    if token_bytes is not None:
+        samples = (examples.get(int(index)) for index in indices)
+        spelled = sum(int(token_bytes[s.ids[1:][s.mask[1:]]].sum()) for s in samples)
+    return HeldOut(nats, int(examples.weights[indices].sum()), spelled)
+
+
+def subset(examples: Examples, max_tokens: int | None) -> np.ndarray:
+    """The same examples every time, drawn from all over the data, and at least one."""
+    if max_tokens is None or examples.sizes.sum() <= max_tokens:
+        return np.arange(len(examples))
+    drawn = np.random.RandomState(0).permutation(len(examples))
+    count = np.searchsorted(np.cumsum(examples.sizes[drawn]), max_tokens, side="right")
+    return np.sort(drawn[: max(1, int(count))])
+
+
+@torch.no_grad()
+def summed_loss(
+    objective: Objective,
+    examples: Examples,
+    indices: np.ndarray,
+    limits: Limits,
+    precision: Precision,
+    world: World,
+) -> float:
+    was_training = objective.training
+    objective.eval()
+    loader = Loader(examples, objective.collate, world)
+    summed = torch.zeros((), dtype=torch.float64, device=world.device)
+    for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
+        for micro in loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches:
+            batch = map_tensors(micro.batch, lambda t: t.to(world.device, non_blocking=True))
+            with objective.engaged(), precision.autocast():
+                loss = objective(batch)
+            summed += loss if micro.sizes else 0
+    objective.train(was_training)
+    return world.sum([summed.item()])[0]

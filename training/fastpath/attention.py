@@ -1,0 +1,150 @@
+"""Causal attention that stays inside each sample of a packed row.
+
+Shapes are named by suffix: T tokens, H heads, D the width of a head.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from .packing import Boundaries
+
+IMPLEMENTATION = "fournee_packed"
+
+
+class Options(NamedTuple):
+    """What a layer asks of attention."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Boundaries, Options], Tensor]
+
+
+def torch_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
+    if options.softcap or options.dropout:
+        return per_sample(q, k, v, bounds, options)
+    from torch.nn.attention.varlen import varlen_attn
+
+    longest = int(bounds.lengths.max())
+    output: Any = varlen_attn(
+        *(q, k, v, bounds.offsets, bounds.offsets, longest, longest),
+        scale=options.scale,
+        window_size=(options.window - 1 if options.window else -1, 0),
+        enable_gqa=q.shape[1] != k.shape[1],
+    )
+    return output
+
+
+def flash_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
+    longest = int(bounds.lengths.max())
+    return import_module("flash_attn").flash_attn_varlen_func(
+        *(q, k, v, bounds.offsets, bounds.offsets, longest, longest),
+        dropout_p=options.dropout,
+        softmax_scale=options.scale,
+        causal=True,
+        window_size=(options.window - 1, 0) if options.window else (-1, -1),
+        softcap=options.softcap or 0.0,
+    )
+
+
+def per_sample(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
+    lengths = bounds.lengths.tolist()
+    if len(set(lengths)) == 1:  # pretraining blocks: one batched call serves them all
+        groups = [[x.unflatten(0, (len(lengths), -1)) for x in (q, k, v)]]
+    else:
+        groups = zip(*(x[None].split(lengths, dim=1) for x in (q, k, v)), strict=True)
+    outputs = [
+        _causal(*(x_BTHD.transpose(1, 2) for x_BTHD in group), options=options)
+        .transpose(1, 2)
+        .flatten(0, 1)
+        for group in groups
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _causal(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *, options: Options) -> Tensor:
+    length, visible = q_BHTD.shape[2], None
+    window = min(options.window or length, length)
+    if window < length or options.softcap:
+        visible = q_BHTD.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    repeats = q_BHTD.shape[1] // k_BHTD.shape[1]
+    # On a GPU only the flash kernel takes grouped heads, and this is the path that lacks it.
+    if repeats > 1 and (options.softcap or q_BHTD.is_cuda):
+        k_BHTD, v_BHTD = (x.repeat_interleave(repeats, dim=1) for x in (k_BHTD, v_BHTD))
+    if visible is None or not options.softcap:
+        return scaled_dot_product_attention(
+            *(q_BHTD, k_BHTD, v_BHTD, visible, options.dropout),
+            is_causal=visible is None,
+            scale=options.scale,
+            enable_gqa=q_BHTD.shape[1] != k_BHTD.shape[1],
+        )
+    scores = torch.tanh(q_BHTD @ k_BHTD.mT * (options.scale / options.softcap)) * options.softcap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32)
+    return dropout(weights.to(v_BHTD.dtype), options.dropout) @ v_BHTD
+
+
+def kernels_for(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
+    """The kernels worth trying, best first."""
+    kernels: dict[str, Kernel] = {}
+    ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if ampere and dtype != torch.float32:
+        kernels["PyTorch variable-length flash attention"] = torch_varlen
+        if find_spec("flash_attn"):
+            kernels["FlashAttention"] = flash_varlen
+    return kernels | {"per-sample SDPA": per_sample}
+
+
+@dataclass
+class PackedAttention:
+    """Travels through the model as a keyword argument, and notes what each layer asked for."""
+
+    kernel: Kernel
+    bounds: Boundaries
+    calls: list[Options] = field(default_factory=list)
+    unknown: set[str] = field(default_factory=set)
+
+
+@torch.compiler.disable  # the sample lengths change with every batch, and must not be compiled in
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packed: PackedAttention,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    packed.calls.append(options)
+    others |= {"attention_mask": attention_mask, "position_ids": None}
+    packed.unknown |= {name for name, given in others.items() if isinstance(given, Tensor)}
+
+    bounds = packed.bounds
+    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    qkv_THD = [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]
+    if bounds.spread is not None:
+        qkv_THD = [x.index_select(0, bounds.spread) for x in qkv_THD]
+    q_THD, k_THD, v_THD = qkv_THD
+    output_THD = packed.kernel(q_THD, k_THD, v_THD, bounds, options)
+    if bounds.gather is not None:
+        output_THD = output_THD.index_select(0, bounds.gather)
+    return output_THD[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -1,0 +1,1 @@
+"""Models: loaded, made from nothing, adapted, measured and exported."""

@@ -1,0 +1,43 @@
+"""A model's repeated layers: the unit of compilation, recomputation and sharding."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def repeated_layers(model: nn.Module) -> list[nn.Module]:
+    """The members of the module list that holds the most parameters."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    largest = max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=[])
+    return [layer for layer in largest if type(layer).forward is not nn.Module.forward]
+
+
+class Layers:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = repeated_layers(model)
+        self._compiled: list[Callable[..., Any]] = []
+
+    def compile(self) -> None:
+        """Layers share their code, so one compilation with dynamic shapes serves them all."""
+        self._compiled = [torch.compile(layer.forward, dynamic=True) for layer in self.modules]
+
+    @contextmanager
+    def wrapped(self, recompute: bool) -> Iterator[None]:
+        """Swaps `forward`, not `__call__`, which keeps FSDP's hooks out of the recomputation."""
+        if not torch.is_grad_enabled() or not (recompute or self._compiled):
+            yield
+            return
+        forwards = self._compiled or [layer.forward for layer in self.modules]
+        for layer, forward in zip(self.modules, forwards, strict=True):
+            recomputed = partial(checkpoint, forward, use_reentrant=False)
+            layer.forward = recomputed if recompute else forward
+        try:
+            yield
+        finally:
+            for layer in self.modules:
+                del layer.forward

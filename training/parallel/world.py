@@ -1,0 +1,77 @@
+"""The processes that train together, and how they agree on small things."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class World:
+    """Agreement goes over gloo, between the hosts, so it never waits for a GPU to catch up."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    @classmethod
+    def join(cls, device_name: str, timeout_seconds: float) -> "World":
+        """Join the processes that torchrun's environment variables describe, if there are any."""
+        device = torch.device(device_name)
+        if device.type == "cuda":
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            device = torch.device("cuda", local_rank if device.index is None else device.index)
+            torch.cuda.set_device(device)
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return cls(device)
+        timeout = timedelta(seconds=timeout_seconds)
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timeout)
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        return cls(device, dist.get_rank(), dist.get_world_size(), group)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def side_channel(self, timeout_seconds: float) -> "World":
+        """The same processes, with a line of their own for another thread or a longer wait."""
+        if self.size == 1:
+            return self
+        group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+        return World(self.device, self.rank, self.size, group)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, by rank."""
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def follow(self, value: Any = None) -> Any:
+        """The leader's value. Everyone waits here until all have come."""
+        return self.gather(value if self.leads else None)[0]
+
+    def leave(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, operation, group=self.group)
+        return tensor.tolist()
