@@ -1,6 +1,5 @@
 """fournee join"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,5 +11,8 @@ def join(
     """Lend this machine's devices to a run that another machine leads in the same workspace."""
     from ..tasks.launching import machines
     from ..tasks.layout import Layout
+    from ..tasks.params import check_name
+    from ..tasks.workspace import enter_workspace
 
-    machines.join(Layout(Path.cwd(), name))
+    check_name(name)
+    machines.join(Layout(enter_workspace(), name))

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 
 from ..training.data.store import TokenStore
@@ -12,6 +11,7 @@ from ..training.engine.recipe import settle
 from ..training.models.shape import shape_of
 from ..training.planning.placement import place
 from ..training.records import Placement
+from ..training.settings.slurm import SlurmSettings
 from .job import Job
 from .launching import machines
 from .launching.accelerate_config import with_accelerate
@@ -31,9 +31,7 @@ def launch(job: Job, stage: str, work: Work) -> None:
     if "RANK" in os.environ:
         run_rank(job, lambda job: _as_rank(job, work))
     elif hardware.slurm:
-        from .launching.slurm import run_on_slurm
-
-        run_on_slurm(job, stage, hardware.slurm)
+        _on_slurm(job, stage, hardware.slurm)
     elif (placement := _place(job)).devices == 1:
         _announce(placement)
         with one_device(placement.device) as device:
@@ -44,6 +42,15 @@ def launch(job: Job, stage: str, work: Work) -> None:
         machines.lead(job.layout, order, hardware.rendezvous)
 
 
+def _on_slurm(job: Job, stage: str, slurm: SlurmSettings) -> None:
+    from .launching.checkpoint_jobs import CheckpointJobs
+    from .launching.slurm import run_on_slurm
+
+    evaluating = stage == "train" and slurm.evaluate_checkpoints
+    each_poll = CheckpointJobs(job, slurm).submit_new if evaluating else lambda: None
+    run_on_slurm(job, stage, slurm, each_poll)
+
+
 def _as_rank(job: Job, work: Work) -> None:
     placement = _place(job)
     if os.environ["RANK"] == "0":
@@ -51,10 +58,8 @@ def _as_rank(job: Job, work: Work) -> None:
     # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
     locking = VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
     count = placement.devices // placement.nodes
-    gpus = (
-        list(gpus_like(placement.device))[:count] if locking and placement.device != "cpu" else []
-    )
-    with claim(gpus, len(gpus)) if gpus else nullcontext():
+    gpus = list(gpus_like(placement.device)) if locking and placement.device != "cpu" else []
+    with claim(gpus[:count], len(gpus[:count])):
         work(job, placement)
 
 

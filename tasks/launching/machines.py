@@ -14,12 +14,12 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore
 
-from ...training.errors import FourneeError, Stopped, TransientError, UserError
+from ...training.errors import Stopped, TransientError, UserError
 from ..layout import Layout
 from .gpu_locks import claim, gpus_like
-from .order import Order, order_path, raise_cause
+from .order import Order, cause_of_end, order_path
 from .stop_signals import caught_stop_signals
-from .torchrun import LOOPBACK, rendezvous, run_ranks
+from .torchrun import LOOPBACK, open_rendezvous, run_ranks
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,15 @@ def lead(layout: Layout, order: Order, address: str | None) -> None:
     """Run the order with this machine as the first, and raise what ended its ranks."""
     path = order_path(layout)
     host, port = (LOOPBACK, 0) if order.nodes == 1 else _split(address)
-    with gpus_for(order) as gpus, rendezvous(host, port) as store:
+    with gpus_for(order) as gpus:
+        store = open_rendezvous(host, port)
         order = order.model_copy(update={"address": (host, store.port)})
         order.write(path)
         if order.nodes > 1:
             _await_machines(store, order)
-        run_ranks(order, path, (host, store.port), 0, gpus)
-    raise_cause(order.endings(path))
+        signals = run_ranks(order, path, (host, store.port), 0, gpus)
+    if error := cause_of_end(order.endings(path), bool(signals)):
+        raise error
 
 
 def join(layout: Layout) -> None:
@@ -54,7 +56,9 @@ def join(layout: Layout) -> None:
                 log.info("Joined %s as machine %d of %d.", order.stage, node + 1, order.nodes)
                 if run_ranks(order, path, order.address, node, gpus):
                     raise Stopped("Stopped by a signal.")
-                if _succeeded(order, layout) and order.stage == "train":
+                if error := cause_of_end(order.endings(path)):
+                    log.warning("%s Waiting for the next launch.", error)
+                elif order.stage == "train":
                     return
         time.sleep(POLL_SECONDS)
 
@@ -120,12 +124,3 @@ def _take_seat(order: Order, address: tuple[str, int]) -> int:
     if node >= order.nodes:
         raise _NoSeat
     return node
-
-
-def _succeeded(order: Order, layout: Layout) -> bool:
-    try:
-        raise_cause(order.endings(order_path(layout)))
-    except FourneeError as error:
-        log.warning("%s Waiting for the next launch.", error)
-        return False
-    return True

@@ -13,6 +13,7 @@ from ..layout import Layout
 
 VARIABLE = "FOURNEE_LAUNCH"
 """Set for the ranks that Fournée starts: the path of their order."""
+STOPPED = "Stopped by a signal. The same command goes on."
 
 
 def order_path(layout: Layout) -> Path:
@@ -71,9 +72,13 @@ class Ending(StoredRecord):
         return order.index(kind) if kind in order else len(order)
 
 
-def raise_cause(folder: Path) -> None:
-    """Raise the error that best explains the endings in `folder`, unless all are successes."""
+def cause_of_end(folder: Path, signalled: bool = False) -> FourneeError | None:
+    """The error that best explains the endings in `folder`; None if the ranks finished."""
     endings = [Ending.read(path) for path in sorted(folder.glob("[!.]*.json"))]
-    cause = max(endings, key=lambda ending: ending.weight, default=Ending())
-    if cause.kind:
-        raise getattr(errors, cause.kind)(cause.message)
+    silence = Ending(kind=TransientError.__name__, message="The ranks ended without a word.")
+    cause = max(endings, key=lambda ending: ending.weight, default=silence)
+    if cause.kind is None and not (folder / "rank-0.json").exists():
+        cause = silence
+    if signalled and cause.kind == TransientError.__name__:
+        return Stopped(STOPPED)
+    return getattr(errors, cause.kind)(cause.message) if cause.kind else None

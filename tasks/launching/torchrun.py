@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,18 +19,21 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ...training.errors import Stopped, TransientError, UserError
-from .order import VARIABLE, Ending, Order
+from .order import STOPPED, VARIABLE, Ending, Order
 from .rank import LAUNCHER_VARIABLE
 from .stop_signals import caught_stop_signals
 
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 10  # for the other ranks to end by themselves once one has failed
 
+_RANK_COMMAND = ("-P", "-m", "fournee.tasks")
 
-@contextmanager
-def rendezvous(host: str, port: int) -> Iterator[TCPStore]:
-    """Open the store at which the ranks meet. torchrun shares it; its own would listen on every
-    interface even for a job on one machine."""
+
+def open_rendezvous(host: str, port: int) -> TCPStore:
+    """The store at which the ranks meet, open for as long as it is referred to.
+
+    torchrun shares it. Its own would listen on every interface, even for a job on one machine.
+    """
     try:
         listener = socket.create_server((host if host == LOOPBACK else "", port))
     except OSError as error:
@@ -37,7 +42,7 @@ def rendezvous(host: str, port: int) -> Iterator[TCPStore]:
             "Name another in hardware.rendezvous."
         ) from None
     port = listener.getsockname()[1]
-    store = TCPStore(
+    return TCPStore(
         LOOPBACK,
         port,
         is_master=True,
@@ -46,7 +51,6 @@ def rendezvous(host: str, port: int) -> Iterator[TCPStore]:
         master_listen_fd=listener.detach(),
         timeout=timedelta(seconds=30),
     )
-    yield store
 
 
 def run_ranks(
@@ -70,15 +74,14 @@ def run_ranks(
         shutdown_timeout=GRACE_SECONDS,
     )
     # Its account of a failure fills a screen, and ours is one line.
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     report = order.endings(path) / f"machine-{node}.json"
     environment = _environment(order, path, address[0], gpus)
-    with _exported(environment), caught_stop_signals(_ask_ranks_to_stop) as signals:
+    with _exported(environment), caught_stop_signals(lambda: _ask_ranks_to_stop(order)) as signals:
         try:
-            elastic_launch(config, sys.executable)("-m", "fournee.tasks", order.stage, order.name)
+            elastic_launch(config, sys.executable)(*_RANK_COMMAND, order.stage, order.name)
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
                 _report_for(rank, failure, order.endings(path), signals)
@@ -94,7 +97,7 @@ def _report_for(rank: int, failure: ProcessFailure, endings: Path, signals: list
     if report.exists():
         return
     if failure.exitcode == -signal.SIGUSR2 or (signals and failure.exitcode < 0):
-        ending = Ending.of(Stopped("Stopped by a signal. The same command goes on."))
+        ending = Ending.of(Stopped(STOPPED))
     elif failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
         message = f"Rank {rank} was ended by SIGTERM."
         ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
@@ -105,10 +108,21 @@ def _report_for(rank: int, failure: ProcessFailure, endings: Path, signals: list
     ending.write(report)
 
 
-def _ask_ranks_to_stop() -> None:
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            child.send_signal(signal.SIGUSR2)  # NCCL may take SIGUSR1 for itself
+def _ask_ranks_to_stop(order: Order) -> None:
+    """From a thread, since the signal may come before the ranks have started."""
+
+    def ask() -> None:
+        asked = set()
+        deadline = time.monotonic() + GRACE_SECONDS
+        while len(asked) < order.processes and time.monotonic() < deadline:
+            for child in set(psutil.Process().children()) - asked:
+                with suppress(psutil.Error):
+                    if child.environ().get("TORCHELASTIC_RUN_ID") == order.id:
+                        child.send_signal(signal.SIGUSR2)  # NCCL may take SIGUSR1 for itself
+                        asked.add(child)
+            time.sleep(0.1)
+
+    threading.Thread(target=ask, daemon=True).start()
 
 
 def _environment(order: Order, path: Path, host: str, gpus: list[str]) -> dict[str, str]:

@@ -15,11 +15,10 @@ from ..bucket import Bucket
 from ..engine.callbacks import Callback
 from ..errors import FourneeError
 from ..files import flush_to_disk, write_atomically
-from .folder import find_damage, list_checkpoints
+from .folder import MANIFEST, discard, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "checkpoint.json"
 LENGTH = "length.json"
 RECORDS = (LENGTH, "rehearsal.json", "history.jsonl")
 RETRY_SECONDS = 5.0
@@ -65,7 +64,7 @@ class Mirror:
             return
         for name, files in _by_checkpoint(remote.names()).items():
             # One that is ahead of us and was never here is the work of a lost machine: it stays.
-            superseded = name in self._seen or _step(name) < _step(mirrored[0].name)
+            superseded = name in self._seen or _step(name) < step_of(mirrored[0])
             if superseded and self.folder / name not in local:
                 _delete(remote / name, files)
 
@@ -82,11 +81,11 @@ class Mirror:
 
     def _has_reached(self, step: int) -> bool:
         newest_first = reversed(list_checkpoints(self.folder))
-        return any(_step(folder.name) >= step and _is_good(folder) for folder in newest_first)
+        return any(step_of(folder) >= step and _is_good(folder) for folder in newest_first)
 
     def _fetch(self, remote: Bucket, files: set[str], target: Path) -> None:
         log.info("Fetching %s.", remote.url)
-        draft = self.folder / ".fetching"
+        draft = self.folder / ".draft-fetched"
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for file in files:
@@ -96,7 +95,8 @@ class Mirror:
                 log.warning("Passing over %s, which is damaged: %s", remote.url, damage)
                 remote.delete(MANIFEST)  # so that a good one of this step takes its place
                 return
-            shutil.rmtree(target, ignore_errors=True)
+            if target.exists():
+                discard(target)
             draft.rename(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -192,4 +192,4 @@ def _is_good(folder: Path) -> bool:
 
 
 def _step(name: str) -> int:
-    return int(name.removeprefix("step-"))
+    return step_of(Path(name))

@@ -1,0 +1,202 @@
+import logging
+import shutil
+import time
+
+import pytest
+
+from fournee.training import bucket as bucket_module
+from fournee.training.bucket import Bucket
+from fournee.training.checkpoints import folder as disk
+from fournee.training.checkpoints import mirror as mirror_module
+from fournee.training.checkpoints.mirror import Mirror, Uploader
+from fournee.training.errors import TransientError, UserError
+from tests.s3_server import running_s3
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    monkeypatch.setattr(mirror_module, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(bucket_module, "PROBE_SECONDS", 1)
+    server.start()
+    return Bucket.at(server.new_bucket())
+
+
+def save(run, step, content=b"weights", best=None):
+    draft = disk.draft_path(run, step)
+    draft.mkdir(parents=True)
+    (draft / "weights.safetensors").write_bytes(content * step)
+    (draft / "state.json").write_text(f'{{"step": {step}}}')
+    files = {path.name: disk.FileEntry.of(path) for path in draft.iterdir()}
+    return disk.commit(run, disk.Manifest(step=step, best_step=best, files=files))
+
+
+def mirrored_steps(bucket):
+    manifests = (name for name in bucket.names() if name.endswith(disk.MANIFEST))
+    return {int(name.split("/")[0][5:]) for name in manifests if name.startswith("step-")}
+
+
+def contents(run):
+    return {path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_new_machine_gets_the_checkpoints_and_the_length(bucket, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    save(old, 2), save(old, 10)
+    (old / "length.json").write_text('{"steps": 77}')
+    Mirror(old, bucket).push()
+    Mirror(new, bucket).pull()
+    assert contents(new) == contents(old)
+
+
+def test_the_mirror_keeps_what_the_disk_keeps(bucket, tmp_path):
+    mirror = Mirror(tmp_path, bucket)
+    for step in (900, 1000, 1100, 1200):
+        save(tmp_path, step, best=900)
+        disk.prune(tmp_path, keep=1)
+        mirror.push()
+    assert {name.split("/")[0] for name in bucket.names()} == {"step-900", "step-1200"}
+
+
+def test_an_upload_cut_at_any_file_is_not_pulled_and_costs_no_older_one(
+    bucket, tmp_path, monkeypatch
+):
+    old = tmp_path / "old"
+    save(old, 1)
+    Mirror(old, bucket).push()
+    save(old, 2)
+    disk.prune(old, keep=1)
+    upload = Bucket.upload
+    for allowed in (0, 1):
+        sent = []
+
+        def cut(self, path, name, allowed=allowed, sent=sent):
+            if len(sent) == allowed:
+                raise TransientError("cut")
+            sent.append(upload(self, path, name))
+
+        with monkeypatch.context() as patch, pytest.raises(TransientError):
+            patch.setattr(Bucket, "upload", cut)
+            Mirror(old, bucket).push()
+        new = tmp_path / f"new-{allowed}"
+        Mirror(new, bucket).pull()
+        assert [path.name for path in disk.list_checkpoints(new)] == ["step-1"]
+    Mirror(old, bucket).push()
+    assert mirrored_steps(bucket) == {2}
+
+
+def test_an_upload_ends_though_its_checkpoint_is_pruned_meanwhile(bucket, tmp_path, monkeypatch):
+    folder = save(tmp_path / "old", 1)
+    upload = Bucket.upload
+
+    def prune_first(self, path, name):
+        shutil.rmtree(folder, ignore_errors=True)
+        upload(self, path, name)
+
+    monkeypatch.setattr(Bucket, "upload", prune_first)
+    Mirror(tmp_path / "old", bucket).push()
+    Mirror(tmp_path / "new", bucket).pull()
+    assert disk.find_damage(tmp_path / "new" / "step-1") is None
+
+
+def test_a_damaged_copy_is_named_passed_over_and_replaced(bucket, tmp_path, caplog):
+    old, new = tmp_path / "old", tmp_path / "new"
+    save(old, 1), save(old, 2)
+    Mirror(old, bucket).push()
+    bucket.write("step-2/weights.safetensors", b"WEIGHTSweights")
+    Mirror(new, bucket).pull()
+    assert [path.name for path in new.iterdir()] == ["step-1"]
+    assert "step-2, which is damaged: weights.safetensors does not match" in caplog.text
+    save(new, 2)
+    Mirror(new, bucket).push()
+    assert bucket.read("step-2/weights.safetensors") == b"weightsweights"
+
+
+def test_a_checkpoint_damaged_on_disk_is_mended_from_the_mirror(bucket, tmp_path):
+    folder = save(tmp_path, 3)
+    Mirror(tmp_path, bucket).push()
+    (folder / "state.json").unlink()
+    Mirror(tmp_path, bucket).pull()
+    assert disk.find_damage(folder) is None
+
+
+def test_a_damaged_checkpoint_never_displaces_a_good_copy(bucket, tmp_path):
+    save(tmp_path, 1)
+    Mirror(tmp_path, bucket).push()
+    (save(tmp_path, 2) / "weights.safetensors").write_bytes(b"")
+    disk.prune(tmp_path, keep=1)
+    Mirror(tmp_path, bucket).push()
+    assert mirrored_steps(bucket) == {1}
+
+
+def test_a_rollback_reaches_the_mirror(bucket, tmp_path):
+    mirror = Mirror(tmp_path, bucket)
+    save(tmp_path, 1), save(tmp_path, 2), save(tmp_path, 3)
+    mirror.push()
+    disk.discard(tmp_path / "step-3")
+    save(tmp_path, 2, content=b"other")
+    mirror.push()
+    assert mirrored_steps(bucket) == {1, 2}
+    assert bucket.read("step-2/weights.safetensors") == b"otherother"
+
+
+@pytest.mark.parametrize("steps", [5000, 4800])
+def test_a_machine_that_started_during_an_outage_leaves_the_lost_ones_work(bucket, tmp_path, steps):
+    lost, fresh, third = tmp_path / "lost", tmp_path / "fresh", tmp_path / "third"
+    save(lost, 4000), save(fresh, 10)
+    (lost / "length.json").write_text('{"steps": 5000}')
+    (fresh / "length.json").write_text(f'{{"steps": {steps}}}')
+    Mirror(lost, bucket).push()
+    Mirror(fresh, bucket).push()
+    Mirror(third, bucket).pull()
+    assert contents(lost).items() <= contents(third).items()
+    Mirror(fresh, bucket).pull()
+    assert (fresh / "step-4000").exists() == (steps == 5000)
+
+
+def test_the_mirror_catches_up_after_an_outage_and_warns_once(bucket, server, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "fournee")
+    server.stop()
+    uploader = Uploader(Mirror(tmp_path, bucket))
+    for step in (1, 2):
+        uploader.on_checkpoint(step, save(tmp_path, step))
+    eventually(lambda: "will catch up" in caplog.text)
+    server.start()
+    eventually(lambda: "has caught up" in caplog.text)
+    uploader.close()
+    assert mirrored_steps(bucket) == {1, 2}
+    assert caplog.text.count("will catch up") == 1
+
+
+def test_a_frozen_server_does_not_hold_the_end_of_training(bucket, server, tmp_path, caplog):
+    uploader = Uploader(Mirror(tmp_path, bucket))
+    server.freeze()
+    uploader.on_checkpoint(1, save(tmp_path, 1))
+    uploader.close()
+    assert "The mirror is behind" in caplog.text
+
+
+def test_a_wrong_bucket_or_key_is_the_users_to_mend_and_no_secret_is_shown(bucket, monkeypatch):
+    with pytest.raises(UserError, match="does not exist. Create it"):
+        Bucket.at("s3://no-such-bucket/lab").probe()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    with pytest.raises(UserError, match="refuses these credentials") as refusal:
+        Bucket.at(bucket.url).probe()
+    assert "wrong-secret" not in str(refusal.value)
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(UserError, match="no credentials"):
+        Bucket.at(bucket.url).probe()
