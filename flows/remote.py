@@ -8,8 +8,8 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from hashlib import file_digest, md5
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ from pydantic import ValidationError
 
 from ..tasks.layout import Layout
 from ..tasks.mirror import mirror_of
-from ..training.bucket import Bucket
-from ..training.errors import FourneeError, TransientError
+from ..training.bucket import STORAGE_ERRORS, Bucket
+from ..training.errors import TransientError
 from ..training.stored import StoredRecord
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def pull(root: Path, name: str, storage: str | None) -> None:
 
 
 def push(root: Path, name: str, storage: str | None) -> None:
-    """Upload the finished stages and any checkpoint that the mirror missed. Never raises."""
+    """Upload the finished stages and any checkpoint that the mirror missed. Only warns."""
     if storage is None:
         return
     bucket = Bucket.at(storage)
@@ -69,7 +69,7 @@ def push(root: Path, name: str, storage: str | None) -> None:
     try:
         bucket.probe()
         bucket.run_while_up(uploads)
-    except (FourneeError, OSError, yaml.YAMLError) as error:
+    except (*STORAGE_ERRORS, OSError, yaml.YAMLError) as error:
         log.warning("%s The outputs are safe here, and a later run uploads them.", error)
 
 
@@ -187,9 +187,6 @@ def _each(transfer: Callable[[str], None], files: Iterable[str]) -> None:
     """DVC takes a folder's listing as proof that its files are there, so listings go after them."""
     unique = set(files)
     plain = {file for file in unique if file.startswith("files/") and not file.endswith(".dir")}
-    pool = ThreadPoolExecutor(TRANSFERS)
-    try:
+    with ThreadPool(TRANSFERS) as pool:  # its threads, unlike an executor's, never hold up an exit
         for batch in (plain, unique - plain):
-            list(pool.map(transfer, batch))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+            list(pool.imap_unordered(transfer, batch))

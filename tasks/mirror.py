@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ..training.bucket import Bucket
+from ..training.bucket import STORAGE_ERRORS, Bucket
 from ..training.checkpoints.mirror import Mirror, Uploader
 from ..training.engine.callbacks import Callback
-from ..training.errors import FourneeError
 from .job import Job
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ def mirrored(job: Job, run_folder: Path) -> Iterator[list[Callback]]:
     mirror = mirror_of(run_folder, Bucket.at(job.settings.storage))
     try:
         mirror.pull()
-    except FourneeError as error:
+    except STORAGE_ERRORS as error:
         log.warning("%s Going on from what this machine has.", error)
     with closing(Uploader(mirror)) as uploader:
         yield [uploader]

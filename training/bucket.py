@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from .errors import TransientError, UserError
+from .errors import Stopped, TransientError, UserError
 
 PROBE_SECONDS = 3
 TRANSFER_SECONDS = 20  # of silence, not for a whole transfer
 PROBES_BEFORE_GIVING_UP = 3  # an upload that fills the line can starve one or two
+
+STORAGE_ERRORS = (TransientError, UserError)
+"""What a bucket raises: an outage, or a wrong name or key."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class Bucket:
 
         try:
             yield
+        except Stopped:  # a signal's handler raised it
+            raise
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
             raise UserError(
                 f"There are no credentials for {self.url}. Set AWS_ACCESS_KEY_ID and "

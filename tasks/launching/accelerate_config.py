@@ -43,7 +43,7 @@ def with_accelerate(settings: Experiment) -> Experiment:
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"{where} gives a wrong {first['loc'][0]}: {first['msg']}.") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise UserError(f"{where} cannot be used: {error}. Correct it.") from None
     _mention_precision(config, settings, where)
     if "RANK" not in os.environ and (gpus := config.get("gpu_ids")) not in (None, "all"):
@@ -93,7 +93,7 @@ def _translate(config: dict[str, Any]) -> dict[str, Any]:
             values["rendezvous"] = f"{host}:{config.get('main_process_port') or 29500}"
     if _is_on(config.get("use_cpu")):
         values["device"] = "cpu"
-    if str((config.get("dynamo_config") or {}).get("dynamo_backend")).upper() == "INDUCTOR":
+    if str(_group(config, "dynamo_config").get("dynamo_backend")).upper() == "INDUCTOR":
         values["compile"] = "on"
     return values
 
@@ -109,9 +109,9 @@ def _strategy(config: dict[str, Any]) -> dict[str, Any]:
         case "MULTI_CPU":
             return {"strategy": "ddp", "device": "cpu"}
         case "FSDP":
-            return _fsdp(config.get("fsdp_config") or {})
+            return _fsdp(_group(config, "fsdp_config"))
         case "DEEPSPEED":
-            return _zero(config.get("deepspeed_config") or {})
+            return _zero(_group(config, "deepspeed_config"))
     raise ValueError(f"distributed_type is {kind}, not NO, MULTI_GPU, MULTI_CPU, FSDP or DEEPSPEED")
 
 
@@ -153,6 +153,12 @@ def _mention_precision(config: dict[str, Any], settings: Experiment, where: str)
             "%s has mixed_precision %s, but train.precision (%s) decides that.",
             *(where, asked, settings.train.precision),
         )
+
+
+def _group(config: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(group := config.get(key) or {}, dict):
+        raise ValueError(f"{key} must hold keys and values")
+    return group
 
 
 def _count(config: dict[str, Any], key: str) -> int | None:

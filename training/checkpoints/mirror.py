@@ -11,9 +11,8 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..bucket import Bucket
+from ..bucket import STORAGE_ERRORS, Bucket
 from ..engine.callbacks import Callback
-from ..errors import FourneeError
 from ..files import flush_to_disk, write_atomically
 from .folder import MANIFEST, discard, find_damage, list_checkpoints, step_of
 
@@ -126,7 +125,7 @@ class Uploader(Callback):
             self._mirror.bucket.wait_while_up(
                 lambda timeout: thread.join(timeout) or not thread.is_alive()
             )
-        except FourneeError as error:
+        except STORAGE_ERRORS as error:
             self._failure = error
         if self._failure:
             log.warning("The mirror is behind; the next `fournee run` brings it up to date.")
@@ -143,7 +142,7 @@ class Uploader(Callback):
     def _push(self) -> None:
         try:
             self._mirror.push()
-        except (FourneeError, OSError) as error:
+        except (*STORAGE_ERRORS, OSError) as error:
             if not self._failure:
                 log.warning("%s Training goes on, and the mirror will catch up.", error)
             self._failure = error

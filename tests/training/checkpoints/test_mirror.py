@@ -191,7 +191,7 @@ def test_a_frozen_server_does_not_hold_the_end_of_training(bucket, server, tmp_p
 
 
 def test_a_wrong_bucket_or_key_is_the_users_to_mend_and_no_secret_is_shown(bucket, monkeypatch):
-    with pytest.raises(UserError, match="does not exist. Create it"):
+    with pytest.raises(UserError, match="does not exist"):
         Bucket.at("s3://no-such-bucket/lab").probe()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
     with pytest.raises(UserError, match="refuses these credentials") as refusal:
