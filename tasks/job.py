@@ -1,6 +1,7 @@
 """What a stage is handed."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..training.settings.experiment import Experiment
@@ -16,3 +17,7 @@ class Job:
     """As resolved: Hub revisions are commits, and `model.experiment` has become `model.name`."""
     resume: Path | None = None
     """The checkpoint that `--resume` named."""
+    parent: str | None = None
+    """The experiment that `model.experiment` named."""
+    started: float = field(default_factory=time.monotonic, compare=False)
+    """Taken before the stage's module is imported, as that time is billed too."""

@@ -1,1 +1,37 @@
-"""The training library. It knows nothing of Prefect, DVC or a workspace."""
+"""The training library. It knows nothing of Prefect, DVC or a workspace.
+
+Names load on first use, so that reading settings or records does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .data.library import load_tokens as load_tokens
+    from .engine.callbacks import Callback as Callback
+    from .errors import FourneeError as FourneeError
+    from .models.folders import load as load
+    from .models.folders import save as save
+    from .models.shape import ModelShape as ModelShape
+    from .planning.devices import detect_devices as detect_devices
+    from .planning.memory import estimate_memory as estimate_memory
+    from .trainer import Trainer as Trainer
+
+_HOMES = {
+    "Callback": "engine.callbacks",
+    "FourneeError": "errors",
+    "ModelShape": "models.shape",
+    "Trainer": "trainer",
+    "detect_devices": "planning.devices",
+    "estimate_memory": "planning.memory",
+    "load": "models.folders",
+    "load_tokens": "data.library",
+    "save": "models.folders",
+}
+__all__ = list(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,6 +1,7 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -27,4 +28,8 @@ def flush_to_disk(path: Path) -> None:
 
 def size_on_disk(folder: Path) -> int:
     """The bytes in all files under `folder`."""
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # another thread may have replaced it meanwhile
+            total += path.stat().st_size if path.is_file() else 0
+    return total

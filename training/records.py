@@ -103,6 +103,7 @@ class Rehearsal(StoredRecord):
     """What the dry run measured on the real model, data and machine."""
 
     method: Method
+    conditions: str = ""  # a digest of what was measured on; a change calls for a new rehearsal
     steps: list[StepRecord]  # timed steps, with the warm-up left out
     startup_seconds: float  # loading the model, and the warm-up
     validation_seconds: float  # one whole validation

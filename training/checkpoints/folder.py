@@ -82,6 +82,14 @@ def commit(run_folder: Path, manifest: Manifest) -> Path:
     return folder
 
 
+def copy_in(checkpoint: Path, run_folder: Path) -> None:
+    manifest = Manifest.read(checkpoint / MANIFEST)
+    shutil.copytree(
+        checkpoint, draft_path(run_folder, manifest.step), copy_function=shutil.copyfile
+    )
+    commit(run_folder, manifest)
+
+
 def prune(run_folder: Path, keep: int) -> None:
     """Keep the newest, and the best that any of those would export if the run went on from it."""
     checkpoints = list_checkpoints(run_folder)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..engine.memory import free_host_memory
 from ..engine.state import STATE_FILE, RunState
 from ..errors import UserError
-from ..files import write_atomically
+from ..files import size_on_disk, write_atomically
 from ..parallel import shards
 from ..parallel.world import World
 from ..records import Event
@@ -39,7 +39,7 @@ class Saver:
         self.folder, self.model, self.optimizers = folder, model, optimizers
         self.settings, self.gather = settings, gather
         self.world = world.side_channel(_SLOWEST_DISK_SECONDS)
-        self.on_saved: Callable[[int, Path], None] = lambda step, folder: None
+        self.on_saved: Callable[[int, Path, int], None] = lambda step, folder, held_bytes: None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Event | None] | None = None
         if world.leads:
@@ -93,9 +93,6 @@ class Saver:
         self.world.follow()
         return RunState.read(path / STATE_FILE)
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
     def _in_background(self, contents: dict[str, dict[str, Any]]) -> bool:
         if self.settings.background != "auto":
             return self.settings.background == "on"
@@ -119,8 +116,9 @@ class Saver:
             if isinstance(saved, str):
                 cause = saved
             else:
+                held_bytes = size_on_disk(self.folder)
                 disk.prune(self.folder, self.settings.keep)
-                self.on_saved(manifest.step, saved)
+                self.on_saved(manifest.step, saved, held_bytes)
         if not (cause := self.world.follow(cause)):
             return None
         shutil.rmtree(draft, ignore_errors=True)

@@ -74,10 +74,6 @@ class Loader:
         weight = int(self.examples.weights[indices].sum())
         return StepBatch(micro_batches, len(indices), sum(sizes), weight)
 
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-
     def _prepare_step(self, step: int, order: Order, limits: Limits) -> StepBatch:
         passes, indices = order.draws(step)
         return self.prepare(indices, limits, passes)

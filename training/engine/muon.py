@@ -1,6 +1,6 @@
 """Muon: momentum whose update is made orthogonal.
 
-torch's own iterates in bf16, which is many times slower than fp32 on most CPUs, and takes no shards.
+torch's own iterates in bf16, many times slower than fp32 on most CPUs, and takes no shards.
 """
 
 from collections.abc import Iterable

@@ -50,7 +50,7 @@ def build_optimizers(model: nn.Module, recipe: Recipe, choice: OptimizerChoice) 
     if isinstance(choice, Optimizer):
         if sharded:
             raise UserError(
-                "Sharding replaces the parameters that this optimizer holds. Pass its class instead."
+                "Sharding replaces the parameters that this optimizer holds. Pass its class."
             )
         return Optimizers([choice])
     if choice is None and recipe.optimizer == "muon":

@@ -47,6 +47,10 @@ class Order:
             indices[passes == number] = shuffled[places[passes == number]]
         return passes, indices
 
+    def first_seen(self, step: int) -> np.ndarray:
+        """The indices of the samples that steps 1 to `step` meet."""
+        return _shuffle(self.samples, self.seed, 0)[: self.samples_until(step)]
+
     def doubled_after(self, steps: list[int]) -> "Order":
         return replace(self, doublings=(*self.doublings, *steps))
 

@@ -1,5 +1,7 @@
 """Everything about a run, other than tensors, that a checkpoint must hold."""
 
+from typing import Any
+
 from pydantic import ConfigDict
 
 from ..records import History
@@ -13,6 +15,7 @@ class RunState(StoredRecord):
 
     model_config = ConfigDict(frozen=False)
 
+    origin: dict[str, Any] = {}  # the settings and data that decide the weights
     step: int = 0
     history: History = History()
     best_step: int | None = None
@@ -26,5 +29,4 @@ class RunState(StoredRecord):
 
     seconds: float = 0.0
     saving_seconds: float = 0.0
-    peak_memory_bytes: int = 0
     peak_disk_bytes: int = 0

@@ -26,7 +26,7 @@ def build_model(
     dtype: torch.dtype = torch.float32,
     quantize_on: torch.device | None = None,
 ) -> Any:
-    """The base model, or the untrained one, with no adapter. The same seed gives the same weights."""
+    """The base model, or the untrained one, with no adapter. One seed gives one set of weights."""
     config = config_of(settings, len(tokenizer), max_length)
     torch.manual_seed(seed)
     if settings.from_scratch:

@@ -55,6 +55,13 @@ class ModelShape:
             head_flops=_flops_each(head) * _size(head),
         )
 
+    @classmethod
+    def of_any(cls, model: nn.Module) -> "ModelShape":
+        """For a module that is not a language model, of which only the size is known."""
+        parameters = sum(p.numel() for p in model.parameters())
+        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        return cls(parameters, trainable, parameters, 1, 0, 0, 0, 0, 0, (), 0.0, 0.0)
+
     def flops_per_token(self, length: float) -> float:
         spans = sum(min(length, window or length) for window in self.windows)
         return self.body_flops + self.head_flops + 12 * self.attention_width * spans

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..records import Placement
+
 
 @dataclass(frozen=True)
 class World:
@@ -20,18 +22,20 @@ class World:
     group: Any = None
 
     @classmethod
-    def join(cls, device_name: str, timeout_seconds: float) -> "World":
+    def join(cls, placement: Placement, timeout_seconds: float) -> "World":
         """Join the processes that torchrun's environment variables describe, if there are any."""
-        device = torch.device(device_name)
+        device = torch.device(placement.device)
         if device.type == "cuda":
             local_rank = int(os.environ.get("LOCAL_RANK", "0"))
             device = torch.device("cuda", local_rank if device.index is None else device.index)
             torch.cuda.set_device(device)
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if placement.devices == 1:
+            if placement.offload and not dist.is_initialized():  # offloading is FSDP's work
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             return cls(device)
         timeout = timedelta(seconds=timeout_seconds)
         if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=timeout)
         group = dist.new_group(backend="gloo", timeout=timeout)
         return cls(device, dist.get_rank(), dist.get_world_size(), group)

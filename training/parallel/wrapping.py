@@ -160,7 +160,7 @@ def spread(
     hardware: HardwareSettings,
     dtype: torch.dtype,
 ) -> Whole:
-    if world.size == 1:
+    if world.size == 1 and not placement.offload:
         return Whole(module.to(world.device), world)
     if placement.strategy in ("single", "ddp"):
         return Replicated(module.to(world.device), world, placement, hardware)

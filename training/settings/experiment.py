@@ -10,6 +10,7 @@ from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
 from .hardware import HardwareSettings
 from .model import ModelSettings
 from .push import PushSettings
+from .rounds import RoundSettings
 from .section import Section, setting
 from .tracking import TrackingSettings
 from .train import (
@@ -39,6 +40,7 @@ class Experiment(Section):
     generate: GenerateSettings = setting(GenerateSettings(), "Generation tests.")
     gates: GateSettings = setting(GateSettings(), "What a model must reach to be published.")
     push: PushSettings = setting(PushSettings(), "Where it is published.")
+    rounds: RoundSettings | None = setting(None, "Rejection sampling.")
     storage: str | None = setting(
         None,
         "An s3:// location that keeps data, outputs and checkpoints.",
@@ -51,6 +53,7 @@ class Experiment(Section):
             raise ValueError("train.dollars needs a price: set cost.per_hour")
         if self.train.schedule == "plateau" and self.validation.every == "never":
             raise ValueError("train.schedule: plateau needs validation: set validation.every")
+        self.gates.refuse_unmeasured(self.evaluate)
         return self
 
     def identity(self, stage: str) -> dict[str, Any]:

@@ -15,6 +15,15 @@ class HardwareSettings(Section):
     devices: int | None = setting(
         None, "Processes on each machine. By default, one a GPU, or one on a CPU.", ge=1
     )
+    nodes: int = setting(
+        1, "Machines that train together. Each of the others runs `fournee join NAME`.", ge=1
+    )
+    rendezvous: str | None = setting(
+        None,
+        "HOST:PORT at which the other machines reach this one. By default, its name and 29400.",
+        pattern=r"^[^\s:]+:\d+$",
+        affects=(),
+    )
     strategy: Literal["auto", "single", "ddp", "hybrid", "full"] = setting(
         "auto", "How the model is spread over devices. auto takes the fastest that fits."
     )
@@ -67,3 +76,6 @@ class HardwareSettings(Section):
         None, "An accelerate config file to take the devices, machines and strategy from."
     )
     slurm: SlurmSettings | None = setting(None, "Train as a Slurm job.")
+
+    def local_files(self) -> dict[str, list[str]]:
+        return {"dry_run": [self.accelerate_config]} if self.accelerate_config else {}

@@ -1,0 +1,105 @@
+"""The dry run: measure a few real steps, forecast the rest, and refuse what cannot succeed."""
+
+import logging
+import shutil
+import time
+from functools import partial
+
+from ..training.checkpoints.folder import list_checkpoints
+from ..training.engine.assembly import conditions
+from ..training.engine.observers import Narrator, named_callback
+from ..training.engine.recipe import count_steps
+from ..training.engine.rehearsal import rehearsal_steps, rehearse
+from ..training.errors import Stopped
+from ..training.evaluation.inputs import check_inputs
+from ..training.files import size_on_disk
+from ..training.planning.forecast import forecast, refuse_if_unaffordable, steps_within_budget
+from ..training.planning.wording import describe
+from ..training.publishing.access import check_push_access
+from ..training.records import Placement, Rehearsal
+from ..training.tracking.trackers import services
+from .job import Job
+from .launch import launch
+from .launching.stop_signals import caught_stop_signals
+from .training_run import Length, Site, site_of
+
+log = logging.getLogger(__name__)
+
+_STEPS_BEFORE_BUDGET_IS_KNOWN = 1000  # only gives the timed steps a gentle schedule
+
+
+def run(job: Job) -> None:
+    import_seconds = time.monotonic() - job.started
+    check_inputs(job.settings)
+    check_push_access(job.settings.push)
+    services(job.settings.tracking)
+    for name in job.settings.train.callbacks:
+        named_callback(name)
+    launch(job, "dry_run", partial(_dry_run, import_seconds=import_seconds))
+
+
+def _dry_run(job: Job, placement: Placement, import_seconds: float) -> None:
+    with site_of(job, placement) as site:
+        # A new price or repository needs a new forecast, but no new measurement.
+        path, key = site.folder / "rehearsal.json", conditions(job.settings.hardware, placement)
+        known = site.world.follow(path.exists() and Rehearsal.read(path))
+        rehearsal = known if known and known.conditions == key else _measure(site, import_seconds)
+        if site.world.leads:
+            rehearsal.model_copy(update={"conditions": key}).write(path)
+            _plan(site, rehearsal)
+
+
+def _measure(site: Site, import_seconds: float) -> Rehearsal:
+    began = time.monotonic()
+    engine = site.build_engine()
+    loading_seconds = import_seconds + time.monotonic() - began
+
+    recipe, scratch = site.recipe, site.folder / ".rehearsal"
+    budgeted = bool(recipe.hours or recipe.dollars)
+    total = _STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else _count(site, engine.method.parameters)
+    # These steps are the run's own first ones, unless its schedule is not known yet, it has
+    # started already, or the user's callbacks would miss them.
+    kept = not (budgeted or recipe.callbacks or list_checkpoints(site.folder))
+    if site.world.leads:
+        shutil.rmtree(scratch, ignore_errors=True)
+    kept = site.patient.follow(kept)
+    steps = rehearsal_steps(total)
+    trial = site.new_run(engine, total, [Narrator("Dry run", steps)], None if kept else scratch)
+    try:
+        with caught_stop_signals() as signals:
+            stopped = Stopped("The dry run was stopped. The same command goes on.")
+            rehearsal = rehearse(trial, steps, lambda *_: stopped if signals else None)
+            if site.world.max([len(signals)])[0]:
+                raise stopped
+        began = time.monotonic()
+        site.export(engine, scratch / "model")
+        measured = {
+            "startup_seconds": rehearsal.startup_seconds + loading_seconds,
+            "export_seconds": time.monotonic() - began,
+            "export_bytes": size_on_disk(scratch / "model"),
+        }
+    finally:
+        if site.world.leads:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return rehearsal.model_copy(update=measured)
+
+
+def _plan(site: Site, rehearsal: Rehearsal) -> None:
+    settings, layout = site.job.settings, site.job.layout
+    fixed = site.folder / layout.length.name
+    if fixed.exists():
+        steps = Length.read(fixed).steps
+    elif site.recipe.hours or site.recipe.dollars:
+        steps = steps_within_budget(settings, rehearsal)
+    else:
+        steps = _count(site, rehearsal.method.parameters)
+    plan = forecast(settings, rehearsal, steps)
+    log.info("%s", describe(plan))
+    free_bytes = shutil.disk_usage(site.folder).free + size_on_disk(site.folder)
+    refuse_if_unaffordable(plan, settings, free_bytes)
+    plan.write(layout.plan)
+    Length(steps=steps).write(layout.length)
+
+
+def _count(site: Site, parameters: int) -> int:
+    return count_steps(site.recipe, len(site.examples), int(site.examples.sizes.sum()), parameters)

@@ -1,0 +1,61 @@
+"""Random token data, and the plain computation that the engine must agree with."""
+
+import numpy as np
+import torch
+
+from fournee.training import Callback
+from fournee.training.data.store import Sample, write_store
+from tests.tiny import VOCABULARY
+
+PREFIX = np.arange(10, 22)
+
+
+def random_samples(rows=12, seed=0):
+    """Long and short rows behind one prefix, with several supervised spans and unsupervised tails."""
+    draw = np.random.default_rng(seed)
+    for _ in range(rows):
+        ids = np.concatenate([PREFIX, draw.integers(3, VOCABULARY // 8, draw.integers(3, 40))])
+        mask = draw.random(len(ids)) < 0.6
+        mask[: len(PREFIX)], mask[len(PREFIX) + 1] = False, True
+        yield Sample(ids, mask)
+
+
+def random_store(folder, rows=12, seed=0):
+    return write_store(folder, random_samples(rows, seed), "chat", 64)
+
+
+def reference_loss(model, samples):
+    """One sample at a time through the model's own forward pass, with cross-entropy in fp64."""
+    summed, targets = 0, 0
+    for ids, mask in samples:
+        ids, mask = torch.tensor(ids, device=model.device), torch.tensor(mask[1:])
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].double()
+        summed += torch.nn.functional.cross_entropy(logits[mask], ids[1:][mask], reduction="sum")
+        targets += int(mask.sum())
+    return summed / targets
+
+
+def same_weights(one, other):
+    return all(torch.equal(a, b) for a, b in zip(one.parameters(), other.parameters(), strict=True))
+
+
+class Gradients(Callback):
+    """Keeps the first step's gradients."""
+
+    def on_train_start(self, run):
+        self.model, self.by_name = run.model, None
+
+    def on_step_end(self, record):
+        trained = [(n, p) for n, p in self.model.named_parameters() if p.grad is not None]
+        self.by_name = self.by_name or {name: p.grad.clone() for name, p in trained}
+
+
+class Crash(Callback):
+    """Ends training as Ctrl-C would, with no save."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_start(self, step):
+        if step == self.step:
+            raise KeyboardInterrupt

@@ -1,0 +1,201 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fournee.training import Trainer
+from fournee.training.data.store import Sample, write_store
+from fournee.training.engine.language import LanguageObjective
+from fournee.training.engine.path_choice import choose_path
+from fournee.training.engine.precision import Precision
+from fournee.training.engine.validation import held_out_loss
+from fournee.training.fastpath import attention, head
+from fournee.training.fastpath.packing import pack
+from fournee.training.models.lora import add_adapter
+from fournee.training.settings.model import LoraSettings
+from tests.engines import PREFIX, Gradients, random_samples, reference_loss
+from tests.tiny import FAMILIES, tiny_model
+
+CUTS = [{}, {"micro_batch_size": 1}, {"micro_batch_tokens": 90, "activation_checkpointing": "on"}]
+
+
+def lively(family="llama", **changes):
+    """Weights large enough that attention to a wrong token would show in the loss."""
+    model = tiny_model(family, **changes)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.15)
+    return model.eval()
+
+
+def assert_matches_reference(model, store, hardware=None, tolerance=2e-5, **settings):
+    expected = reference_loss(model, store)
+    expected.backward()
+    wanted = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    seen = Gradients()
+    summary = Trainer(
+        model,
+        store,
+        steps=1,
+        batch_size=12,
+        clip=0,
+        hardware=hardware,
+        callbacks=[seen],
+        **settings,
+    ).train()
+    assert summary.final_loss == pytest.approx(expected.item(), rel=tolerance)
+    assert seen.by_name.keys() == wanted.keys()
+    largest = max(gradient.abs().max().item() for gradient in wanted.values())
+    for name, gradient in wanted.items():
+        found = seen.by_name[name].cpu()
+        torch.testing.assert_close(
+            found, gradient.cpu(), atol=tolerance * largest, rtol=0, msg=name
+        )
+    return summary.method
+
+
+@pytest.mark.parametrize("hardware", CUTS, ids=["one-pack", "one-each", "recomputed"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_match_one_sample_at_a_time(family, hardware, store):
+    method = assert_matches_reference(lively(family), store, {"device": "cpu", **hardware})
+    assert method.fast_path, method.padded_because
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("granite", {"logits_scaling": 3.0}), ("cohere", {}), ("phi", {}), ("nanochat", {})],
+)
+def test_logit_scales_head_biases_and_caps_are_kept(family, changes, store, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 10_000)
+    assert assert_matches_reference(lively(family, **changes), store, {"device": "cpu"}).fast_path
+
+
+def test_lora_keeps_the_fast_path(store):
+    model = add_adapter(lively(), LoraSettings(rank=2))
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        torch.nn.init.normal_(parameter, std=0.05)
+    assert assert_matches_reference(model, store, {"device": "cpu"}).fast_path
+
+
+def test_a_state_space_model_takes_a_correct_padded_path(store):
+    model = tiny_model("mamba", state_size=4).eval()
+    method = assert_matches_reference(model, store, {"device": "cpu"}, tolerance=1e-4)
+    assert "state-space" in method.padded_because
+
+
+def test_a_head_that_the_fast_path_does_not_know_is_noticed(store):
+    model = lively()
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.5)
+    method = assert_matches_reference(model, store, {"device": "cpu"})
+    assert "differs from its own" in method.padded_because
+
+
+def test_an_auxiliary_loss_is_not_dropped(store):
+    losses = []
+    for weight in (0.0, 1.0):
+        model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=weight)
+        losses.append(Trainer(model, store, steps=1).train().final_loss)
+    assert losses[1] > losses[0] + 0.5
+
+
+def test_the_stop_token_is_supervised_when_it_is_also_the_padding(tmp_path):
+    rows = [Sample(np.array([5] * n + [0]), np.ones(n + 1, bool)) for n in (2, 30)] * 6
+    store = write_store(tmp_path, rows, "chat", 64)
+    assert_matches_reference(lively(pad_token_id=None), store, {"fast_path": False})
+
+
+@pytest.mark.parametrize(
+    ("changes", "neftune", "shared"),
+    [({}, 0, True), ({"attention_dropout": 0.1}, 0, False), ({}, 5, False)],
+)
+def test_a_prefix_is_computed_once_unless_noise_makes_the_copies_differ(changes, neftune, shared):
+    objective, samples = LanguageObjective(lively(**changes), neftune), list(random_samples(4))
+    choose_path(objective, samples, Precision("fp32", torch.device("cpu")))
+    row = objective.collate(samples).inputs.ids[0]
+    assert objective.padded_because is None
+    assert int((objective.collate(samples).inputs.positions == 0).sum()) == (1 if shared else 4)
+    assert row[: len(PREFIX)].tolist() == PREFIX.tolist()
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=9), min_size=1))
+def test_every_target_is_predicted_from_exactly_its_own_context(rows):
+    samples = [
+        Sample(np.array([7] * 9 + [t for t, _ in row]), np.array([True] * 9 + [m for _, m in row]))
+        for row in rows
+    ]
+    packed = pack(samples, share_prefix=True)
+    bounds = packed.boundaries
+    places = torch.arange(packed.ids.shape[1]) if bounds.spread is None else bounds.spread
+    counts = [int(sample.mask[1:].sum()) for sample in samples]
+    parts = (places.split(bounds.lengths.tolist()), packed.predictors.split(counts))
+    for sample, own, predictors in zip(samples, *parts, strict=True):
+        assert packed.ids[0, own].tolist() == sample.ids[: len(own)].tolist()
+        assert packed.positions[0, own].tolist() == list(range(len(own)))
+        assert predictors.tolist() == own[np.flatnonzero(sample.mask[1:])].tolist()
+
+
+def test_held_out_text_scores_every_token_once(tmp_path):
+    ids = np.arange(3, 103)
+    store = write_store(tmp_path, [Sample(ids, np.ones(100, bool))], "text", 16)
+    model = lively()
+    found = held_out_loss(model, store, token_bytes=np.full(320, 2))
+    blocks = [
+        Sample(ids[n : n + 16], np.ones(len(ids[n : n + 16]), bool)) for n in range(0, 99, 15)
+    ]
+    assert (found.tokens, found.bytes) == (99, 198)
+    assert found.loss == pytest.approx(reference_loss(model, blocks).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_stays_close_and_keeps_fp32_weights(precision, store):
+    model = lively()
+    method = assert_matches_reference(model, store, tolerance=0.05, precision=precision)
+    assert (method.precision, method.fast_path, model.dtype) == (precision, True, torch.float32)
+
+
+@pytest.mark.slow
+def test_compiled_layers_do_not_recompile_as_lengths_vary(store, monkeypatch):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, counts = CompileCounterWithBackend("aot_eager"), []
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=counter, **options))
+    hardware = {"device": "cpu", "compile": "on", "activation_checkpointing": "on"}
+    assert_matches_reference(lively(), store, hardware)
+
+    class Count(Gradients):
+        def on_step_end(self, record):
+            counts.append(counter.frame_count)
+
+    Trainer(lively(), store, steps=12, batch_size=3, hardware=hardware, callbacks=[Count()]).train()
+    assert counts[1] == counts[-1] > 0
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_arguments_given_to_pytorchs_varlen_kernel_mean_what_we_need(window, monkeypatch):
+    """The kernel needs CUDA, so its documented meaning is spelled out here in its place."""
+
+    def documented(q, k, v, starts, _starts, longest, _longest, *, scale, window_size, enable_gqa):
+        sample = torch.bucketize(torch.arange(len(q)), starts, right=True)
+        back = torch.arange(len(q))[:, None] - torch.arange(len(q))
+        left = longest if window_size[0] < 0 else window_size[0]
+        visible = (sample[:, None] == sample) & (back <= left) & (-back <= window_size[1])
+        return torch.nn.functional.scaled_dot_product_attention(
+            *(x.transpose(0, 1) for x in (q, k, v)), visible, scale=scale, enable_gqa=enable_gqa
+        ).transpose(0, 1)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
+    bounds = pack(list(random_samples(3)), share_prefix=False).boundaries
+    q, k, v = (torch.randn(int(bounds.lengths.sum()), heads, 8) for heads in (4, 2, 2))
+    given_ = (q, k, v, bounds, attention.Options(0.3, window, None, 0.0))
+    torch.testing.assert_close(attention.torch_varlen(*given_), attention.per_sample(*given_))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", ["on", "off"])
+@pytest.mark.parametrize("family", ["llama", "smollm3", "mistral"])
+def test_the_gpu_path_matches_one_sample_at_a_time(family, compiled, store):
+    hardware = {"device": "cuda", "compile": compiled}
+    method = assert_matches_reference(lively(family).cuda(), store, hardware, tolerance=0.05)
+    assert method.attention == "PyTorch variable-length flash attention"

@@ -1,0 +1,156 @@
+"""Puts together what the loop is handed. Fine-tuning, pretraining and sharding differ only here."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..errors import UserError
+from ..parallel.world import World
+from ..parallel.wrapping import spread
+from ..planning.devices import peak_flops
+from ..records import Event, Method, Placement
+from ..settings.hardware import HardwareSettings
+from ..settings.train import CheckpointSettings, RepairSettings, ValidationSettings
+from .cutting import Limits
+from .examples import Examples
+from .fitting import Fitting, first_limits, nothing_fits
+from .language import LanguageObjective
+from .loader import Loader, StepBatch
+from .memory import is_out_of_memory, keep_freed_memory
+from .objective import Objective
+from .optimizers import OptimizerChoice, build_optimizers
+from .path_choice import choose_path
+from .precision import Precision
+from .recipe import Recipe
+from .stepper import DoesNotFit, Gradients, Stepper
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    recipe: Recipe
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    repair: RepairSettings = field(default_factory=RepairSettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+
+
+class Engine:
+    """A model on its devices, with its data and optimizer: all that a step needs.
+
+    `folder` keeps the memory limits that a run finds, for each kind of hardware.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        examples: Examples,
+        held_out: Examples | None,
+        settings: RunSettings,
+        placement: Placement,
+        world: World,
+        *,
+        optimizer: OptimizerChoice = None,
+        folder: Path | None = None,
+    ) -> None:
+        if not len(examples):
+            raise UserError("There is nothing to train on: the training data is empty.")
+        hardware, recipe = settings.hardware, settings.recipe
+        self.objective, self.examples, self.held_out = objective, examples, held_out
+        self.settings, self.placement, self.world = settings, placement, world
+        self.precision = Precision.choose(recipe.precision, world.device)
+        if world.device.type == "cpu":
+            keep_freed_memory()
+        try:
+            self.parallel = spread(objective, world, placement, hardware, self.precision.dtype)
+        except torch.OutOfMemoryError as error:
+            raise nothing_fits("the model's weights") from error
+
+        shape = self._choose_path(objective) if isinstance(objective, LanguageObjective) else None
+        compile_by_default = shape is not None and world.device.type == "cuda"
+        if {"auto": compile_by_default, "on": True, "off": False}[hardware.compile]:
+            objective.compile_layers()
+        self.optimizers = build_optimizers(objective.model, recipe, optimizer)
+        self.stepper = Stepper(objective, self.parallel, self.optimizers, self.precision)
+        self.loader = Loader(
+            examples, objective.collate, world, hardware.workers, hardware.prefetch
+        )
+        self.fitting = Fitting(
+            world.follow(first_limits(shape, recipe, hardware, placement, self.precision)),
+            may_recompute=hardware.activation_checkpointing != "off",
+            notes=folder and folder / f"limits-{conditions(hardware, placement)}.json",
+        )
+        one_device = peak_flops(placement.device_name, self.precision.name) if shape else None
+        self._peak_flops = one_device and one_device * world.size
+
+    @property
+    def model(self) -> nn.Module:
+        return self.objective.model
+
+    @property
+    def method(self) -> Method:
+        parameters = list(self.model.parameters())
+        return Method(
+            placement=self.placement,
+            precision=self.precision.name,
+            fast_path=self.objective.padded_because is None,
+            padded_because=self.objective.padded_because,
+            attention=self.objective.attention,
+            micro_batch_tokens=self.fitting.limits.tokens,
+            parameters=sum(parameter.numel() for parameter in parameters),
+            trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+            peak_flops=self._peak_flops,
+        )
+
+    def gradients(
+        self,
+        step: int,
+        fetch: Callable[[Limits], StepBatch],
+        scale: float,
+        tell: Callable[[Event], None],
+    ) -> tuple[StepBatch, Gradients]:
+        """Cut the same samples finer until they fit."""
+        while True:
+            batch = fetch(self.fitting.limits)
+            # Dropout and noise, like the samples, follow from the seed and the step alone.
+            entropy = np.random.SeedSequence([self.settings.recipe.seed, step, self.world.rank])
+            torch.manual_seed(int(entropy.generate_state(1)[0]))
+            try:
+                return batch, self.stepper.gradients(batch, self.fitting.limits, scale)
+            except DoesNotFit as failure:
+                tell(Event(step=step, kind="out_of_memory", message=self.fitting.tighten(failure)))
+            self.stepper.release_memory()
+
+    def update(self, gradients: Gradients, rate_factor: float) -> None:
+        try:
+            self.stepper.update(gradients, self.settings.recipe.clip, rate_factor)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise nothing_fits("the optimizer's state") from error
+            raise
+
+    def whole_model(self) -> Any:
+        """The model with all its weights and no wrapper, on the leader; elsewhere None."""
+        assembled = self.parallel.assemble()
+        return assembled and assembled.model
+
+    def _choose_path(self, objective: LanguageObjective) -> Any:
+        if self.settings.hardware.fast_path:
+            first = [self.examples.get(index) for index in range(min(2, len(self.examples)))]
+            choose_path(objective, first, self.precision)
+            self.parallel.rest()
+        else:
+            objective.padded_because = "hardware.fast_path is off"
+        return objective.shape
+
+
+def conditions(hardware: HardwareSettings, placement: Placement) -> str:
+    """A digest of what a run's speed and memory depend on, beside the experiment itself."""
+    where = placement.model_dump(exclude={"reason", "device"})
+    described = f"{hardware.identity('dry_run')} {where} {torch.get_num_threads()}"
+    return hashlib.sha256(described.encode()).hexdigest()[:12]
