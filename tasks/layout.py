@@ -15,19 +15,50 @@ class Layout:
         return self.root / ".fournee" / "experiments" / self.name
 
     @property
+    def settings(self) -> Path:
+        """Every setting, as resolved. No stage depends on this file, though all read it."""
+        return self.state / "settings.json"
+
+    def identity(self, stage: str) -> Path:
+        """What can change the result of `stage`. DVC compares this file."""
+        return self.state / "identity" / f"{stage}.json"
+
+    @property
+    def origin(self) -> Path:
+        """The content of the export that this experiment starts from, if there is one."""
+        return self.state / "origin.json"
+
+    @property
+    def attempt(self) -> Path:
+        """The stage that ran last: how far it has come, or how it ended."""
+        return self.state / "attempt.json"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "stages.log"
+
+    def lock(self, purpose: str) -> Path:
+        """Outside `state`, since a lock has to outlive the removal that it guards."""
+        return self.root / ".fournee" / "locks" / f"{self.name}.{purpose}"
+
+    @property
+    def prepared(self) -> Path:
+        return self.root / "prepared" / self.name
+
+    @property
     def rows(self) -> Path:
         """The download stage's output: clean rows, split three ways."""
-        return self.root / "data" / self.name / "rows"
+        return self.prepared / "rows"
 
     @property
     def trained_tokenizer(self) -> Path:
         """The tokenizer stage's output."""
-        return self.root / "data" / self.name / "tokenizer"
+        return self.prepared / "tokenizer"
 
     @property
     def tokens(self) -> Path:
         """The tokenize stage's output: a token store for each split, and the tokenizer as used."""
-        return self.root / "data" / self.name / "tokens"
+        return self.prepared / "tokens"
 
     @property
     def tokenizer(self) -> Path:
@@ -36,7 +67,12 @@ class Layout:
     @property
     def length(self) -> Path:
         """The run's step count: all that the train stage takes from the dry run."""
-        return self.root / "data" / self.name / "length.json"
+        return self.prepared / "length.json"
+
+    @property
+    def samples(self) -> Path:
+        """The answers that the generate stage kept for the next round of rejection sampling."""
+        return self.prepared / "samples.jsonl"
 
     @property
     def checkpoints(self) -> Path:

@@ -45,7 +45,9 @@ listeners: list[Callable[[Snapshot], None]] = []
 class Progress:
     """Counts work inside a `with` block. `done` is what an earlier process already finished."""
 
-    def __init__(self, label: str, total: float | None, unit: str = "rows", done: float = 0):
+    def __init__(
+        self, label: str, total: float | None, unit: str = "rows", done: float = 0
+    ) -> None:
         self.label, self.total, self.unit, self.done = label, total, unit, done
         self._note = ""
         self._shown = os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,64 @@
+"""The `fournee` command. A command imports what it needs when it runs, so `--help` is instant."""
+
+import sys
+
+import typer
+
+from ..training.errors import FourneeError, Paused, Stopped
+from ..training.telemetry import turn_telemetry_off
+from .chat import chat
+from .compare import compare
+from .doctor import doctor
+from .evaluate import evaluate
+from .init import init
+from .join import join
+from .mark import mark
+from .plan import plan
+from .remove import remove
+from .rounds import rounds
+from .run import run
+from .status import status
+from .sweep import sweep
+from .up import up
+
+app = typer.Typer(
+    help="From raw data to a tested, published language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+COMMANDS = (
+    init,
+    run,
+    plan,
+    status,
+    evaluate,
+    chat,
+    doctor,
+    compare,
+    mark,
+    sweep,
+    rounds,
+    remove,
+    up,
+    join,
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+@app.callback()
+def _before_any_command() -> None:
+    from ..tasks.messages import log_to_console
+
+    turn_telemetry_off()
+    log_to_console()
+
+
+def main() -> None:
+    try:
+        app(prog_name="fournee")
+    except FourneeError as error:
+        print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
+        sys.exit(0 if isinstance(error, Paused) else 1)

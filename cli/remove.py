@@ -1,0 +1,27 @@
+"""`fournee remove`"""
+
+from typing import Annotated
+
+import typer
+
+
+def remove(
+    name: Annotated[str, typer.Argument(help="An experiment, as `fournee status` lists it.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Delete an experiment's model, checkpoints, data and cached results from this machine."""
+    from rich.filesize import decimal
+
+    from ..flows import removal
+    from ..tasks.workspace import enter_workspace
+    from .printing import say
+
+    root = enter_workspace()
+    plan = removal.plan_removal(root, name)
+    if not yes:
+        folders = "".join(f"\n  {folder.relative_to(root)}" for folder in plan.folders)
+        say(f"This deletes the cached results of {name}, and {decimal(plan.size)} in:{folders}")
+        typer.confirm("It cannot be undone. Go on?", abort=True, err=True)
+    say(f"Removed {name}, which freed {decimal(removal.remove(plan))}.")
+    if plan.stays_in_params:
+        say("It is still in params.yaml, so `dvc repro` would build it again.")

@@ -1,0 +1,142 @@
+# The pipeline of every experiment. Edit params.yaml, not this file; `dvc dag` draws it.
+#
+# No stage depends on params.yaml. The settings stage writes one identity file for each later stage,
+# holding only what can change that stage's result.
+
+vars:
+  - launched.yaml
+
+stages:
+  settings:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh settings '${key}'
+      always_changed: true  # only the settings tell which data files to look at
+      outs:
+        - .fournee/experiments/${key}/identity: {cache: false, persist: true}
+
+  # Only for an experiment that starts from another's export. For the rest, the settings stage
+  # writes an origin.json that says so.
+  origin:
+    foreach: ${parents}
+    do:
+      cmd: exec sh .dvc/stage.sh origin '${key}'
+      deps:
+        - outputs/${item}/model
+      outs:
+        - .fournee/experiments/${key}/origin.json: {cache: false}
+
+  download:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh download '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/download.json
+      outs:
+        - prepared/${key}/rows
+
+  tokenizer:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh tokenizer '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/tokenizer.json
+        - prepared/${key}/rows
+      outs:
+        - prepared/${key}/tokenizer
+
+  tokenize:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh tokenize '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/tokenize.json
+        - .fournee/experiments/${key}/origin.json
+        - prepared/${key}/rows
+        - prepared/${key}/tokenizer
+      outs:
+        - prepared/${key}/tokens
+
+  dry_run:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh dry_run '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/dry_run.json
+        - .fournee/experiments/${key}/identity/train.json
+        - .fournee/experiments/${key}/origin.json
+        - prepared/${key}/tokens
+      outs:
+        - prepared/${key}/length.json
+        - outputs/${key}/plan.json
+
+  # It takes the run's length from the dry run, and not the plan: a new forecast never retrains.
+  train:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh train '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/train.json
+        - .fournee/experiments/${key}/origin.json
+        - prepared/${key}/tokens
+        - prepared/${key}/length.json
+      outs:
+        - outputs/${key}/model
+        - outputs/${key}/history.json
+      metrics:
+        - outputs/${key}/train.json
+
+  evaluate:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh evaluate '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/evaluate.json
+        - prepared/${key}/tokens
+        - outputs/${key}/model
+      metrics:
+        - outputs/${key}/metrics.json
+
+  generate:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh generate '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/generate.json
+        - prepared/${key}/rows
+        - prepared/${key}/tokens
+        - outputs/${key}/model
+      outs:
+        - outputs/${key}/generations.json
+        - prepared/${key}/samples.jsonl
+
+  report:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh report '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity
+        - prepared/${key}/tokens/summary.json
+        - outputs/${key}/plan.json
+        - outputs/${key}/train.json
+        - outputs/${key}/history.json
+        - outputs/${key}/metrics.json
+        - outputs/${key}/generations.json
+      outs:
+        - outputs/${key}/report.html
+      plots:
+        - outputs/${key}/curves.csv: {x: step, y: loss}
+
+  # The receipt stays out of the cache: going back to an earlier model has to publish it again.
+  push:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh push '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/push.json
+        - outputs/${key}/model
+        - outputs/${key}/metrics.json
+        - outputs/${key}/generations.json
+        - outputs/${key}/report.html
+      outs:
+        - outputs/${key}/push.json: {cache: false}

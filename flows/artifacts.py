@@ -1,0 +1,112 @@
+"""What Prefect's UI shows of a run: each stage's log, its progress and a summary."""
+
+import json
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from typing import Any
+
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    update_progress_artifact,
+)
+from prefect.logging import get_run_logger
+
+from ..tasks.attempt import last_attempt
+from ..tasks.layout import Layout
+
+_LOG_LINE = re.compile(r"\S+ (INFO|WARNING|ERROR|CRITICAL) (.*)")
+_PATIENCE_SECONDS = 5  # a server that is away must not hold a run up
+_SUMMARY = {
+    "steps": "Steps",
+    "seconds": "Seconds",
+    "dollars": "Dollars",
+    "tokens_per_second": "Tokens a second",
+    "base_loss": "Held-out loss before",
+    "loss": "Held-out loss",
+    "perplexity": "Perplexity",
+    "bits_per_byte": "Bits per byte",
+}
+
+
+@contextmanager
+def relaying(layout: Layout, stage: str) -> Iterator[None]:
+    """Pass on what the stage writes. It has no pipe to us, so it can outlive us and still save."""
+    done = threading.Event()
+    start = layout.log.stat().st_size if layout.log.exists() else 0
+    relays = [
+        _in_background(_relay_log, layout, start, done),
+        _in_background(_relay_progress, layout, stage, done),
+    ]
+    try:
+        yield
+    finally:
+        done.set()
+        for relay in relays:
+            relay.join(_PATIENCE_SECONDS)
+
+
+def publish_summary(layout: Layout) -> None:
+    figures: dict[str, Any] = {}
+    for path in (layout.summary, layout.metrics):
+        with suppress(OSError, ValueError):
+            figures |= json.loads(path.read_bytes())
+    rows = [
+        f"| {label} | {figures[key]:,.6g} |"
+        for key, label in _SUMMARY.items()
+        if isinstance(figures.get(key), int | float)
+    ]
+    lines = [f"# `{layout.name}`", ""]
+    attempt = last_attempt(layout)
+    if attempt and attempt.message:  # indented, it is code: Markdown leaves the user's text alone
+        lines += [*(f"    {line}" for line in attempt.message.splitlines()), ""]
+    elif rows:
+        lines += ["| | |", "|---|--:|", *rows, ""]
+    lines.append(f"Its files are in `outputs/{layout.name}/`.")
+    key = re.sub(r"[^a-z0-9]+", "-", f"summary-{layout.name.lower()}")
+    _in_background(create_markdown_artifact, "\n".join(lines), key).join(_PATIENCE_SECONDS)
+
+
+def _in_background(function: Any, *arguments: object) -> threading.Thread:
+    def call() -> None:
+        with suppress(Exception):
+            function(*arguments)
+
+    thread = threading.Thread(target=copy_context().run, args=(call,), daemon=True)
+    thread.start()
+    return thread
+
+
+def _relay_log(layout: Layout, position: int, done: threading.Event) -> None:
+    logger, level, finished = get_run_logger(), logging.INFO, False
+    while not finished:
+        finished = done.wait(0.5)
+        with suppress(FileNotFoundError), layout.log.open("rb") as file:
+            file.seek(position)
+            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+            position += len(whole_lines)
+            for line in whole_lines.decode(errors="replace").splitlines():
+                if match := _LOG_LINE.fullmatch(line):
+                    level, line = logging.getLevelNamesMapping()[match[1]], match[2]
+                logger.log(level, "%s", line)
+
+
+def _relay_progress(layout: Layout, stage: str, done: threading.Event) -> None:
+    artifact: Any = None
+    shown = None
+    while not done.wait(2):
+        attempt = last_attempt(layout)
+        snapshot = attempt.progress if attempt and attempt.stage == stage else None
+        if snapshot and snapshot.total and snapshot != shown:
+            percent = min(100.0, 100 * snapshot.done / snapshot.total)
+            with suppress(Exception):  # the server may come back
+                artifact = artifact or create_progress_artifact(percent)
+                update_progress_artifact(artifact, percent, description=f"`{snapshot}`")
+                shown = snapshot
+    attempt = last_attempt(layout)
+    if artifact and attempt and attempt.ending == "finished":
+        update_progress_artifact(artifact, 100.0, description=f"{stage} has finished")

@@ -1,0 +1,180 @@
+"""The Prefect flow: one task a stage. DVC decides what is stale; Prefect retries and shows it."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.states import Cancelled, Completed, Failed
+
+from ..tasks.messages import log_to_console
+from ..tasks.request import Request, read_request, recorded
+from ..tasks.workspace import enter_workspace
+from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
+from . import remote
+from .artifacts import publish_summary, relaying
+from .pipeline import find_checkpoint, stages_until, taking_turns
+from .repro import reproduce
+from .signals import stopping_at_once
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = "5,15,45,135"
+# The server may be away when a run ends, so the caller does not ask it how the run went.
+_endings: ContextVar[list[FourneeError | None]] = ContextVar("endings")
+
+
+@flow(name="fournee", flow_run_name="{experiment}", persist_result=False)
+def fournee(
+    experiment: str,
+    overrides: list[str] | dict[str, Any] | None = None,
+    until: str | None = None,
+    resume: str | None = None,
+    name: str | None = None,
+) -> State:
+    """Take an experiment or preset of params.yaml from its data to a published model.
+
+    Args:
+        experiment: Its name in params.yaml.
+        overrides: Changed settings, as ["train.lr=1e-4"] or {"train.lr": 1e-4}.
+        until: The last stage to run.
+        resume: A checkpoint to go on from, in place of the newest.
+        name: The name to record the changed experiment under.
+    """
+    log_to_console()
+    if isinstance(overrides, dict):
+        overrides = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()
+        ]
+    try:
+        with stopping_at_once():
+            request = _check(experiment, overrides or [], name)
+            stages = stages_until(until)
+            checkpoint = find_checkpoint(request.layout, resume, stages) if resume else None
+            with recorded(request):
+                _build(request, stages, checkpoint)
+    except FourneeError as error:
+        _endings.get([]).append(error)
+        return _state_after(error)
+    _endings.get([]).append(None)
+    return Completed(message=f"{request.layout.name} is up to date.")
+
+
+def run_flow(name: str, overrides: list[str], until: str | None, resume: Path | None) -> None:
+    """Run the flow from Python, and raise what ended it early."""
+    endings: list[FourneeError | None] = []
+    _endings.set(endings)
+    try:
+        state = fournee(name, overrides, until, resume and str(resume), return_state=True)
+        if not endings:
+            state.result()
+    except Exception as error:
+        if not endings:
+            raise
+        log.warning("Prefect could not record how the run ended: %s", error)
+    if endings and endings[0]:
+        raise endings[0]
+
+
+def _check(experiment: str, overrides: list[str], name: str | None) -> Request:
+    requests: list[Request] = []
+
+    def read() -> bool:
+        requests.append(read_request(enter_workspace(), experiment, overrides, name))
+        return True
+
+    _run_task("check", read)
+    return requests[-1]
+
+
+def _build(request: Request, stages: list[str], resume: Path | None = None) -> None:
+    layout, parent = request.layout, request.resolution.parent
+    storage = request.resolution.settings.storage
+    if parent:
+        _build(read_request(layout.root, parent), stages_until("train"))
+    with taking_turns(layout):
+        _run_task(f"settings@{layout.name}", partial(_run_stage, request, "settings", []))
+        remote.pull(layout.root, layout.name, storage)
+        try:
+            for stage in ["origin", *stages] if parent else stages:
+                resumes = [resume] if resume and stage == "train" else []
+                work = partial(_run_stage, request, stage, resumes, force=bool(resumes))
+                if _run_task(f"{stage}@{layout.name}", work):
+                    remote.push(layout.root, layout.name, storage)
+        finally:
+            remote.push(layout.root, layout.name, storage)
+            publish_summary(layout)
+
+
+def _run_stage(request: Request, stage: str, resumes: list[Path], force: bool = False) -> bool:
+    # A retry goes on from the newest checkpoint, not from the named one again.
+    resume = resumes.pop() if resumes else None
+    with relaying(request.layout, stage):
+        ran = reproduce(request.layout, stage, request.overrides, resume, force)
+    if not ran and stage != "origin":
+        log.info("%s: cached", stage)
+    return ran
+
+
+def _run_task(title: str, work: Callable[[], bool]) -> bool:
+    """Run `work` as a task, retrying what may pass. Returns what it does: whether it had to run."""
+    delays = _retry_delays()
+    outcomes: list[bool | FourneeError] = []
+
+    def may_pass(*_: object) -> bool:
+        if not (outcomes and isinstance(outcomes[-1], TransientError)):
+            return False
+        log.warning("%s Trying again in %g s.", outcomes[-1], delays[len(outcomes) - 1])
+        return True
+
+    @task(
+        name=title.partition("@")[0],
+        task_run_name=title,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(delays),
+        retry_delay_seconds=delays,
+        retry_condition_fn=may_pass,
+    )
+    def attempt() -> State:
+        try:
+            outcomes.append(work())
+        except FourneeError as error:
+            outcomes.append(error)
+            return _state_after(error)
+        return Completed() if outcomes[-1] else Completed(name="Cached")
+
+    state = attempt(return_state=True)
+    if outcomes and isinstance(outcomes[-1], FourneeError):
+        raise outcomes[-1]
+    state.result()  # raises what was not expected
+    return bool(outcomes[-1])
+
+
+def _retry_delays() -> list[float]:
+    given = os.environ.get("FOURNEE_RETRY_SECONDS", _RETRY_SECONDS)
+    try:
+        delays = [float(delay) for delay in given.split(",") if delay.strip()]
+    except ValueError:
+        delays = [-1.0]
+    if len(delays) > 50 or not all(0 <= delay < 1e6 for delay in delays):
+        raise UserError(
+            f"FOURNEE_RETRY_SECONDS is {given!r}. List up to 50 waits, such as {_RETRY_SECONDS}."
+        )
+    return delays
+
+
+def _state_after(error: FourneeError) -> State:
+    # Prefect's own Paused would hold this run open. The next scheduled run is the one to go on.
+    if isinstance(error, Paused):
+        return Completed(name="Paused", message=str(error))
+    if isinstance(error, Stopped):
+        return Cancelled(message=str(error))
+    return Failed(message=str(error))

@@ -1,0 +1,105 @@
+"""Running an experiment. Prefect is imported, and its server started, only if there is work."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..tasks.layout import Layout
+from ..tasks.locks import holding
+from ..tasks.request import Request, read_request, recorded
+from ..tasks.stages import STAGES
+from ..tasks.workspace import enter_workspace
+from ..training.errors import UserError, did_you_mean
+from . import remote
+from .repro import Staleness
+from .server import prefect_server
+from .signals import stopping_at_once
+
+log = logging.getLogger(__name__)
+
+
+def run_experiment(
+    name: str,
+    overrides: Sequence[str] = (),
+    until: str | None = None,
+    resume: Path | str | None = None,
+    as_name: str | None = None,
+) -> str:
+    """Bring an experiment up to date, and return the name that it is recorded under."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError(
+            "`fournee run` starts its own processes: set hardware.devices. To use torchrun or "
+            f"accelerate launch yourself, run `fournee run {name} --until tokenize` first, and "
+            f"then launch `-m fournee.tasks train {name}`."
+        )
+    if resume and Path(resume).exists():
+        resume = Path(resume).resolve()
+    with stopping_at_once():
+        request = read_request(enter_workspace(), name, overrides, as_name)
+        target = request.layout.name
+        stages = stages_until(until)
+        checkpoint = find_checkpoint(request.layout, str(resume), stages) if resume else None
+        if target != name:
+            log.info("This is the experiment %s.", target)
+        with recorded(request):
+            if not checkpoint and _is_up_to_date(request, stages):
+                remote.push(request.layout.root, target, request.resolution.settings.storage)
+                log.info("%s is up to date.", target)
+                return target
+            with prefect_server():
+                from .experiment import run_flow
+
+                run_flow(target, request.overrides, until, checkpoint)
+    return target
+
+
+def stages_until(until: str | None) -> list[str]:
+    stages = list(STAGES)
+    if until is None:
+        return stages
+    if (stage := until.replace("-", "_")) not in stages:
+        advice = did_you_mean(stage, stages) or f" The stages are {', '.join(stages)}."
+        raise UserError(f"--until {until}: there is no such stage.{advice}")
+    return stages[: stages.index(stage) + 1]
+
+
+def find_checkpoint(layout: Layout, named: str, stages: Sequence[str]) -> Path:
+    """A checkpoint by its path, or by its step: `step-20` or `20`."""
+    if "train" not in stages:
+        raise UserError("--resume is for the train stage, and --until stops before it.")
+    if (Path(named) / "checkpoint.json").is_file():
+        return Path(named).resolve()
+    # The newest last, so that it is the one that a name stands for.
+    saved = sorted(layout.checkpoints.glob("*/step-*"), key=lambda path: path.stat().st_mtime)
+    by_name = {path.name: path for path in saved}
+    if found := by_name.get(named) or by_name.get(f"step-{named}"):
+        return found
+    raise UserError(
+        f"--resume {named}: there is no such checkpoint. "
+        f"{layout.name} has {', '.join(by_name) or 'none'}."
+    )
+
+
+@contextmanager
+def taking_turns(layout: Layout) -> Iterator[None]:
+    with holding(layout.lock("run"), f"Waiting for another run of {layout.name} to end."):
+        yield
+
+
+def _is_up_to_date(request: Request, stages: Sequence[str]) -> bool:
+    layout, resolution = request.layout, request.resolution
+    if resolution.parent:
+        parent = read_request(layout.root, resolution.parent)
+        if not _is_up_to_date(parent, stages_until("train")):
+            return False
+        stages = ["origin", *stages]
+    with taking_turns(layout):
+        if resolution.changed_stages(layout):
+            return False
+        with Staleness(layout.root) as staleness:
+            if staleness.of(layout.name, stages):
+                return False
+        resolution.write(layout)  # settings that change no result may still differ
+    return True

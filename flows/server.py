@@ -1,0 +1,157 @@
+"""The Prefect server of a run: the one that the user has set, or else an embedded one.
+
+Two servers on one SQLite file lock each other out, so all runs on a machine share one embedded
+server. Each holds a shared lock on `users`, and the server ends when it finds that nobody does:
+even runs that were killed leave nothing behind.
+"""
+
+import fcntl
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..tasks.locks import holding, is_held
+from ..training.errors import TransientError, UserError
+from ..training.telemetry import turn_telemetry_off
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300  # the first start builds the database, perhaps on a busy machine
+_LAST_WRITES_SECONDS = 1.5  # it stores events in batches
+
+
+@contextmanager
+def prefect_server(port: int = 0) -> Iterator[str]:
+    """Point Prefect at a live server, and yield the address of its API. It can be nested."""
+    turn_telemetry_off()
+    # Prefect's log is for its UI. Here it would say everything a second time.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    if url := settings.api.url:
+        if _answers():
+            yield url
+            return
+        if not port:
+            log.warning("The server at PREFECT_API_URL does not answer. Using an embedded one.")
+    folder = settings.home / "fournee" / socket.gethostname()
+    with _sharing_server(folder, port) as url, temporary_settings({PREFECT_API_URL: url}):
+        _await_server(folder)
+        before = os.environ.get("PREFECT_API_URL")
+        os.environ["PREFECT_API_URL"] = url  # for threads and child processes
+        try:
+            yield url
+        finally:
+            del os.environ["PREFECT_API_URL"]
+            os.environ.update({"PREFECT_API_URL": before} if before else {})
+            _flush_events()
+
+
+@contextmanager
+def _sharing_server(folder: Path, port: int) -> Iterator[str]:
+    started = None
+    try:
+        with ExitStack() as stack:
+            with holding(folder / "gate"):
+                fcntl.flock(stack.enter_context((folder / "users").open("a")), fcntl.LOCK_SH)
+                if not is_held(folder / "alive"):
+                    started = _start_server(folder, port)
+            yield (folder / "url").read_text()
+    finally:
+        while is_held(folder / "alive") and not _has_users(folder):
+            time.sleep(0.1)
+        if started and not is_held(folder / "alive"):
+            started.wait()
+
+
+def _has_users(folder: Path) -> bool:
+    with (folder / "users").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _start_server(folder: Path, port: int) -> subprocess.Popen[bytes]:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UserError(
+            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another --port, "
+            "or set PREFECT_API_URL if your own Prefect server is there."
+        ) from None
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    (folder / "url").write_text(f"{address}/api")
+    log.info("Starting a Prefect server at %s", address)
+    variables = {
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address,  # no other web page may call it
+        "PREFECT_UI_API_URL": f"{address}/api",
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+    }
+    with listener, (folder / "alive").open("a") as alive, (folder / "log").open("w") as output:
+        fcntl.flock(alive, fcntl.LOCK_EX)  # the server inherits it, and holds it until it ends
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(folder), str(listener.fileno())],
+            pass_fds=(listener.fileno(), alive.fileno()),
+            env=os.environ | variables,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # after Ctrl-C it still has to hear how the run ended
+        )
+
+
+def _await_server(folder: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers():
+        if not is_held(folder / "alive") or time.monotonic() > deadline:
+            raise TransientError(f"The Prefect server did not start. See {folder / 'log'}.")
+        time.sleep(0.2)
+
+
+def _answers() -> bool:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        return client.api_healthcheck() is None
+
+
+def _flush_events() -> None:
+    """Task states and logs travel in the background. They must arrive before the server goes."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=5)
+    APILogWorker.drain_all(timeout=5)
+
+
+def _serve(folder: Path, descriptor: int) -> None:
+    def end_when_unused() -> None:
+        while True:
+            time.sleep(0.2)
+            with holding(folder / "gate"):
+                if not _has_users(folder):
+                    time.sleep(_LAST_WRITES_SECONDS)
+                    os._exit(0)  # SQLite is safe from this, and a tidy shutdown takes seconds
+
+    threading.Thread(target=end_when_unused, daemon=True).start()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(final=True), log_level="warning")
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]))

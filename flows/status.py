@@ -1,0 +1,93 @@
+"""Where each experiment stands. It only reads, so it answers during a run."""
+
+from pathlib import Path
+from typing import Literal
+
+from ..tasks.attempt import Attempt, is_running, last_attempt
+from ..tasks.layout import Layout
+from ..tasks.locks import is_held
+from ..tasks.params import Params
+from ..tasks.settings import resolve
+from ..tasks.stages import STAGES
+from ..training.errors import FourneeError, Paused, Stopped
+from ..training.progress import Snapshot
+from ..training.stored import Record
+from .repro import Staleness
+
+State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]
+
+
+class Status(Record):
+    name: str
+    state: State
+    stages: dict[str, str]  # done, to do, or the experiment's state at the stage that it is in
+    progress: Snapshot | None = None
+    checkpoints: list[str] = []
+    cause: str | None = None
+
+
+def survey(root: Path, names: list[str]) -> list[Status]:
+    params = Params.read(root)
+    for name in names:
+        params.require(name)
+    with Staleness(root) as staleness:
+        return [_status(Layout(root, name), params, staleness) for name in names or params.names]
+
+
+def _status(layout: Layout, params: Params, staleness: Staleness) -> Status:
+    running = is_running(layout) or is_held(layout.lock("run"))
+    try:
+        stale, cause = _stale(layout, params, staleness, running), None
+    except FourneeError as error:
+        stale, cause = list(STAGES), str(error)
+    first = min(map(list(STAGES).index, stale), default=len(STAGES))
+    stages = {stage: "done" if n < first else "to do" for n, stage in enumerate(STAGES)}
+    attempt = last_attempt(layout) if stale else None
+    failure = attempt.error() if attempt and not running else None
+    state = "running" if running else "failed" if cause else _state(layout, stale, failure)
+    if attempt and attempt.stage in stages and (failure or (running and not attempt.ending)):
+        stages[attempt.stage] = state
+    return Status(
+        name=layout.name,
+        state=state,
+        stages=stages,
+        progress=_progress(attempt, running),
+        checkpoints=_checkpoints(layout),
+        cause=cause or (str(failure) if failure else None),
+    )
+
+
+def _stale(layout: Layout, params: Params, staleness: Staleness, running: bool) -> list[str]:
+    if not layout.settings.exists():
+        params.load(layout.name)  # resolving it would ask the Hub
+        return list(STAGES)
+    if running:  # it keeps the settings that it started with
+        return staleness.of(layout.name, list(STAGES))
+    resolution = resolve(layout.root, params, layout.name, [])
+    stale = resolution.changed_stages(layout) + staleness.of(layout.name, list(STAGES))
+    if resolution.parent and staleness.of(layout.name, ["origin"]):
+        stale.append("tokenize")
+    return stale
+
+
+def _state(layout: Layout, stale: list[str], failure: FourneeError | None) -> State:
+    if isinstance(failure, Paused):
+        return "paused"
+    if failure:
+        return "stopped" if isinstance(failure, Stopped) else "failed"
+    if not layout.settings.exists():
+        return "not run"
+    return "unfinished" if stale else "up to date"
+
+
+def _progress(attempt: Attempt | None, running: bool) -> Snapshot | None:
+    if not attempt or not attempt.progress or attempt.ending == "finished":
+        return None
+    is_resumable = running or attempt.ending in ("paused", "stopped")
+    return attempt.progress.model_copy(update={} if is_resumable else {"seconds_left": None})
+
+
+def _checkpoints(layout: Layout) -> list[str]:
+    saved = [path for path in layout.checkpoints.glob("*/step-*") if path.name[5:].isdigit()]
+    saved.sort(key=lambda path: (path.parent, int(path.name[5:])))
+    return [str(path.relative_to(layout.root)) for path in saved]

@@ -1,0 +1,34 @@
+# `fournee up` registers these, and so does `prefect deploy --all`. Start one with
+#   prefect deployment run fournee/demo --param overrides='["train.lr=1e-4"]'
+name: fournee
+
+deployments:
+  - name: demo
+    description: A few minutes of fine-tuning on a CPU.
+    entrypoint: &flow fournee.flows.experiment.fournee
+    work_pool: &pool {name: fournee}
+    parameters: {experiment: demo}
+
+  - name: large-batch
+    description: SmolLM3-3B on French chats, 8,000 steps of 128.
+    entrypoint: *flow
+    work_pool: *pool
+    parameters: {experiment: large-batch}
+
+  - name: multi-pass
+    description: SmolLM3-3B on French chats, 25,000 steps of 120.
+    entrypoint: *flow
+    work_pool: *pool
+    parameters: {experiment: multi-pass}
+    schedules:
+      # Each night trains for a window and pauses; the last one finishes the pipeline.
+      - slug: nightly
+        cron: "0 22 * * *"
+        timezone: UTC
+        active: false
+        parameters: {overrides: [window.hours=8]}
+
+  - name: run
+    description: Any experiment or preset, with --param experiment=NAME.
+    entrypoint: *flow
+    work_pool: *pool

@@ -1,0 +1,141 @@
+"""`python -m fournee.tasks STAGE NAME`: the command that DVC runs for each stage."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from ..training import progress
+from ..training.errors import FourneeError, Stopped, UserError
+from ..training.telemetry import turn_telemetry_off
+from .attempt import Attempt
+from .layout import Layout
+from .locks import holding
+from .messages import log_to_console, log_to_file
+from .params import check_name
+from .resolved import load_job
+from .stages import FLOW_VARIABLE, PREPARATIONS, STAGES, STOP_SIGNALS
+
+log = logging.getLogger("fournee.tasks")
+
+
+def main(arguments: list[str]) -> int:
+    turn_telemetry_off()
+    rank = os.environ.get("RANK")
+    log_to_console(logging.INFO if rank in (None, "0") else logging.WARNING)
+    try:
+        if len(arguments) != 2 or arguments[0] not in (*PREPARATIONS, *STAGES):
+            raise UserError(f"Give a stage ({', '.join(STAGES)}) and an experiment's name.")
+        stage, name = arguments
+        check_name(name)
+        layout = Layout(Path.cwd(), name)
+        if rank in (None, "0"):
+            log_to_file(layout.log)
+        if rank is not None:
+            _run_as_rank(stage, layout)
+            return 0
+        _stop_on_signals()
+        _stop_when_orphaned()
+        if stage == "origin":  # it can run inside the settings stage, which holds the lock
+            _run(stage, layout)
+            return 0
+        with holding(layout.lock("stage"), f"Waiting for an earlier stage of {name} to end."):
+            return _run_and_record(stage, layout)
+    except FourneeError as error:
+        log.error("%s", error)
+        return 1
+
+
+def _run(stage: str, layout: Layout) -> None:
+    module = import_module(f".{stage}", __package__)
+    try:
+        module.run(layout if stage in PREPARATIONS else load_job(layout.root, layout.name))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"The disk filled up in the {stage} stage. Free some space (`fournee remove` does), "
+            "and run the same command again."
+        ) from error
+
+
+def _run_as_rank(stage: str, layout: Layout) -> None:
+    """One of the processes that a stage, or the user's own torchrun, has started."""
+    _show_progress(Attempt(stage=stage), layout)
+    _run(stage, layout)
+
+
+def _run_and_record(stage: str, layout: Layout) -> int:
+    attempt = Attempt(stage=stage)
+    attempt.write(layout.attempt)
+    _show_progress(attempt, layout)
+    if stage in STAGES:
+        log.info("%s: running", stage)
+    try:
+        _run(stage, layout)
+    except FourneeError as error:
+        failure = error
+    except Exception as error:
+        log.exception("The %s stage failed in a way that Fournée did not expect.", stage)
+        failure = FourneeError(
+            f"The {stage} stage failed with {type(error).__name__}: {error}. "
+            f"The traceback is in {layout.log.relative_to(layout.root)}."
+        )
+    else:
+        Attempt(stage=stage, ending="finished").write(layout.attempt)
+        return 0
+    _ignore_signals()
+    try:
+        Attempt.read(layout.attempt).ended_by(failure).write(layout.attempt)
+    except OSError:
+        raise failure from None
+    # The flow reads the record, and has the last word: the user should hear it once.
+    level = logging.INFO if isinstance(failure, Stopped) else logging.ERROR
+    log.log(level, "%s", failure, extra={"drawn": FLOW_VARIABLE in os.environ})
+    return 1
+
+
+def _show_progress(attempt: Attempt, layout: Layout) -> None:
+    def write(snapshot: progress.Snapshot) -> None:
+        with suppress(OSError):  # a full disk is for the stage itself to report
+            attempt.model_copy(update={"progress": snapshot}).write(layout.attempt)
+
+    progress.listeners.append(write)
+
+
+def _stop_on_signals() -> None:
+    """Training replaces this handler with one that saves first."""
+
+    def stop(number: int, _frame: object) -> None:
+        _ignore_signals()  # one stop often arrives twice: from the terminal, and from the flow
+        raise Stopped(f"Stopped by {signal.Signals(number).name}. The same command goes on.")
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
+
+
+def _ignore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+
+def _stop_when_orphaned() -> None:
+    """If DVC or the flow is killed, nobody will collect this stage's result: save and go."""
+    parent = int(os.environ.get(FLOW_VARIABLE) or os.getppid())
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
