@@ -1,0 +1,142 @@
+"""Faults other than kills. Each starts from a copy of a run that was stopped in training.
+
+Each returns the digest of the final weights, and a note on what happened.
+"""
+
+import os
+import random
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from .scene import STEPS, DrillFailure, Scene
+
+UNTIL_TRAINED = ("--until", "train")
+
+
+def midway(scene: Scene) -> Path:
+    return scene.folder / "midway"
+
+
+def stop_midway(scene: Scene) -> None:
+    scene.new_machine(midway(scene), label=None)
+    scene.start(*UNTIL_TRAINED)
+    if not scene.wait_for(lambda: scene.saved_step() >= STEPS * 0.4):
+        raise DrillFailure(f"Training never began:\n{scene.log.read_text()}")
+    scene.kill()
+
+
+def harm_checkpoint(scene: Scene, file: str, harm: str, seed: int) -> tuple[str, str]:
+    """With no storage, since the mirror would mend the file."""
+    scene.new_machine(scene.folder / "work", None, copy_of=midway(scene))
+    newest = scene.checkpoints()[-1]
+    content = bytearray((newest / file).read_bytes())
+    # In the manifest, short of the last brace: white space there harms nothing.
+    at = random.Random(f"{seed} {file} {harm}").randrange(len(content) - 2)
+    (newest / file).unlink()
+    if harm == "truncate":
+        (newest / file).write_bytes(content[:at])
+    elif harm == "flip a bit of":
+        content[at] ^= 1
+        (newest / file).write_bytes(content)
+    digest = scene.finish(*UNTIL_TRAINED)
+    _expect(scene, f"{newest.name} is damaged")
+    return digest, "named and passed over"
+
+
+def fill_disk(scene: Scene, moment: str) -> tuple[str, str]:
+    """The disk stays full until the pipeline has given up. Then the same command is given."""
+    with _small_disk(scene.folder / "disk") as disk:
+        source = None if moment == "tokenize" else midway(scene)
+        scene.new_machine(scene.folder / "disk" / "work", None, copy_of=source)
+        saved = scene.saved_step()
+        scene.start(*UNTIL_TRAINED)
+        for condition in _disk_moments(scene, saved)[moment]:
+            scene.wait_for(condition)
+        _fill(scene, disk)
+        if scene.end() == 0:
+            raise DrillFailure("The disk filled too late to be noticed.")
+        if "Traceback" in (said := scene.log.read_text()):
+            raise DrillFailure(f"A full disk gave a traceback:\n{said[-3000:]}")
+        if disk:
+            (disk / "ballast").unlink()
+        return scene.finish(*UNTIL_TRAINED), "a full tmpfs" if disk else "a file-size limit"
+
+
+def lose_s3(scene: Scene, how: str) -> tuple[str, str]:
+    """Training ends in the outage. Afterwards a new machine must get the model without training."""
+    label = f"outage-{how}"
+    scene.new_machine(scene.folder / "work", label, copy_of=midway(scene))
+    saved = scene.saved_step()
+    scene.start(*UNTIL_TRAINED)
+    scene.wait_for(lambda: scene.saved_step() > saved)
+    scene.s3.freeze() if how == "freeze" else scene.s3.stop()
+    digest = scene.finish()
+    _expect(scene, "The mirror is behind")
+    scene.s3.start()
+    scene.finish(*UNTIL_TRAINED)
+    if not scene.s3.files().glob(f"drill/{label}/checkpoints/*/*/step-{STEPS}/checkpoint.json"):
+        raise DrillFailure("The mirror did not catch up.")
+    scene.new_machine(scene.folder / "other", label)
+    if scene.finish(*UNTIL_TRAINED) != digest:
+        raise DrillFailure("A new machine got other weights.")
+    _expect(scene, "train: cached")
+    return digest, "training went on, the mirror caught up, a new machine pulled the result"
+
+
+def restart_prefect(scene: Scene) -> tuple[str, str]:
+    scene.new_machine(scene.folder / "work", None, copy_of=midway(scene))
+    saved = scene.saved_step()
+    scene.start(*UNTIL_TRAINED)
+    scene.wait_for(lambda: scene.saved_step() > saved)
+    scene.prefect.kill()
+    scene.prefect.start()
+    return scene.finish(), "the same run went on to its end"
+
+
+def _disk_moments(scene: Scene, saved: int) -> dict[str, list[Callable[[], object]]]:
+    def stage() -> str | None:
+        return (scene.stage() or (None,))[0]
+
+    return {
+        "tokenize": [lambda: stage() == "tokenize"],
+        "a save": [lambda: scene.saved_step() > saved, scene.is_saving],
+        "the export": [lambda: scene.saved_step() == STEPS],
+    }
+
+
+@contextmanager
+def _small_disk(path: Path) -> Iterator[Path | None]:
+    """A tmpfs at `path`, or None for a user who may not mount one."""
+    path.mkdir(exist_ok=True)
+    command = ["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", path]
+    mounted = subprocess.run(command, capture_output=True, check=False).returncode == 0
+    try:
+        yield path if mounted else None
+    finally:
+        if mounted:
+            subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def _fill(scene: Scene, disk: Path | None) -> None:
+    if disk is None:
+        if stage := scene.stage():
+            stage[1].rlimit(psutil.RLIMIT_FSIZE, (16_384, 16_384))
+        return
+    with (disk / "ballast").open("wb") as ballast:
+        size = 0
+        while free := shutil.disk_usage(disk).free:
+            try:
+                os.posix_fallocate(ballast.fileno(), size, free // 2 or free)
+                size += free // 2 or free
+            except OSError:  # the pipeline took some meanwhile
+                continue
+
+
+def _expect(scene: Scene, words: str) -> None:
+    if words not in (said := scene.log.read_text()):
+        raise DrillFailure(f"The pipeline never said {words!r}:\n{said[-3000:]}")

@@ -1,0 +1,198 @@
+"""The fault drill: whatever befalls the pipeline, it must end with the weights of an unbroken run.
+
+    python -m benchmarks.fault_drill FOLDER [--seed 0] [--short] [--minutes M]
+
+It needs `minio` on PATH. It stops at the first broken promise, and leaves that workspace in FOLDER.
+With --minutes it pauses after about that long; the same command goes on.
+"""
+
+import argparse
+import hashlib
+import os
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from fournee.training.stored import Record, StoredRecord
+from fournee.training.telemetry import turn_telemetry_off
+from tests.hub_server import USER, running_hub
+from tests.s3_server import S3Server
+
+from .drill import faults, kills
+from .drill.scene import BUCKET, DrillFailure, PrefectServer, Scene
+
+RUNS = 4  # of 25 kills each
+HARMS = ("remove", "truncate", "flip a bit of")
+
+
+class Outcome(Record):
+    fault: str
+    note: str = ""
+    stage: str = ""  # for a kill
+    victim: str = ""
+
+
+class Ledger(StoredRecord):
+    """drill.json: how far the drill has come."""
+
+    seed: int
+    short: bool
+    weights: str = ""  # the digest of the unbroken run's
+    files: list[str] = []  # of one checkpoint
+    cpu_seconds: dict[str, float] = {}  # of each stage
+    outcomes: list[Outcome] = []
+    run: int = 0  # the run that is being killed
+    started: bool = False  # whether it has a workspace
+
+
+class Drill:
+    def __init__(self, scene: Scene, ledger: Ledger) -> None:
+        self.scene, self.ledger = scene, ledger
+
+    def cases(self) -> Iterator[Callable[[], Outcome]]:
+        """In an order that the seed alone decides, so that a count says where to go on."""
+        seed, short = self.ledger.seed, self.ledger.short
+        yield self._run_unbroken
+        draw = random.Random(seed)
+        for _ in range(1 if short else RUNS):
+            for kill in kills.plan_run(draw, kills.SHORT_RUN if short else kills.FULL_RUN):
+                yield partial(self._kill, kill)
+            yield self._finish_killed_run
+        harms = [(file, harm) for file in self.ledger.files for harm in HARMS]
+        for file, harm in [draw.choice(harms)] if short else harms:
+            yield partial(self._suffer, f"{harm} {file}", faults.harm_checkpoint, file, harm, seed)
+        if short:
+            return
+        for moment in ("tokenize", "a save", "the export"):
+            yield partial(self._suffer, f"fill the disk in {moment}", faults.fill_disk, moment)
+        for how in ("stop", "freeze"):
+            yield partial(self._suffer, f"{how} S3", faults.lose_s3, how)
+        yield partial(self._suffer, "restart the Prefect server", faults.restart_prefect)
+
+    def note(self, **changes: object) -> None:
+        self.ledger = self.ledger.model_copy(update=changes)
+        self.ledger.write(self.scene.folder / "drill.json")
+
+    def _run_unbroken(self) -> Outcome:
+        """Also leaves the stopped run that the later faults start from."""
+        scene, seconds = self.scene, dict[str, float]()
+
+        def measure() -> None:
+            if now := scene.stage():
+                with suppress(psutil.Error):
+                    seconds[now[0]] = sum(now[1].cpu_times()[:2])
+
+        scene.new_machine(scene.folder / "work", f"unbroken-{self.ledger.run}")
+        self.note(run=self.ledger.run + 1)
+        scene.start()
+        scene.wait_for(measure, pause=0.05)
+        weights = scene.finish()
+        files = sorted(path.name for path in scene.checkpoints()[-1].iterdir())
+        faults.stop_midway(scene)
+        self.note(weights=weights, files=files, cpu_seconds=seconds)
+        return Outcome(fault="none", note=f"weights {weights[:12]}")
+
+    def _kill(self, kill: kills.Kill) -> Outcome:
+        while True:
+            self._enter_killed_run()
+            if hit := kills.strike(self.scene, kill, self._label, self.ledger.cpu_seconds):
+                return Outcome(fault="kill -9", stage=hit[0], note=hit[1], victim=hit[2])
+            self._finish_killed_run()  # it got away, so this kill takes a new run
+
+    def _finish_killed_run(self) -> Outcome:
+        self._enter_killed_run()
+        self._check(self.scene.finish())
+        if repo := self.scene.hub.repos.get(f"{USER}/{self._label}"):
+            self._check(hashlib.sha256(repo.files.get("model.safetensors", b"")).hexdigest())
+        self.note(run=self.ledger.run + 1, started=False)
+        return Outcome(fault="the kills above", note="same weights, here and on the Hub")
+
+    def _suffer(self, title: str, fault: Callable[..., tuple[str, str]], *how: object) -> Outcome:
+        weights, note = fault(self.scene, *how)
+        self._check(weights)
+        return Outcome(fault=title, note=f"same weights; {note}")
+
+    @property
+    def _label(self) -> str:
+        return f"killed-{self.ledger.run}"
+
+    def _enter_killed_run(self) -> None:
+        self.scene.root = self.scene.folder / "work"
+        if not self.ledger.started:
+            self.scene.new_machine(self.scene.root, self._label)
+            self.note(started=True)
+
+    def _check(self, weights: str) -> None:
+        if weights != self.ledger.weights:
+            raise DrillFailure(f"The weights in {self.scene.root} differ from the unbroken run's.")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Scene]:
+    with ExitStack() as stack:
+        s3, prefect = S3Server(folder / "s3"), PrefectServer(folder / "prefect")
+        (s3.folder / "data" / BUCKET).mkdir(parents=True, exist_ok=True)
+        scene = Scene(folder, s3, stack.enter_context(running_hub()), prefect)
+        for stop in (s3.stop, prefect.kill, scene.kill):
+            stack.callback(stop)
+        s3.start()
+        prefect.start()
+        yield scene
+
+
+def summarise(ledger: Ledger) -> str:
+    killed = [outcome for outcome in ledger.outcomes if outcome.stage]
+    lines = [f"{len(killed)} kills, seed {ledger.seed}"]
+    for title, key in (("stage", "stage"), ("moment", "note"), ("victim", "victim")):
+        counts = Counter(getattr(outcome, key) for outcome in killed)
+        lines.append(f"  by {title}: " + ", ".join(f"{k} {n}" for k, n in counts.items()))
+    lines += [f"{o.fault}: {o.note}" for o in ledger.outcomes if not o.stage]
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="four kills and one damaged file")
+    parser.add_argument("--minutes", type=float, default=float("inf"))
+    given = parser.parse_args()
+    folder, deadline = given.folder.resolve(), time.monotonic() + 60 * given.minutes
+    ledger = Ledger(seed=given.seed, short=given.short)
+    if (folder / "drill.json").exists():
+        ledger = Ledger.read(folder / "drill.json")
+    elif folder.exists() and any(folder.iterdir()):
+        parser.error(f"{folder} holds other files, and the drill deletes as it goes.")
+    if (ledger.seed, ledger.short) != (given.seed, given.short):
+        parser.error(f"{folder} holds another drill. Name a new folder.")
+    ledger.write(folder / "drill.json")
+    turn_telemetry_off()
+    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HOME": str(folder / "huggingface")}
+    with staged(folder) as scene:
+        drill = Drill(scene, ledger)
+        for number, case in enumerate(drill.cases()):
+            if number < len(ledger.outcomes):
+                continue
+            if time.monotonic() > deadline:
+                print("Paused. The same command goes on.")
+                return 3
+            try:
+                outcome = case()
+            except DrillFailure as failure:
+                print(f"Case {number} failed. {failure}")
+                return 1
+            drill.note(outcomes=[*drill.ledger.outcomes, outcome])
+            print(number, outcome.fault, outcome.stage, outcome.note, outcome.victim, flush=True)
+    print(summarise(drill.ledger))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
