@@ -68,8 +68,7 @@ def _place(job: Job) -> Placement:
     store = TokenStore(job.layout.tokens / "train")
     vocabulary = len(load_tokenizer(job.layout.tokenizer))
     shape = shape_of(settings.model, vocabulary, store.max_length)
-    mean_length = float(store.lengths.mean()) if store.kind == "chat" else store.max_length
-    train = settle(settings.train, settings.model, mean_length)
+    train = settle(settings.train, settings.model, store.max_length)  # for its optimizer
     return place(settings.hardware, shape, train, store.max_length)
 
 

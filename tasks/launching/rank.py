@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def run_rank(job: Job, work: Callable[[Job], None]) -> None:
     report = order.endings(path) / f"rank-{rank}.json"
     # A requeued job goes on from its own checkpoints, not from the one that it was started at.
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    threading.Thread(target=_watch_neighbour, args=(order, report), daemon=True).start()
     try:
         work(replace(job, resume=None if requeued else order.resume))
     except Stopped as stop:
@@ -49,6 +51,31 @@ def run_rank(job: Job, work: Callable[[Job], None]) -> None:
         os._exit(1)  # an orderly exit would wait for the lost rank once more
     else:
         Ending().write(report)
+
+
+def _watch_neighbour(order: Order, report: Path) -> None:
+    """End the job if the next rank freezes or its machine is cut off.
+
+    A step's collectives time out by themselves, but those around a load, a save or an export have
+    to be patient. So each rank keeps touching a file, and watches that of the next.
+    """
+    rank = int(os.environ["RANK"])
+    neighbour = (rank + 1) % (order.nodes * order.processes)
+    ours, theirs = (report.with_name(f"pulse-{number}") for number in (rank, neighbour))
+    last, changed_at = None, time.monotonic()  # our own clock: the machines' may differ
+    while time.monotonic() - changed_at < order.timeout_seconds:
+        with suppress(OSError):
+            ours.parent.mkdir(parents=True, exist_ok=True)
+            ours.touch()
+            pulse = theirs.stat().st_mtime_ns
+            if pulse != last or report.with_name(f"rank-{neighbour}.json").exists():
+                last, changed_at = pulse, time.monotonic()
+        time.sleep(order.timeout_seconds / 20)
+    try:
+        limit = f"hardware.timeout_seconds ({order.timeout_seconds:g})"
+        Ending.of(TransientError(f"Rank {neighbour} was silent for {limit}.")).write(report)
+    finally:
+        os._exit(1)
 
 
 def _is_lost_peer(error: RuntimeError) -> bool:
