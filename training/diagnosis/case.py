@@ -6,10 +6,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from ..engine.recipe import settle
+from ..engine.recipe import Recipe, settle
 from ..records import History, Method
 from ..settings.experiment import Experiment
-from ..settings.train import TrainSettings
 from ..stored import Record
 
 
@@ -31,7 +30,7 @@ class Case:
     method: Method
 
     @cached_property
-    def train(self) -> TrainSettings:
+    def train(self) -> Recipe:
         """With its defaults filled in."""
         length = fmean(step.tokens / max(1, step.samples) for step in self.history.steps)
         return settle(self.settings.train, self.settings.model, length or 1)

@@ -1,6 +1,6 @@
 """Name the most important problem of a run, from its record alone."""
 
-from ..records import History, Rehearsal, RunSummary
+from ..records import History, Method, Placement, Rehearsal, RunSummary
 from ..settings.experiment import Experiment
 from . import learning, speed
 from .case import Case, Diagnosis
@@ -19,10 +19,27 @@ _CHECKS = (
 
 
 def diagnose(
-    history: History, summary: RunSummary | Rehearsal, settings: Experiment, name: str
+    history: History, summary: RunSummary | Rehearsal | None, settings: Experiment, name: str
 ) -> Diagnosis | None:
-    """None is a clean bill. A run that did not finish has its rehearsal in place of a summary."""
+    """None is a clean bill. A run that did not finish has its rehearsal in place of a summary,
+    and one that failed in its dry run has neither."""
     if not history.steps:
         return None
-    case = Case(name, settings, history, summary.method)
+    method = summary.method if summary else _likely_method(history, settings)
+    case = Case(name, settings, history, method)
     return next(filter(None, (check(case) for check in _CHECKS)), None)
+
+
+def _likely_method(history: History, settings: Experiment) -> Method:
+    first = history.steps[0]
+    parameters = round(first.flops / max(1, first.tokens) / 6)  # six FLOPs a parameter and token
+    return Method(
+        placement=Placement(),
+        precision=settings.train.precision,
+        fast_path=settings.hardware.fast_path,
+        attention="unknown",
+        micro_batch_tokens=first.tokens,
+        parameters=parameters,
+        trainable_parameters=parameters,
+        peak_flops=None,
+    )

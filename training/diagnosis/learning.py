@@ -27,8 +27,8 @@ def not_finite(case: Case) -> Diagnosis | None:
     return Diagnosis(
         kind="not_finite",
         problem="The loss is not finite" + ("" if fp16 else ": the learning rate is too high"),
-        evidence=f"{len(bad)} step(s) gave NaN or infinity, from step {min(bad)} on, in "
-        f"{case.method.precision} at a peak rate of {case.train.lr:g}.",
+        evidence=f"{len(bad)} step(s) gave NaN or infinity, from step {min(bad)} on, at a peak "
+        f"rate of {case.train.lr:g}{' in fp16' if fp16 else ''}.",
         remedy=remedy,
         command=command,
     )
@@ -72,13 +72,15 @@ def overfitting(case: Case) -> Diagnosis | None:
 
 
 def flat(case: Case) -> Diagnosis | None:
-    curve, rate = Curve.of(case.history), case.train.lr or 0.0
+    curve, rate = Curve.of(case.history), case.train.lr
     if len(curve.losses) < _FEWEST_STEPS:
         return None
     what, start, end, doubt = _progress(case, curve)
     low, high = _rates(case)
     blank = starts_blank(case.settings.model, case.method.parameters)
-    expected = 0.05 if blank or rate < low else 0.003
+    middle = _rounded(math.sqrt(low * high))
+    # A low rate has to show more of a gain than one that is known to work.
+    expected = 0.05 if rate < (middle if blank else low) else 0.01 if blank else 0.003
     stalled = start - end + doubt < expected * start
     if not stalled and rate > low / _FAR:
         return None
@@ -86,9 +88,8 @@ def flat(case: Case) -> Diagnosis | None:
         f"The {what} loss went from {start:.3f} to {end:.3f} in {curve.steps[-1]} steps. "
         f"The peak rate is {rate:g}; {_usual(case)}."
     )
-    middle = math.sqrt(low * high)
     too_high = rate > high / 2 or (rate > low and end - doubt > 1.01 * start)
-    better = _rounded(rate / 10 if too_high else max(2 * rate, middle))
+    better = _rounded(rate / 10 if too_high else max(3 * rate, middle))
     verdict = f"learning rate is too {'high' if too_high else 'low'}"
     return Diagnosis(
         kind="rate_too_high" if too_high else "rate_too_low",
@@ -108,7 +109,7 @@ def _instability(case: Case) -> str | None:
     if rise := curve.lasting_rise():
         return f"The loss climbed from {rise.low:.3g} to {rise.high:.3g} around step {rise.step}."
     spikes, high = curve.spikes(), _rates(case)[1]
-    rate = case.train.lr or 0.0
+    rate = case.train.lr
     if len(spikes) >= (1 if rate > high else 3):
         worst = max(spikes, key=lambda spike: spike.high)
         return (
@@ -132,7 +133,7 @@ def _progress(case: Case, curve: Curve) -> tuple[str, float, float, float]:
 
 def _calmer(case: Case) -> tuple[str, str]:
     """The one change that is most likely to steady a run, and its command."""
-    rate, high = case.train.lr or 0.0, _rates(case)[1]
+    rate, high = case.train.lr, _rates(case)[1]
     if rate <= high and not case.train.clip:
         return "Clip the gradient norm at 1.0.", case.command("train.clip", 1.0)
     if rate <= high and not case.train.warmup:

@@ -1,7 +1,7 @@
 """Faults in where a run's time and memory went."""
 
 from ..planning.advice import cheap_validation_interval
-from ..reporting.figures import duration
+from ..planning.units import duration
 from .case import Case, Diagnosis
 
 _LEAST_BUSY = 0.7
@@ -102,7 +102,7 @@ def poor_scaling(case: Case) -> Diagnosis | None:
         remedy, command = "Take DDP if it fits.", case.command("hardware.preset", "speed")
     else:
         key = "batch_tokens" if case.settings.train.batch_tokens else "batch_size"
-        batch = 2 * (case.settings.train.batch_tokens or case.train.batch_size or 1)
+        batch = 2 * (case.settings.train.batch_tokens or case.train.batch_size)
         remedy = "Double the batch, so that the devices compute for longer between exchanges."
         command = case.command(f"train.{key}", batch)
     each = sum(step.tokens for step in steps) // len(steps) // placement.devices

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from ..engine.recipe import Recipe
 from ..records import Method, Rehearsal
-from ..reporting.figures import dollars, duration
 from ..settings.experiment import Experiment
 from ..settings.model import ModelSettings
-from ..settings.train import TrainSettings
 from .timeline import Timeline, settled
+from .units import duration, money
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
 
@@ -37,7 +37,7 @@ def cheap_validation_interval(steps: int, other_seconds: float, each_seconds: fl
     return math.ceil(shortest / unit) * unit
 
 
-def usual_rates(train: TrainSettings, model: ModelSettings, parameters: int) -> tuple[float, float]:
+def usual_rates(train: Recipe, model: ModelSettings, parameters: int) -> tuple[float, float]:
     """The range of peak rates in common use. Small models take higher ones."""
     if train.optimizer == "muon":
         return 1e-4, 0.1
@@ -91,9 +91,9 @@ def _repetition(model: ModelSettings, passes: float) -> Iterator[str]:
     yield f"The data repeats: the run makes {passes:,.1f} passes over it. {effect}"
 
 
-def _rate(train: TrainSettings, model: ModelSettings, method: Method) -> Iterator[str]:
+def _rate(train: Recipe, model: ModelSettings, method: Method) -> Iterator[str]:
     low, high = usual_rates(train, model, method.parameters)
-    if train.lr is not None and not low <= train.lr <= high:
+    if not low <= train.lr <= high:
         yield f"train.lr is {train.lr:g}; runs of this kind usually take {low:g} to {high:g}."
     if not train.clip:
         yield "train.clip is 0, so one bad batch can undo the run; 1.0 is usual."
@@ -105,7 +105,7 @@ def _rate(train: TrainSettings, model: ModelSettings, method: Method) -> Iterato
         yield f"{method.precision} is slower than fp32 on most CPUs; set train.precision: auto."
 
 
-def _schedule(train: TrainSettings, steps: int) -> Iterator[str]:
+def _schedule(train: Recipe, steps: int) -> Iterator[str]:
     horizon = train.horizon or steps
     warmup = train.warmup * horizon if train.warmup < 1 else train.warmup
     if warmup > steps / 2:
@@ -115,15 +115,20 @@ def _schedule(train: TrainSettings, steps: int) -> Iterator[str]:
         )
     if horizon > steps and (train.hours or train.dollars):
         yield f"train.horizon is past the budget's {steps:,} steps, so the rate will not anneal."
+    if train.growth and train.growth.on_plateau:
+        yield (
+            "The forecast is for a batch that never grows. Each doubling on a plateau about doubles "
+            "the time of the steps after it; cost.cap bounds the bill."
+        )
 
 
 def _exposure(settings: Experiment, method: Method, run: Timeline) -> Iterator[str]:
-    if run.saves == 1 and run.seconds > 3600:
+    if run.saves <= 1 and run.seconds > 3600:
         yield f"Nothing is saved for {duration(run.seconds)}: set checkpoint.every."
     if not method.fast_path and method.padded_because:
         yield f"Samples are padded, not packed, which is slower: {method.padded_because}"
     cap, cost = settings.cost.cap, settings.cost.dollars(run.seconds)
     if cap and cost > cap:
-        yield f"The cost passes cost.cap ({dollars(cap)}), so the run will be refused."
+        yield f"The cost passes cost.cap ({money(cap)}), so the run will be refused."
     elif cap and cost > 0.9 * cap and not settings.train.dollars:
-        yield f"The cost is close to cost.cap ({dollars(cap)}), which may stop the run early."
+        yield f"The cost is close to cost.cap ({money(cap)}), which may stop the run early."

@@ -5,11 +5,11 @@ from bisect import bisect_right
 
 from ..errors import UserError
 from ..records import Rehearsal
-from ..reporting.figures import dollars, duration, size
 from ..settings.experiment import Experiment
 from .advice import warnings_for
 from .plan import Plan
 from .timeline import StepCost, Timeline, timeline
+from .units import duration, money, size
 
 # The middle of "within a tenth of the budget, and never over it".
 BUDGET_SHARE = 0.95
@@ -69,9 +69,9 @@ def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: in
     cap = settings.cost.cap
     if cap is not None and plan.dollars > cap:
         raise UserError(
-            f"The run is forecast to cost {dollars(plan.dollars)} ({duration(plan.seconds)} at "
-            f"{dollars(settings.cost.per_hour)} an hour), and cost.cap is {dollars(cap)}. Raise the "
-            f"cap, or set train.dollars: {cap:g} for the longest run within it."
+            f"The run is forecast to cost {money(plan.dollars)} ({duration(plan.seconds)} at "
+            f"{money(settings.cost.per_hour)} an hour), and cost.cap is {money(cap)}. Raise "
+            f"the cap, or set train.dollars: {cap:g} for the longest run within it."
         )
     if plan.disk_bytes > free_disk_bytes:
         raise UserError(
@@ -83,6 +83,7 @@ def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: in
 
 def _disk_bytes(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> int:
     """The kept checkpoints, the best one, the one being written, and the export."""
-    held = min(run.saves, settings.checkpoint.keep + bool(run.validations) + 1)
+    best = bool(run.validations) and settings.train.export == "best"
+    held = min(run.saves + 1, settings.checkpoint.keep + best + 1)  # the dry run saves once too
     copies = run.saves if settings.tracking.artifacts else 0
     return (held + copies) * rehearsal.checkpoint_bytes + rehearsal.export_bytes

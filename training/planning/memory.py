@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 HALF_PRECISIONS = ("bf16", "fp16")
 RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
-HEAD_CHUNK_TOKENS = 1024
+_LOGITS_IN_A_CHUNK = 2**28  # on a GPU; the head never holds more at once
 _QUANTIZED_BYTES = 0.52  # four bits, and a scale for each block
 
 
@@ -42,7 +42,7 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """Estimate a micro-batch of `tokens`, with one copy of the model cut over `shards` devices."""
     share = 0 if offload else 1 / shards
-    logits = min(tokens, HEAD_CHUNK_TOKENS) * shape.vocab * 12  # with softmax and gradient, in fp32
+    logits = 8 * min(tokens * shape.vocab, _LOGITS_IN_A_CHUNK)  # in fp32, with their gradient
     return MemoryEstimate(
         weights=int(share * (4 * shape.trainable + _frozen_bytes(shape, precision, quantized))),
         gradients=int(share * 4 * shape.trainable),

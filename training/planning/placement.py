@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from ..errors import UserError
 from ..records import Placement, Strategy
-from ..reporting.figures import size
 from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
 from .devices import Devices, detect_devices
 from .memory import MemoryEstimate, estimate_memory
+from .units import size
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
@@ -91,7 +91,7 @@ def _count_processes(hardware: HardwareSettings, found: Devices) -> tuple[int, i
         return per_node, max(1, world // per_node)
     if hardware.slurm:
         return hardware.slurm.gpus_per_node or hardware.devices or 1, hardware.slurm.nodes
-    return hardware.devices or (1 if hardware.strategy == "single" else found.count), 1
+    return hardware.devices or (1 if hardware.strategy == "single" else found.count), hardware.nodes
 
 
 def _candidates(hardware: HardwareSettings, each_node: Devices, nodes: int) -> list[Placement]:

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, linear_regression, median, stdev
 
-from ..engine.recipe import settle
+from ..engine.recipe import Recipe, order_of, settle
 from ..records import Rehearsal, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.interval import Interval
-from ..settings.train import TrainSettings
 
 _STALL = 3.0  # a step this many times slower than the median was a late compile or a hiccup
 
@@ -58,19 +57,19 @@ class Timeline:
 def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline:
     train = settled(settings, rehearsal)
     cost = StepCost.fit(rehearsal.steps)
-    samples = samples_in(train, steps)
+    samples = order_of(train, rehearsal.samples).samples_until(steps)
     flops = rehearsal.flops * samples / rehearsal.samples
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
 
-    steps_per_pass = rehearsal.samples / (train.batch_size or 1)
+    steps_per_pass = rehearsal.samples / train.batch_size
     validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
     saving = Interval.parse(settings.checkpoint.every, steps_per_pass, steps)
     # One is made before the first step and one after the last.
     validates = rehearsal.validation_seconds > 0 and validating != Interval()
     validations = 2 + _times_within(validating, steps, training) if validates else 0
     validation = validations * rehearsal.validation_seconds
-    saves = 1 + _times_within(saving, steps, training + validation)
-    if validates:
+    saves = (saving != Interval()) + _times_within(saving, steps, training + validation)
+    if validates and train.export == "best":
         saves += _saves_for_a_new_best(validating, saving, steps, training)
     return Timeline(
         steps=steps,
@@ -85,19 +84,8 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
     )
 
 
-def settled(settings: Experiment, rehearsal: Rehearsal) -> TrainSettings:
+def settled(settings: Experiment, rehearsal: Rehearsal) -> Recipe:
     return settle(settings.train, settings.model, rehearsal.tokens / rehearsal.samples)
-
-
-def samples_in(train: TrainSettings, steps: int) -> int:
-    """A batch that waits for a plateau is counted as if it doubled at every chance."""
-    batch, samples = train.batch_size or 1, 0
-    growth = train.growth
-    while growth and steps > growth.patience and batch < growth.max_batch_size:
-        samples += batch * growth.patience
-        steps -= growth.patience
-        batch = min(2 * batch, growth.max_batch_size)
-    return samples + batch * steps
 
 
 def _times_within(interval: Interval, steps: int, seconds: float) -> int:

@@ -3,15 +3,17 @@
 import textwrap
 
 from ..records import Method
-from ..reporting.figures import dollars, duration, size
 from .plan import Plan
+from .units import duration, money, size
 
 
 def describe(plan: Plan) -> str:
     lines = [f"{label:<10}{value}" for label, value in _figures(plan)]
     if not plan.measured:
         lines.insert(0, "An estimate on paper: nothing was run or measured.\n")
-    lines += _listed("It does not fit. Any one of these would", plan.remedies)
+    if not plan.fits:
+        nothing = ["No single change is enough: take a smaller model, or more and larger cards."]
+        lines += _listed("It does not fit in memory. Make one change", plan.remedies or nothing)
     lines += _listed("Warnings", plan.warnings)
     lines += _listed("Assumptions", plan.assumptions)
     return "\n".join(lines)
@@ -22,7 +24,7 @@ def _figures(plan: Plan) -> list[tuple[str, str]]:
     mfu = "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
     quickest, slowest = plan.seconds_range
     least, most = plan.dollars_range
-    cost = f"{dollars(plan.dollars)} ({dollars(least)} to {dollars(most)})"
+    cost = f"{money(plan.dollars)} ({money(least)} to {money(most)})"
     return [
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
         ("Strategy", _strategy(plan.method)),

@@ -12,10 +12,11 @@ from .messages import Alert
 def summarise(steps: list[StepRecord], peak_flops: float | None) -> dict[str, float]:
     """One point for the steps since the last one. A NaN among them shows as NaN."""
     seconds = sum(step.seconds for step in steps) or math.inf
+    tried = [step for step in steps if step.tokens] or steps  # a rollback skips some
     values = {
-        "loss": fmean(step.loss for step in steps),
+        "loss": fmean(step.loss for step in tried),
         "lr": steps[-1].lr,
-        "grad_norm": fmean(step.grad_norm for step in steps),
+        "grad_norm": fmean(step.grad_norm for step in tried),
         "passes": steps[-1].passes,
         "tokens_per_second": sum(step.tokens for step in steps) / seconds,
         "memory_gib": steps[-1].memory_bytes / 2**30,

@@ -1,0 +1,28 @@
+"""`fournee doctor`"""
+
+from typing import Annotated
+
+import typer
+
+
+def doctor(
+    name: Annotated[str, typer.Argument(help="An experiment that has trained, even in part.")],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the diagnosis as JSON; null if there is none.")
+    ] = False,
+) -> None:
+    """Name a run's most important problem, and the one change to try."""
+    from ..tasks.past_runs import read_run
+    from ..tasks.workspace import enter_workspace
+    from ..training.diagnosis.doctor import diagnose
+
+    run = read_run(enter_workspace(), name)
+    found = diagnose(run.history, run.account, run.settings, name)
+    steps = f"{run.history.steps[-1].step:,} steps{'' if run.summary else ' so far'}"
+    if as_json:
+        print(found.model_dump_json(indent=2) if found else "null")
+    elif found:
+        print(f"{name} ({steps}): {found.problem}.\n")
+        print(f"Evidence  {found.evidence}\nRemedy    {found.remedy}\nTry       {found.command}")
+    else:
+        print(f"{name} ({steps}) is healthy: no problem found.")

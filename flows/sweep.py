@@ -1,0 +1,160 @@
+"""A search over settings. Each trial is an ordinary experiment, through the ordinary pipeline."""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import optuna
+
+from ..tasks.locks import holding
+from ..tasks.params import load_experiment
+from ..tasks.past_runs import read_run, run_folder
+from ..tasks.resolved import load_job
+from ..tasks.sweep_design import Design, claim
+from ..training.diagnosis.comparison import PastRun
+from ..training.diagnosis.sweep_results import SweepResults, Trial
+from ..training.engine.journal import read_journal
+from ..training.errors import DivergedError, Paused, UserError
+from ..training.files import write_atomically
+from ..training.planning.plan import Plan
+from ..training.settings.interval import Interval
+from .pipeline import run_experiment
+from .server import prefect_server
+from .sweep_study import FINISHED_BEFORE_STOPPING, Study
+
+log = logging.getLogger(__name__)
+
+# How far a trial gets before it is judged. Earlier, a low rate's slow start would count against
+# it; and by default a validation falls here.
+_JUDGED_AT = 0.4
+_TOO_LATE = 0.7  # stopping after this saves less than the pause costs
+_MARKS = 20  # trials of any length are compared at twentieths of their way
+
+
+@dataclass(frozen=True)
+class Sweep:
+    root: Path
+    name: str
+    design: Design
+    trials: int
+    stop_early: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "sweeps" / self.name
+
+    @property
+    def page(self) -> Path:
+        return self.folder / "sweep.html"
+
+
+def run_sweep(sweep: Sweep) -> SweepResults:
+    """Run the trials that are still to do. The results are written after each."""
+    waiting = f"Another process runs the sweep {sweep.name}. Waiting for it."
+    claim(sweep.folder, sweep.name, sweep.design)
+    with holding(sweep.folder / ".lock", waiting):
+        study = Study(sweep.folder, sweep.design)
+        if len(study.done()) < sweep.trials:
+            with prefect_server():
+                from prefect import flow
+
+                @flow(name="fournee-sweep", flow_run_name=sweep.name)
+                def search() -> None:
+                    _search(sweep, study)
+
+                search()
+        return _write_results(sweep, study)
+
+
+def _search(sweep: Sweep, study: Study) -> None:
+    while len(done := study.done()) < sweep.trials:
+        trial, values = study.next()
+        said = ", ".join(f"{key}={value}" for key, value in values.items())
+        log.info("Trial %d of %d: %s", trial.number + 1, sweep.trials, said)
+        repeated = next((earlier for earlier in done if earlier.values == values), None)
+        study.tell(trial, repeated or _try(sweep, trial, values, done))
+        _write_results(sweep, study)
+
+
+def _try(sweep: Sweep, trial: optuna.Trial, values: dict[str, str], done: list[Trial]) -> Trial:
+    name, design = f"{sweep.name}-{trial.number + 1}", sweep.design
+    overrides = design.overrides_for(values)
+    try:
+        load_experiment(sweep.root, design.experiment, overrides)
+    except UserError as error:  # values that are each valid may not go together
+        return Trial(experiment=name, values=values, state="failed", reason=str(error))
+    finished = sum(earlier.state == "finished" for earlier in done)
+    judged = sweep.stop_early and design.objective == "validation_loss"
+    try:
+        if (
+            judged
+            and finished >= FINISHED_BEFORE_STOPPING
+            and _trails(sweep, trial, name, overrides)
+        ):
+            run = read_run(sweep.root, name)
+            reason = "Its validation loss trailed the median of the finished trials."
+            log.info("%s stops early. %s", name, reason)
+            score = run.results()["validation_loss"]
+            return _trial(run, values, state="stopped early", score=score, reason=reason)
+        run_experiment(design.experiment, [*overrides, "window={}"], "evaluate", as_name=name)
+    except DivergedError as error:
+        return Trial(experiment=name, values=values, state="diverged", reason=str(error))
+    except UserError as error:
+        if not finished:  # the fault may be every trial's, and mending it must not cost this one
+            raise
+        return Trial(experiment=name, values=values, state="failed", reason=str(error))
+    return _finished(read_run(sweep.root, name), design, trial, values)
+
+
+def _finished(run: PastRun, design: Design, trial: optuna.Trial, values: dict[str, str]) -> Trial:
+    score = run.results()[design.objective]
+    if score is None and not run.history.validations:
+        raise UserError(f"{run.name} holds no data out, so trials cannot be ranked. Hold some out.")
+    if score is None or not math.isfinite(score):
+        return _trial(run, values, state="diverged", reason="Its held-out loss is not finite.")
+    if design.objective == "validation_loss":
+        steps, losses = zip(*((v.step, v.loss) for v in run.history.validations), strict=True)
+        for mark in range(1, _MARKS):
+            trial.report(float(np.interp(steps[-1] * mark / _MARKS, steps, losses)), mark)
+    return _trial(run, values, state="finished", score=score)
+
+
+def _trails(sweep: Sweep, trial: optuna.Trial, name: str, overrides: list[str]) -> bool:
+    """Train up to one validation part of the way in, and hold it against the finished trials."""
+    run_experiment(sweep.design.experiment, overrides, "dry_run", as_name=name)
+    job = load_job(sweep.root, name)
+    plan, folder = Plan.read(job.layout.plan), run_folder(job.layout)
+    passes_a_step = (plan.passes or 1) / plan.steps
+    every = Interval.parse(job.settings.validation.every, 1 / passes_a_step, plan.steps).steps
+    step = every * max(1, round(_JUDGED_AT * plan.steps / every)) if every else plan.steps
+    if step > _TOO_LATE * plan.steps:
+        return False
+    if len(read_journal(folder).steps) < step:
+        window = f"window={{passes: {(step - 0.5) * passes_a_step!r}}}"
+        with suppress(Paused):
+            run_experiment(sweep.design.experiment, [*overrides, window], "train", as_name=name)
+    for record in read_journal(folder).validations:
+        if record.step == step:
+            trial.report(record.loss, max(1, round(_MARKS * step / plan.steps)))
+    return trial.should_prune()
+
+
+def _trial(run: PastRun, values: dict[str, str], **outcome: object) -> Trial:
+    history = run.history
+    measured = {
+        "steps": history.steps[-1].step,
+        "flops": sum(step.flops for step in history.steps),
+        "curve": [(record.step, record.loss) for record in history.validations],
+    }
+    return Trial.model_validate({"experiment": run.name, "values": values} | measured | outcome)
+
+
+def _write_results(sweep: Sweep, study: Study) -> SweepResults:
+    trials = list({trial.experiment: trial for trial in study.done()}.values())
+    results = SweepResults.of(sweep.name, sweep.design.objective, trials)
+    results.write(sweep.folder / "sweep.json")
+    write_atomically(sweep.page, results.page())
+    return results

@@ -1,0 +1,78 @@
+import pytest
+
+from fournee.training.errors import UserError
+from fournee.training.planning.data_size import DataSize
+from fournee.training.planning.devices import find_gpu
+from fournee.training.planning.memory import estimate_memory
+from fournee.training.planning.paper import Rental, plan_on_paper
+from fournee.training.planning.wording import describe
+from tests.training.planning.rehearsals import experiment
+from tests.training.planning.shapes import SMOLLM3, shape
+
+
+def large_batch(gpu, gpus=1, mfu=None, **sections):
+    usual = {
+        "data": {"source": "a/b", "max_length": 8192, "validation_size": 0.01, "test_size": 0.01},
+        "train": {"steps": 8000, "batch_size": 128},
+    }
+    wanted = experiment(**usual | sections)
+    data = DataSize.of_rows(wanted.data, 799_875, 513, is_text=False, origin="As stated.")
+    return plan_on_paper(wanted, shape(**SMOLLM3), data, Rental(find_gpu(gpu), gpus, mfu=mfu))
+
+
+def test_large_batch_takes_a_day_on_one_a100_and_over_8_hours_at_its_very_peak():
+    plan = large_batch("a100-80gb")
+    assert plan.training_seconds / 3600 == pytest.approx(22, rel=0.03)
+    assert plan.passes == pytest.approx(1.3, abs=0.01)
+    assert plan.fits
+    assert large_batch("a100-80gb", mfu=1).training_seconds / 3600 > 8.6
+
+
+def test_a_plan_on_paper_says_so_and_gives_its_assumptions():
+    text = describe(large_batch("a100-80gb", 4))
+    assert text.startswith("An estimate on paper")
+    assert "As stated." in text
+    assert "40% of its peak" in text
+
+
+def test_eight_full_samples_with_no_recomputation_do_not_fit_80_gb():
+    assert estimate_memory(shape(**SMOLLM3), 8 * 8192).total > 80 * 2**30
+    pinned = {"micro_batch_tokens": 8 * 8192, "activation_checkpointing": "off"}
+    plan = large_batch("a100-80gb", hardware=pinned)
+    assert not plan.fits
+    assert plan.remedies
+
+
+@pytest.mark.parametrize("gpu", ["a100-40gb", "rtx-4090"])
+def test_what_is_offered_for_a_small_card_fits_it(gpu):
+    plan = large_batch(gpu)
+    assert not plan.fits
+    offers = [remedy.split() for remedy in plan.remedies]
+    (gpus,) = (int(words[1]) for words in offers if words[0] == "--gpus")
+    (card,) = (words[1] for words in offers if words[0] == "--gpu")
+    assert large_batch(gpu, gpus).fits
+    assert not large_batch(gpu, gpus // 2).fits
+    assert large_batch(card).fits
+    assert any("lora" in remedy for remedy in plan.remedies)
+    assert any("offload" in remedy for remedy in plan.remedies)
+    assert large_batch(gpu, hardware={"offload": True}).fits
+
+
+def test_more_gpus_are_faster_but_not_in_proportion():
+    one, eight, many = (large_batch("h100", gpus).training_seconds for gpus in (1, 8, 64))
+    assert one / 8 < eight < one / 6
+    assert eight / 8 < many < eight / 6
+
+
+def test_a_budget_is_planned_on_paper_too():
+    plan = large_batch("a100-80gb", train={"dollars": 50}, cost={"per_hour": 2})
+    assert 45 < plan.dollars < 50
+
+
+def test_a_length_in_passes_needs_the_size_of_the_data():
+    rental = Rental(find_gpu("h100"))
+    with pytest.raises(UserError, match=r"data\.size"):
+        plan_on_paper(experiment(), shape(**SMOLLM3), None, rental)
+    assert (
+        plan_on_paper(experiment(train={"steps": 9}), shape(**SMOLLM3), None, rental).passes is None
+    )

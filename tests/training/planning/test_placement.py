@@ -1,0 +1,154 @@
+import pytest
+import torch
+
+from fournee.training.errors import UserError
+from fournee.training.models.shape import ModelShape
+from fournee.training.planning.devices import Devices, detect_devices, find_gpu, peak_flops
+from fournee.training.planning.memory import activation_bytes, estimate_memory
+from fournee.training.planning.placement import Workload, choose, place
+from fournee.training.settings.hardware import HardwareSettings
+from fournee.training.settings.train import TrainSettings
+from tests.tiny import tiny_model
+from tests.training.planning.shapes import LLAMA_7B, SMOLLM3, shape
+
+
+def on_gpus(model, gpu, count, nodes=1, length=2048, **hardware):
+    work = Workload(HardwareSettings(**hardware), shape(**model), TrainSettings(), length)
+    return choose(work, Devices("cuda", gpu, count, find_gpu(gpu).memory_bytes), nodes)
+
+
+def on_cpus(**hardware):
+    return place(HardwareSettings(device="cpu", **hardware), shape(depth=1), TrainSettings(), 64)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "count", "nodes", "strategy", "shard_size"),
+    [
+        (SMOLLM3, "a100-80gb", 1, 1, "single", 1),
+        (SMOLLM3, "a100-80gb", 4, 1, "ddp", 1),
+        (SMOLLM3, "a100-40gb", 4, 1, "full", 4),
+        (LLAMA_7B, "a100-80gb", 8, 8, "hybrid", 8),
+        (LLAMA_7B, "l4", 4, 8, "full", 32),
+    ],
+)
+def test_the_fastest_strategy_that_fits_is_chosen(model, gpu, count, nodes, strategy, shard_size):
+    chosen = on_gpus(model, gpu, count, nodes)
+    assert (chosen.strategy, chosen.shard_size) == (strategy, shard_size)
+    assert "GiB" in chosen.reason
+
+
+def test_the_presets_disagree_where_ddp_only_just_fits():
+    balanced, speed, frugal = (
+        on_gpus(SMOLLM3, "a100-80gb", 4, length=8192, preset=preset)
+        for preset in ("balanced", "speed", "memory_efficient")
+    )
+    assert (balanced.strategy, balanced.offload) == ("full", False)
+    assert "ddp would need" in balanced.reason
+    assert (speed.strategy, speed.bucket_mb) == ("ddp", 100)
+    assert (frugal.strategy, frugal.offload) == ("full", True)
+
+
+def test_one_gpu_can_offload():
+    chosen = on_gpus(SMOLLM3, "rtx-4090", 1, offload=True)
+    assert (chosen.strategy, chosen.devices, chosen.offload) == ("full", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "expected"),
+    [
+        ({}, ("single", 1, 1)),
+        ({"devices": 2}, ("ddp", 2, 1)),
+        ({"devices": 2, "strategy": "full"}, ("full", 2, 2)),
+        ({"devices": 4, "strategy": "hybrid"}, ("hybrid", 4, 2)),
+        ({"devices": 1, "strategy": "full"}, ("single", 1, 1)),
+        ({"devices": 2, "preset": "memory_efficient"}, ("full", 2, 2)),
+    ],
+)
+def test_any_strategy_can_be_forced_on_cpu_processes(hardware, expected):
+    chosen = on_cpus(**hardware)
+    assert (chosen.strategy, chosen.devices, chosen.shard_size) == expected
+    assert not chosen.offload
+
+
+def test_torchrun_decides_the_number_of_processes(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    chosen = on_cpus(strategy="hybrid")
+    assert (chosen.devices, chosen.nodes, chosen.shard_size) == (6, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "said"),
+    [
+        ({"devices": 2, "strategy": "single"}, "2 processes"),
+        ({"devices": 4, "strategy": "hybrid", "shard_size": 3}, "does not divide"),
+        ({"devices": 2, "strategy": "ddp", "offload": True}, "needs sharding"),
+    ],
+)
+def test_contradictions_are_refused(hardware, said):
+    with pytest.raises(UserError, match=said):
+        on_cpus(**hardware)
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
+        detect_devices("cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("reported", "teraflops"),
+    [
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA L4", 121),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA RTX A4000", None),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
+    ],
+)
+def test_a_card_is_known_by_the_name_that_its_driver_gives(reported, teraflops):
+    assert peak_flops(reported, "bf16") == (teraflops and teraflops * 1e12)
+
+
+def test_a_misspelt_card_gets_a_suggestion():
+    assert find_gpu("H100 80GB") == find_gpu("h100")
+    with pytest.raises(UserError, match="Did you mean a100-80gb"):
+        find_gpu("a100-80g")
+
+
+def test_depth_10_at_its_reported_speed_has_its_reported_mfu():
+    flops = shape(depth=10).flops_per_token(2048)
+    assert flops == pytest.approx(5.78e8, rel=1e-3)
+    assert 285_000 * flops / peak_flops("a100-40gb", "bf16") == pytest.approx(0.53, abs=0.005)
+
+
+def test_adamw_holds_16_bytes_a_parameter_and_sharding_divides_them():
+    model = shape(**SMOLLM3)
+    for shards in (1, 8):
+        memory = estimate_memory(model, 1024, shards=shards)
+        state = memory.weights + memory.gradients + memory.optimizer
+        assert state == 16 * model.parameters / shards
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_estimate_of_activations_is_close_to_what_autograd_keeps(precision):
+    model = tiny_model(num_hidden_layers=8, hidden_size=64, intermediate_size=256)
+
+    def kept(tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with (
+            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+            torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"),
+        ):
+            model.model(torch.zeros(1, tokens, dtype=torch.long), use_cache=False)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    estimate = activation_bytes(ModelShape.of(model), precision, checkpointing=False)
+    assert estimate == pytest.approx((kept(32) - kept(16)) / 16, rel=0.1)

@@ -1,0 +1,37 @@
+"""How much data a run has, as far as can be told without preparing it."""
+
+import math
+from dataclasses import dataclass
+
+from ..settings.data import DataSettings
+
+_USUAL_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class DataSize:
+    samples: int  # in one pass: chats, or blocks of text
+    tokens: int
+    validation_tokens: float
+    origin: str  # a sentence on how this is known
+
+    @classmethod
+    def of_rows(
+        cls, data: DataSettings, rows: float, row_tokens: float, is_text: bool, origin: str
+    ) -> "DataSize":
+        """What is left of `rows` after the limits, truncation and the held-out splits."""
+        length = row_tokens if is_text else min(row_tokens, data.max_length)
+        rows = min(rows, data.limit.rows or rows)
+        validation, test = (
+            _held_out(size, rows) for size in (data.validation_size, data.test_size)
+        )
+        tokens = min((rows - validation - test) * length, data.limit.tokens or math.inf)
+        samples = max(1, round(tokens / (data.max_length if is_text else length)))
+        return cls(samples, max(samples, round(tokens)), validation * length, origin)
+
+
+def _held_out(size: float | None, rows: float) -> float:
+    if size is None:
+        return min(_USUAL_HELD_OUT_SHARE * rows, _MOST_HELD_OUT_ROWS)
+    return size * rows if size < 1 else min(size, rows / 3)

@@ -1,0 +1,223 @@
+"""A plan for GPUs that are not here: a rehearsal made of arithmetic and stated assumptions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..engine.recipe import count_steps, settle, validation_tokens
+from ..errors import UserError
+from ..records import Method, Rehearsal, StepRecord
+from ..settings.experiment import Experiment
+from .data_size import DataSize
+from .devices import Devices, Gpu, peak_flops
+from .forecast import forecast, steps_within_budget
+from .memory import optimizer_bytes
+from .placement import USABLE_SHARE, Workload, choose
+from .plan import Plan
+from .remedies import remedies
+
+if TYPE_CHECKING:
+    from ..models.shape import ModelShape
+
+USUAL_MFU = 0.4
+_MFU_RANGE = (0.25, 0.55)
+_STATED_MFU_DOUBT = 0.1
+_DISK_BYTES_A_SECOND = 1e9
+_START_SECONDS = 60  # imports, compilation and the dry run's warm-up
+_MOST_MICRO_BATCH_TOKENS = 32_768  # a larger one is no faster
+_ENDLESS_ROWS = 10**12
+
+
+@dataclass(frozen=True)
+class Rental:
+    gpu: Gpu
+    gpus: int = 1
+    per_machine: int = 8
+    mfu: float | None = None  # of the whole run, where the user has measured it
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.gpus / self.per_machine)
+
+    @property
+    def each_node(self) -> Devices:
+        if self.gpus % self.nodes:
+            raise UserError(
+                f"{self.gpus} GPUs do not fill {self.nodes} machines evenly. Give a multiple of "
+                f"{self.per_machine}, or set --gpus-per-machine."
+            )
+        return Devices("cuda", self.gpu.key, self.gpus // self.nodes, self.gpu.memory_bytes)
+
+
+def plan_on_paper(
+    settings: Experiment, shape: "ModelShape", data: DataSize | None, rental: Rental
+) -> Plan:
+    """With no `data`, it is taken to be full blocks that never run out."""
+    sketch = _Sketch(settings, shape, data or _endless(settings), rental)
+    if settings.train.hours or settings.train.dollars:
+        steps = steps_within_budget(settings, sketch.rehearsal(steps=0))
+    else:
+        steps = count_steps(sketch.train, sketch.data.samples, sketch.data.tokens, shape.parameters)
+    plan = forecast(settings, sketch.rehearsal(steps), steps)
+    low, high = sketch.time_range(plan)
+    return plan.model_copy(
+        update={
+            "measured": False,
+            "passes": plan.passes if data else None,
+            "seconds_range": (low, high),
+            "dollars_range": (settings.cost.dollars(low), settings.cost.dollars(high)),
+            "assumptions": list(sketch.assumptions()),
+            "fits": sketch.fits,
+            "remedies": [] if sketch.fits else sketch.remedies(),
+        }
+    )
+
+
+def _endless(settings: Experiment) -> DataSize:
+    train = settings.train
+    sized = (
+        train.steps or train.tokens or train.tokens_per_parameter or train.hours or train.dollars
+    )
+    if not sized and (train.passes or not settings.model.from_scratch):
+        raise UserError(
+            "The run's length follows from the size of the data, which cannot be read here. "
+            "State it: --set 'data.size={rows: 100000, tokens_per_row: 500}'."
+        )
+    length = settings.data.max_length
+    origin = (
+        "The size of the data is not known, so every sample is taken to be "
+        f"{length:,} tokens and none to repeat. Set data.size to correct that."
+    )
+    return DataSize(_ENDLESS_ROWS, _ENDLESS_ROWS * length, math.inf, origin)
+
+
+class _Sketch:
+    def __init__(
+        self, settings: Experiment, shape: "ModelShape", data: DataSize, rental: Rental
+    ) -> None:
+        self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
+        self.length = data.tokens / data.samples
+        self.train = settle(settings.train, settings.model, self.length)
+        quantized = bool(settings.model.lora and settings.model.lora.quantize)
+        self.work = Workload(
+            settings.hardware, shape, self.train, settings.data.max_length, quantized
+        )
+        self.placement = choose(self.work, rental.each_node, rental.nodes)
+        self.precision = self.work.precision(self.placement)
+        self.room = rental.gpu.memory_bytes * USABLE_SHARE
+        self.fits = self.work.least_memory(self.placement) <= self.room
+        self.tokens, self.recomputes = self._micro_batch()
+        self.mfu = rental.mfu or USUAL_MFU * math.prod(share for share, _ in self._slowdowns())
+
+    def rehearsal(self, steps: int) -> Rehearsal:
+        shape, method = self.shape, self._method()
+        flops_per_token = shape.flops_per_token(self.length)
+        speed = self.mfu * (method.peak_flops or 0) / flops_per_token
+        batch = self.train.batch_size
+        tokens = batch * self.length
+        wanted = validation_tokens(self.settings.validation, self.train, steps, self.length)
+        held_out = min(wanted, self.data.validation_tokens)
+        checkpoint = 4 * shape.trainable + optimizer_bytes(shape, self.train.optimizer or "adamw")
+        lora = self.settings.model.lora
+        export = 4 * (shape.trainable if lora and lora.export == "adapter" else shape.parameters)
+        step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=tokens / speed)
+        return Rehearsal(
+            method=method,
+            steps=[step],
+            startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,
+            validation_seconds=held_out / speed / 3,  # the forward pass is a third of a step
+            save_seconds=checkpoint / _DISK_BYTES_A_SECOND / self.rental.nodes,
+            export_seconds=export / _DISK_BYTES_A_SECOND,
+            peak_memory_bytes=self._peak_memory(),
+            checkpoint_bytes=checkpoint,
+            export_bytes=export,
+            samples=self.data.samples,
+            tokens=self.data.tokens,
+            flops=self.data.tokens * flops_per_token,
+        )
+
+    def time_range(self, plan: Plan) -> tuple[float, float]:
+        computing = plan.training_seconds + plan.validation_seconds
+        if self.rental.mfu:
+            factors = (1 - _STATED_MFU_DOUBT, 1 + _STATED_MFU_DOUBT)
+        else:
+            factors = (USUAL_MFU / _MFU_RANGE[1], USUAL_MFU / _MFU_RANGE[0])
+        low, high = (plan.seconds + (factor - 1) * computing for factor in factors)
+        return low, high
+
+    def assumptions(self) -> Iterator[str]:
+        yield self.data.origin
+        gpu, low, high = self.rental.gpu, *_MFU_RANGE
+        peak = f"{gpu.teraflops:g} TFLOP/s in bf16"
+        if self.rental.mfu:
+            yield f"The GPUs reach {self.mfu:.0%} of their peak ({peak}), as --mfu says."
+        else:
+            less = "".join(f", less {1 - share:.0%} for {why}" for share, why in self._slowdowns())
+            yield (
+                f"One GPU reaches {USUAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
+                f"{low:.0%} to {high:.0%}; give --mfu if you have measured it."
+            )
+        if self.work.least_memory(self.placement, checkpointing=False) > self.room and self.fits:
+            yield "Samples near data.max_length fit only with activation checkpointing."
+        yield (
+            f"Memory is worked out from the dimensions of the model's {self.shape.parameters:,} "
+            f"parameters, and {USABLE_SHARE:.0%} of the card can be used."
+        )
+        yield "The disk writes 1 GB/s, saves hold training up, and starting takes a minute."
+
+    def remedies(self) -> list[str]:
+        return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
+
+    def _method(self) -> Method:
+        peak = peak_flops(self.rental.gpu.key, self.precision)
+        if peak is None:
+            raise UserError(
+                "A plan on paper knows no GPU's peak in fp32. Set train.precision=auto."
+            )
+        return Method(
+            placement=self.placement,
+            precision=self.precision,
+            fast_path=self.settings.hardware.fast_path,
+            attention="flash",
+            micro_batch_tokens=self.tokens,
+            parameters=self.shape.parameters,
+            trainable_parameters=self.shape.trainable,
+            peak_flops=peak * self.rental.gpus,
+        )
+
+    def _micro_batch(self) -> tuple[int, bool]:
+        """The tokens of the usual micro-batch, and whether it recomputes its activations."""
+        hardware, least = self.settings.hardware, math.ceil(self.length)
+        share = math.ceil(self.train.batch_size / self.rental.gpus) * least
+        tokens = hardware.micro_batch_tokens or min(share, max(least, _MOST_MICRO_BATCH_TOKENS))
+        smallest = hardware.micro_batch_tokens or least
+        switch = hardware.activation_checkpointing
+        recomputes = switch == "on" or (
+            switch == "auto" and self._need(smallest, False) > self.room
+        )
+        while tokens > smallest and self._need(tokens, recomputes) > self.room:
+            tokens = max(smallest, 1 << (tokens - 1).bit_length() - 1)
+        return tokens, recomputes
+
+    def _need(self, tokens: int, checkpointing: bool) -> int:
+        return self.work.memory(self.placement, tokens, checkpointing).total
+
+    def _peak_memory(self) -> int:
+        longest = self.work.least_memory(self.placement, checkpointing=False)
+        if longest > self.room:
+            longest = self.work.least_memory(self.placement)
+        return max(longest, self._need(self.tokens, self.recomputes))
+
+    def _slowdowns(self) -> Iterator[tuple[float, str]]:
+        placement = self.placement
+        if placement.devices > 1:
+            yield (0.95, "DDP") if placement.strategy == "ddp" else (0.9, "sharding")
+        if placement.nodes > 1:
+            yield 0.8 if placement.strategy == "full" else 0.9, "a fast network between machines"
+        if placement.offload:
+            yield 0.4, "CPU offload"
+        if self.recomputes:
+            yield 0.75, "activation checkpointing"
+        if self.work.quantized:
+            yield 0.7, "4-bit weights"

@@ -1,0 +1,101 @@
+"""The changes that would make a run fit. Each is checked against the memory estimate."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..errors import UserError
+from ..settings.model import LoraSettings, ModelSettings
+from .devices import GPUS, Devices
+from .placement import USABLE_SHARE, Workload, choose
+from .units import size
+
+_SHORTEST_USEFUL_LENGTH = 512
+_MOST_DEVICES = 1024
+
+Option = tuple[str, Workload, Devices, int]  # what to say, and the run as it would then be
+
+
+def remedies(work: Workload, model: ModelSettings, each_node: Devices, nodes: int) -> list[str]:
+    """Of each kind of change, the smallest that is enough."""
+    kinds = [
+        *([(said, changed, each_node, nodes)] for said, changed in _settings(work)),
+        [(said, changed, each_node, nodes) for said, changed in _adapters(work, model)],
+        [(said, changed, each_node, nodes) for said, changed in _lengths(work)],
+        _more_devices(work, each_node, nodes),
+        _larger_cards(work, each_node, nodes),
+    ]
+    found = (next(filter(None, map(_if_it_fits, options)), None) for options in kinds)
+    return [remedy for remedy in found if remedy]
+
+
+def _if_it_fits(option: Option) -> str | None:
+    said, work, each_node, nodes = option
+    try:
+        need = work.least_memory(choose(work, each_node, nodes))
+    except UserError:  # the change does not go with the other settings
+        return None
+    fits = need <= each_node.memory_bytes * USABLE_SHARE
+    return f"{said} ({size(need)} a device at the least)" if fits else None
+
+
+def _settings(work: Workload) -> Iterator[tuple[str, Workload]]:
+    hardware = work.hardware
+
+    def changed(**values: Any) -> Workload:
+        return replace(work, hardware=hardware.model_copy(update=values))
+
+    if hardware.micro_batch_tokens:
+        yield "--set hardware.micro_batch_tokens=null", changed(micro_batch_tokens=None)
+    if hardware.activation_checkpointing == "off":
+        yield (
+            "--set hardware.activation_checkpointing=auto",
+            changed(activation_checkpointing="auto"),
+        )
+    if hardware.micro_batch_tokens and hardware.activation_checkpointing == "off":
+        yield (
+            "--set hardware.micro_batch_tokens=null --set hardware.activation_checkpointing=auto",
+            changed(micro_batch_tokens=None, activation_checkpointing="auto"),
+        )
+    if hardware.strategy != "auto":
+        yield "--set hardware.strategy=auto", changed(strategy="auto")
+    if hardware.zero == 2:
+        yield "--set hardware.zero=3", changed(zero=3)
+    if work.train.optimizer == "adamw":
+        train = work.train.model_copy(update={"optimizer": "adamw-8bit"})
+        yield "--set train.optimizer=adamw-8bit", replace(work, train=train)
+    host = size(16 * work.shape.trainable)
+    yield f"--set hardware.offload=true, with {host} of CPU memory", changed(offload=True)
+
+
+def _adapters(work: Workload, model: ModelSettings) -> Iterator[tuple[str, Workload]]:
+    shape = work.shape
+    if model.from_scratch:
+        return
+    if not model.lora:
+        sides = 9 * shape.width + 2 * shape.kv_width + 3 * shape.ffn  # of a layer's seven matrices
+        adapter = LoraSettings().rank * sides * shape.layers
+        shape = replace(shape, parameters=shape.parameters + adapter, trainable=adapter)
+        yield "--set 'model.lora={}', to train an adapter", replace(work, shape=shape)
+    yield "--set model.lora.quantize=true, for QLoRA", replace(work, shape=shape, quantized=True)
+
+
+def _lengths(work: Workload) -> Iterator[tuple[str, Workload]]:
+    length = work.max_length
+    while (length := length // 2) >= _SHORTEST_USEFUL_LENGTH:
+        yield f"--set data.max_length={length}", replace(work, max_length=length)
+
+
+def _more_devices(work: Workload, each_node: Devices, nodes: int) -> Iterator[Option]:
+    while each_node.count * nodes < _MOST_DEVICES:
+        if each_node.count <= 4 and nodes == 1:
+            each_node = replace(each_node, count=2 * each_node.count)
+        else:
+            nodes *= 2
+        yield f"--gpus {each_node.count * nodes}", work, each_node, nodes
+
+
+def _larger_cards(work: Workload, each_node: Devices, nodes: int) -> Iterator[Option]:
+    for gpu in sorted(GPUS, key=lambda gpu: gpu.memory_bytes):
+        card = replace(each_node, name=gpu.key, memory_bytes=gpu.memory_bytes)
+        yield f"--gpu {gpu.key}", work, card, nodes
