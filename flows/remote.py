@@ -175,10 +175,10 @@ def _push_stages(bucket: Bucket, name: str, stages: dict[str, list[str]], cache:
 
 
 def _push_checkpoints(bucket: Bucket, layout: Layout) -> None:
-    for lock in layout.checkpoints.glob("*/.lock"):
+    for run_folder in layout.checkpoints.glob("[!.]*/"):
         try:
-            with FileLock(lock, timeout=0):
-                mirror_of(lock.parent, bucket).push()
+            with FileLock(run_folder / ".lock", timeout=0):
+                mirror_of(run_folder, bucket).push()
         except Timeout:
             continue  # the run that holds it mirrors it
 

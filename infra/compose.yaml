@@ -12,13 +12,13 @@ x-quiet: &quiet
 
 services:
   postgres:
-    image: postgres:17
+    image: postgres:18
     restart: unless-stopped
     environment:
       POSTGRES_USER: prefect
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in infra/.env}
     volumes:
-      - postgres:/var/lib/postgresql/data
+      - postgres:/var/lib/postgresql
     healthcheck:
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, prefect]
       interval: 5s
@@ -38,7 +38,7 @@ services:
       PREFECT_SERVER_DATABASE_PASSWORD: ${POSTGRES_PASSWORD:?set it in infra/.env}
       PREFECT_SERVER_API_AUTH_STRING: fournee:${PREFECT_PASSWORD:?set it in infra/.env}
       PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
-      PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
+      PREFECT_UI_API_URL: http://127.0.0.1:4200/api
     ports:
       - 127.0.0.1:4200:4200
     depends_on:

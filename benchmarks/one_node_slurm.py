@@ -1,0 +1,111 @@
+"""Runs the pipeline on a real Slurm of one node, which it starts and stops itself.
+
+    python -m benchmarks.one_node_slurm FOLDER
+
+It needs root, and Debian's slurmctld, slurmd, slurm-client and munge. The daemons live in a network
+namespace of their own, so nothing outside can reach them. Training on two sharded ranks gets
+Slurm's warning signal once, and must end with the weights of one unbroken process.
+"""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.workspaces import ending, shared_prefect_server, wait_until
+
+from .ranks import Deviation, small_workspace
+
+CONFIG = """\
+ClusterName=fournee
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+# A requeued job waits until its old credential has expired.
+AuthInfo=socket={folder}/munge.socket,cred_expire=15
+NodeName={host} NodeAddr=127.0.0.1 CPUs=4
+PartitionName=main Nodes={host} Default=YES State=UP
+"""
+HARDWARE = {
+    "devices": 2,
+    "strategy": "full",
+    "slurm": {"gpus_per_node": 0, "hours": 0.5, "evaluate_checkpoints": True},
+}
+STEPS = 120
+
+
+@contextmanager
+def one_node_slurm(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True)
+    (folder / "munge.key").write_bytes(secrets.token_bytes(128))
+    (folder / "munge.key").chmod(0o600)
+    host = socket.gethostname().partition(".")[0]
+    (folder / "slurm.conf").write_text(CONFIG.format(host=host, folder=folder))
+    os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
+    files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+    munged = [f"--{option}={folder}/munge.{suffix}" for option, suffix in files.items()]
+    with ExitStack() as stack, (folder / "daemons.log").open("w") as log:
+
+        def start(*command: str) -> None:
+            daemon = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+            stack.enter_context(ending(daemon))
+
+        start("munged", "--foreground", *munged)
+        wait_until((folder / "munge.socket").exists, seconds=30)
+        start("slurmctld", "-D")
+        start("slurmd", "-D")
+        wait_until(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", seconds=60)
+        stack.callback(wait_until, lambda: not ask("squeue", "--noheader"), seconds=60)
+        stack.callback(ask, "scancel", "--partition=main")
+        yield
+
+
+def ask(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def main(folder: Path) -> None:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # With loopback alone, the C library takes IPv4 to be missing and resolves no address.
+    subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
+    longer = {"train": {"steps": STEPS}, "checkpoint": {"every": STEPS // 2}}
+    longer["validation"] = {"every": "never"}
+    workspace = small_workspace(folder / "workspace", tiny=longer, queued={"hardware": HARDWARE})
+    layout = workspace.layout("queued")
+    with one_node_slurm(folder / "slurm"), shared_prefect_server():
+        workspace.fournee("run", "tiny", "--until", "train")
+        command = ("fournee", "run", "queued", "--until", "train")
+        with ending(workspace.start(*command, stderr=None)) as run:
+
+            def steps_done() -> int:
+                journals = layout.checkpoints.glob("*/history.jsonl")
+                return sum(path.read_text().count('{"steps"') for path in journals)
+
+            wait_until(lambda: run.poll() is not None or steps_done() > STEPS // 4, seconds=600)
+            ask("scancel", "--signal=USR2", "--name=fournee-queued-train")
+            if run.wait():
+                raise SystemExit("The run failed.")
+        wait_until(lambda: not ask("squeue", "--noheader"))
+        print(ask("squeue", "--states=all", "--Format=JobID:6,Name:36,State:12,RestartCnt"))
+    print(ask("sinfo", "--version"), Deviation.between(workspace, "queued", "tiny"))
+    print("Evaluated:", *sorted(path.stem for path in layout.outputs.glob("evaluations/*")))
+
+
+if __name__ == "__main__":
+    if sys.argv[2:] == ["inside"]:
+        main(Path(sys.argv[1]).resolve())
+    else:
+        inside = [sys.executable, "-m", "benchmarks.one_node_slurm", sys.argv[1], "inside"]
+        os.execvp("unshare", ["unshare", "--net", *inside])

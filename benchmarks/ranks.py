@@ -1,0 +1,49 @@
+"""What the measurements on several ranks share: a small experiment, and a way to compare runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors.numpy import load_file
+
+from fournee.tasks.workspace import create_workspace
+from fournee.training.records import History
+from fournee.training.telemetry import turn_telemetry_off
+from tests.saboteur import CALLBACK
+from tests.tiny import save_tiny_model, write_chats
+from tests.workspaces import Workspace, merged
+
+SMALL = {"train": {"steps": 20, "batch_size": 8, "lr": 1e-3, "callbacks": [CALLBACK]}}
+
+
+def small_workspace(root: Path, **experiments: dict[str, Any]) -> Workspace:
+    """`tiny` fine-tunes a Llama of two layers in one process, and the other experiments extend it."""
+    turn_telemetry_off()
+    root.mkdir(parents=True)
+    create_workspace(root)
+    save_tiny_model(root / "model")
+    write_chats(root / "chats.jsonl", rows=400)
+    workspace = Workspace(root.resolve(), {"OMP_NUM_THREADS": "1"})
+    workspace.write_params(**experiments | {"tiny": merged(SMALL, experiments.get("tiny", {}))})
+    return workspace
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """The largest differences between two finished runs."""
+
+    loss: float
+    weight: float
+
+    @classmethod
+    def between(cls, workspace: Workspace, name: str, reference: str) -> Self:
+        layouts = workspace.layout(name), workspace.layout(reference)
+        steps = zip(*(History.read(layout.history).steps for layout in layouts), strict=True)
+        ours, theirs = (load_file(layout.model / "model.safetensors") for layout in layouts)
+        return cls(
+            loss=max(abs(one.loss - other.loss) for one, other in steps),
+            weight=max(float(abs(ours[key] - theirs[key]).max()) for key in theirs),
+        )
+
+    def __str__(self) -> str:
+        return f"losses within {self.loss:.1e}, weights within {self.weight:.1e}"

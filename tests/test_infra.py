@@ -1,0 +1,66 @@
+"""What can be checked of infra/ with no container engine and no cluster."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fournee.training.settings.hardware import HardwareSettings
+
+ROOT = Path(__file__).parents[1]
+INFRA = ROOT / "infra"
+SERVICES = yaml.safe_load((INFRA / "compose.yaml").read_text())["services"]
+VARIABLES = [pair for service in SERVICES.values() for pair in service["environment"].items()]
+
+
+def test_every_port_is_on_loopback():
+    ports = [port for service in SERVICES.values() for port in service.get("ports", [])]
+    assert ports
+    assert all(port.startswith("127.0.0.1:") for port in ports)
+
+
+def test_no_password_has_a_default_and_the_server_asks_for_one():
+    secrets = [value for name, value in VARIABLES if re.search("PASSWORD|SECRET|AUTH", name)]
+    assert all(re.search(r"\$\{\w+:\?", value) for value in secrets)
+    server, worker = (SERVICES[name]["environment"] for name in ("prefect", "worker"))
+    assert server["PREFECT_SERVER_API_AUTH_STRING"] == worker["PREFECT_API_AUTH_STRING"]
+
+
+def test_prefect_knows_every_setting_and_is_the_pinned_release():
+    from prefect.settings import Settings
+    from prefect.settings.legacy import _get_valid_setting_names
+
+    used = {name for name, _ in VARIABLES if name.startswith("PREFECT_")}
+    assert used - _get_valid_setting_names(Settings) == set()
+    release = re.search(r":([\d.]+)-", SERVICES["prefect"]["image"])[1]
+    assert f"prefect=={release}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_prefect_accepts_the_work_pool_template():
+    from prefect.server.schemas.actions import WorkPoolCreate
+
+    template = json.loads((INFRA / "kubernetes" / "work-pool.json").read_text())
+    pool = WorkPoolCreate(name="fournee", type="kubernetes", base_job_template=template)
+    used = set(re.findall(r"\{\{ (\w+) \}\}", json.dumps(pool.base_job_template)))
+    assert used == set(template["variables"]["properties"])
+
+
+def test_the_slurm_example_is_valid():
+    example = yaml.safe_load((INFRA / "slurm" / "params.yaml").read_text())
+    hardware = HardwareSettings.model_validate(example["experiments"]["on-slurm"]["hardware"])
+    assert hardware.slurm.nodes == 2
+
+
+@pytest.mark.parametrize("script", ["torchrun.sh", "slurm/pipeline.sbatch"])
+def test_the_scripts_parse(script):
+    assert subprocess.run(["bash", "-n", INFRA / script], check=False).returncode == 0
+
+
+def test_the_image_is_given_every_file_that_the_package_links_to():
+    lines = (INFRA / "Dockerfile.dockerignore").read_text().splitlines()
+    allowed = [ROOT.resolve() / line[1:] for line in lines if line.startswith("!")]
+    for link in (ROOT / "tasks" / "starter").rglob("*"):
+        assert any(link.resolve().is_relative_to(path) for path in allowed), link
