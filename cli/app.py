@@ -1,5 +1,6 @@
 """The `fournee` command. A command imports what it needs when it runs, so `--help` is instant."""
 
+import re
 import sys
 
 import typer
@@ -56,9 +57,14 @@ def _before_any_command() -> None:
     log_to_console()
 
 
+def _spell_out(arguments: list[str]) -> list[str]:
+    """`--train.lr=1e-4`, which is how a W&B sweep agent passes it, is `--set train.lr=1e-4`."""
+    return [re.sub(r"^--(?=\w+(\.\w+)+=)", "--set=", argument) for argument in arguments]
+
+
 def main() -> None:
     try:
-        app(prog_name="fournee")
+        app(_spell_out(sys.argv[1:]), prog_name="fournee")
     except FourneeError as error:
         print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
         sys.exit(0 if isinstance(error, Paused) else 1)

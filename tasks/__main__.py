@@ -53,9 +53,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _run(stage: str, layout: Layout) -> None:
-    module = import_module(f".{stage}", __package__)
+    job = layout if stage in PREPARATIONS else load_job(layout.root, layout.name)
     try:
-        module.run(layout if stage in PREPARATIONS else load_job(layout.root, layout.name))
+        import_module(f".{stage}", __package__).run(job)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

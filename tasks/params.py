@@ -18,10 +18,13 @@ _ORIGINS = ("name", "experiment", "depth", "family")
 _ALTERNATIVES: dict[Keys, list[Keys]] = {  # giving one of a group takes back what was inherited
     ("train",): [LENGTHS, ("batch_size", "batch_tokens")],
     ("model",): [_ORIGINS],
+    ("data",): [("source", "mix"), ("columns", "format")],
+    ("tokenizer",): [("name", "vocab_size")],
 }
 _DESCRIBES: dict[Keys, dict[str, Keys]] = {  # settings that make sense only beside another
     ("model",): {"name": ("revision",), "depth": ("aspect_ratio",), "family": ("config",)},
     ("data",): {"source": ("subset", "split", "revision")},
+    ("tokenizer",): {"name": ("revision",)},
 }
 
 
