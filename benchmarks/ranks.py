@@ -17,7 +17,7 @@ SMALL = {"train": {"steps": 20, "batch_size": 8, "lr": 1e-3, "callbacks": [CALLB
 
 
 def small_workspace(root: Path, **experiments: dict[str, Any]) -> Workspace:
-    """`tiny` fine-tunes a Llama of two layers in one process, and the other experiments extend it."""
+    """`tiny` fine-tunes a Llama of two layers in one process. The others extend it."""
     turn_telemetry_off()
     root.mkdir(parents=True)
     create_workspace(root)

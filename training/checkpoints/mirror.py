@@ -14,7 +14,7 @@ from pathlib import Path
 from ..bucket import STORAGE_ERRORS, Bucket
 from ..engine.callbacks import Callback
 from ..files import flush_to_disk, write_atomically
-from .folder import MANIFEST, discard, find_damage, list_checkpoints, step_of
+from .folder import MANIFEST, Manifest, discard, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Mirror:
         self._seen: set[str] = set()
 
     def pull(self) -> None:
-        """Fetch the mirror's checkpoints if it is ahead of the newest good one here."""
+        """Fetch the mirror's checkpoints if it is ahead of us, and mend the newest and best."""
         self.bucket.probe()
         remote = self._place()
         stored = _by_checkpoint(remote.names())
@@ -44,10 +44,9 @@ class Mirror:
             wanted = ahead or not (self.folder / record).exists()
             if wanted and (content := remote.read(record)) is not None:
                 write_atomically(self.folder / record, content)
-        if ahead:
-            for name in whole:  # oldest first, so that a pull that is cut short is taken up again
-                if not _is_good(self.folder / name):
-                    self._fetch(remote / name, stored[name], self.folder / name)
+        for name in whole:  # oldest first, so that a pull that is cut short is taken up again
+            if (ahead or name == self._best()) and not _is_good(self.folder / name):
+                self._fetch(remote / name, stored[name], self.folder / name)
 
     def push(self) -> None:
         """Upload what the mirror lacks, newest first, and then drop what was pruned here."""
@@ -81,6 +80,13 @@ class Mirror:
     def _has_reached(self, step: int) -> bool:
         newest_first = reversed(list_checkpoints(self.folder))
         return any(step_of(folder) >= step and _is_good(folder) for folder in newest_first)
+
+    def _best(self) -> str | None:
+        """The checkpoint that the run would export."""
+        try:
+            return f"step-{Manifest.read(list_checkpoints(self.folder)[-1] / MANIFEST).best_step}"
+        except (IndexError, OSError, ValueError):
+            return None
 
     def _fetch(self, remote: Bucket, files: set[str], target: Path) -> None:
         log.info("Fetching %s.", remote.url)

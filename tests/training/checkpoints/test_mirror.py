@@ -126,8 +126,9 @@ def test_a_damaged_copy_is_named_passed_over_and_replaced(bucket, tmp_path, capl
     assert bucket.read("step-2/weights.safetensors") == b"weightsweights"
 
 
-def test_a_checkpoint_damaged_on_disk_is_mended_from_the_mirror(bucket, tmp_path):
-    folder = save(tmp_path, 3)
+@pytest.mark.parametrize("which", ["best", "newest"])
+def test_a_checkpoint_damaged_on_disk_is_mended_from_the_mirror(bucket, tmp_path, which):
+    folder = {"best": save(tmp_path, 1), "newest": save(tmp_path, 3, best=1)}[which]
     Mirror(tmp_path, bucket).push()
     (folder / "state.json").unlink()
     Mirror(tmp_path, bucket).pull()
