@@ -32,8 +32,11 @@ def plan(
     root = enter_workspace()
     if gpu is not None:
         from ..tasks.paper_plan import paper_plan
+        from ..training.planning.devices import find_gpu
+        from ..training.planning.paper import Rental
 
-        made = paper_plan(root, name, overrides or (), gpu, gpus, gpus_per_machine, mfu)
+        rental = Rental(find_gpu(gpu), gpus or 1, gpus_per_machine or Rental.per_machine, mfu)
+        made = paper_plan(root, name, overrides or (), rental)
     elif gpus or gpus_per_machine or mfu:
         raise UserError(
             "--gpus, --gpus-per-machine and --mfu are for a plan on paper: add --gpu, as in "

@@ -11,7 +11,7 @@ PREFIX = np.arange(10, 22)
 
 
 def random_samples(rows=12, seed=0):
-    """Long and short rows behind one prefix, with several supervised spans and unsupervised tails."""
+    """Long and short rows behind one prefix, with scattered targets and unsupervised tails."""
     draw = np.random.default_rng(seed)
     for _ in range(rows):
         ids = np.concatenate([PREFIX, draw.integers(3, VOCABULARY // 8, draw.integers(3, 40))])
@@ -59,3 +59,16 @@ class Crash(Callback):
     def on_step_start(self, step):
         if step == self.step:
             raise KeyboardInterrupt
+
+
+def cramped(model, room):
+    """Runs out of memory on more than `room` tokens, or ten times that with recomputation."""
+    layer = model.model.layers[0]
+
+    def allocate(module, inputs):
+        recomputing = "forward" in vars(layer)
+        if torch.is_grad_enabled() and inputs[0].shape[1] > room * (10 if recomputing else 1):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    model.model.norm.register_forward_pre_hook(allocate)
+    return model

@@ -1,5 +1,6 @@
 """What became of the data: every row that was read is in a split or counted with a reason."""
 
+from collections.abc import Mapping
 from typing import Literal, Self
 
 import numpy as np
@@ -29,6 +30,8 @@ class RowsSummary(StoredRecord):
     """The download stage's account."""
 
     kind: Kind
+    digest: str
+    """Changes with any row, and with the split that it is in."""
     sources: list[SourceSummary]
     read: int
     dropped: dict[str, int]
@@ -100,3 +103,9 @@ class DataSummary(StoredRecord):
     """The tokens that the template adds to one question and its answer."""
     date: str | None = None
     """The pinned date, where the template writes one."""
+
+
+def reasons(counts: Mapping[str, int]) -> str:
+    """Counts by reason as a phrase, the largest first."""
+    ordered = sorted(counts.items(), key=lambda item: -item[1])
+    return "; ".join(f"{reason}: {count:,}" for reason, count in ordered)

@@ -45,6 +45,20 @@ class Metrics(Measures, StoredRecord):
         of_base = {f"base_{key}": value for key, value in base if key != "tokens"}
         return cls.model_validate(dict(tuned) | of_base | {"split": split})
 
+    def side_by_side(self) -> list[tuple[str, float | None, float]]:
+        """Each figure that was measured: its name, the base model's value and the trained one's."""
+        figures = [
+            ("Held-out loss", self.base_loss, self.loss),
+            ("Perplexity", self.base_perplexity, self.perplexity),
+            ("Bits per byte", self.base_bits_per_byte, self.bits_per_byte),
+            *(
+                (f"{name} ({score.metric})", self.base_scores[name].value, score.value)
+                for name, score in self.scores.items()
+            ),
+            ("CORE score", self.base_core, self.core),
+        ]
+        return [(what, base, tuned) for what, base, tuned in figures if tuned is not None]
+
 
 def perplexity(loss: float) -> float:
     try:

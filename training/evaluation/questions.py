@@ -12,7 +12,7 @@ import yaml
 
 from ..errors import UserError
 from ..settings.evaluation import BenchmarkSettings, EvaluateSettings
-from .listings import parse_rows
+from .listings import as_typed, parse_rows
 
 _QUESTION_KEYS = ("query", "question", "context")
 _OPTION_KEYS = ("choices", "options")
@@ -88,7 +88,7 @@ def _pick(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
 def _text(value: Any) -> str:
     if isinstance(value, dict | list | None) or not str(value).strip():
         raise ValueError(f"an answer must be some text, not {value!r:.40}")
-    return str(value)
+    return str(as_typed(value))
 
 
 def _texts(options: Any) -> list[str]:

@@ -53,7 +53,7 @@ def generate(
                 streamer=streamer,
             )
             for place, row in zip(places, written[:, ids.shape[1] :].tolist(), strict=True):
-                answers[place] = _answer(tokenizer, row, stops)
+                answers[place] = _answer(tokenizer, prompts[place][-1], row, stops)
             if on_batch:
                 on_batch(len(places))
     return [answers[place] for place in range(len(prompts))]
@@ -91,10 +91,13 @@ def _pad_left(prompts: list[list[int]], filler: int) -> tuple[torch.Tensor, torc
     return torch.tensor(ids), torch.tensor(mask)
 
 
-def _answer(tokenizer: Any, row: list[int], stops: list[int]) -> Answer:
+def _answer(tokenizer: Any, before: int, row: list[int], stops: list[int]) -> Answer:
     end = next((place for place, token in enumerate(row) if token in stops), None)
-    text = tokenizer.decode(row[:end], clean_up_tokenization_spaces=False)
-    return Answer(text, row[:end], stopped=end is not None)
+    # Decoded alone, a first word would lose its space in SentencePiece's tokenizers.
+    lead, whole = tokenizer.batch_decode(
+        [[before], [before, *row[:end]]], clean_up_tokenization_spaces=False
+    )
+    return Answer(whole.removeprefix(lead), row[:end], stopped=end is not None)
 
 
 @contextmanager

@@ -117,8 +117,8 @@ def _schedule(train: Recipe, steps: int) -> Iterator[str]:
         yield f"train.horizon is past the budget's {steps:,} steps, so the rate will not anneal."
     if train.growth and train.growth.on_plateau:
         yield (
-            "The forecast is for a batch that never grows. Each doubling on a plateau about doubles "
-            "the time of the steps after it; cost.cap bounds the bill."
+            "The forecast is for a batch that never grows. Each doubling on a plateau about "
+            "doubles the time of the steps after it; cost.cap bounds the bill."
         )
 
 

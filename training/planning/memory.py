@@ -45,7 +45,7 @@ def estimate_memory(
     logits = 8 * min(tokens * shape.vocab, _LOGITS_IN_A_CHUNK)  # in fp32, with their gradient
     return MemoryEstimate(
         weights=int(share * (4 * shape.trainable + _frozen_bytes(shape, precision, quantized))),
-        gradients=int(share * 4 * shape.trainable),
+        gradients=int((1 if zero == 2 else share) * 4 * shape.trainable),  # 2 reduces once a step
         optimizer=int(share * optimizer_bytes(shape, optimizer)),
         working_copies=_working_copies(shape, precision, shards > 1 or offload, zero),
         activations=tokens * activation_bytes(shape, precision, checkpointing) + logits,

@@ -1,7 +1,6 @@
 """The model card: results, data, settings and lineage."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -50,11 +49,7 @@ def _metadata(run: Dossier, export: Path) -> dict[str, Any]:
 
 
 def _usage(run: Dossier, repo: str) -> str:
-    prompt = '"..."'
-    if run.data.kind == "chat":
-        system = run.settings.data.system_prompt
-        turns = [{"role": "system", "content": system}] if system else []
-        prompt = json.dumps([*turns, {"role": "user", "content": "..."}], ensure_ascii=False)
+    prompt = '[{"role": "user", "content": "..."}]' if run.data.kind == "chat" else '"..."'
     return (
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", model="{repo}")\n'
@@ -63,18 +58,8 @@ def _usage(run: Dossier, repo: str) -> str:
 
 
 def _results(run: Dossier) -> str:
-    metrics, tests = run.metrics, run.generations
-    figures = [
-        ("Held-out loss", metrics.base_loss, metrics.loss),
-        ("Perplexity", metrics.base_perplexity, metrics.perplexity),
-        ("Bits per byte", metrics.base_bits_per_byte, metrics.bits_per_byte),
-        *(
-            (f"{name} ({score.metric})", metrics.base_scores[name].value, score.value)
-            for name, score in metrics.scores.items()
-        ),
-        ("CORE score", metrics.base_core, metrics.core),
-    ]
-    rows = [(what, number(old), number(new)) for what, old, new in figures if new is not None]
+    tests = run.generations
+    rows = [(what, number(old), number(new)) for what, old, new in run.metrics.side_by_side()]
     rows.append(
         (f"Generation tests passed, of {tests.total}", f"{tests.base_passed}", f"{tests.passed}")
     )

@@ -18,9 +18,9 @@ def number(value: float | None) -> str:
 
 
 def count(value: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
-        if value >= size:
-            return f"{value / size:.3g}{suffix}"
+    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if value >= scale:
+            return f"{value / scale:.3g}{suffix}"
     return f"{value:,.0f}"
 
 

@@ -9,7 +9,7 @@ from tests.training.planning.rehearsals import experiment
 
 
 def counting(folder, rows, seed, noise=0.2):
-    """Rows that count upwards, with some tokens at random: a rule to learn, and noise to memorise."""
+    """Rows that count up, with some tokens at random: a rule to learn, and noise to memorise."""
     draw = np.random.default_rng(seed)
 
     def sample():

@@ -75,11 +75,11 @@ def test_overfitting_is_named(tmp_path, held_out):
 def test_a_slow_loader_is_named(tmp_path, held_out):
     class SlowDisk(TokenStore):
         def __getitem__(self, index):
-            time.sleep(0.05)
+            time.sleep(0.04)
             return super().__getitem__(index)
 
     counting(tmp_path / "slow", 100, seed=0)
-    found = examine(SlowDisk(tmp_path / "slow"), None, train={"steps": 12})
+    found = examine(SlowDisk(tmp_path / "slow"), None, train={"steps": 10})
     assert found.kind == "slow_loader"
     assert change_of(found)[0] == "hardware.workers"
     assert "--name" in found.command  # or the finished run would be found in the cache

@@ -1,0 +1,54 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from fournee.flows.debris import clear_debris
+from fournee.tasks.locks import is_held
+from tests.workspaces import ending, wait_until
+
+HOLD = (
+    "import sys, time; from fournee.flows.server import prefect_server\n"
+    "with prefect_server(int(sys.argv[1])): time.sleep(600)"
+)
+
+
+def hold_server(home, port=0):
+    command = [sys.executable, "-c", HOLD, str(port)]
+    env = os.environ | {"PREFECT_HOME": str(home)}
+    return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, start_new_session=True)
+
+
+@pytest.mark.slow
+def test_the_embedded_server_ends_when_its_last_user_is_killed(tmp_path):
+    alive = tmp_path / "fournee" / socket.gethostname() / "alive"
+    with ending(hold_server(tmp_path)) as user:
+        wait_until(lambda: is_held(alive) and psutil.Process(user.pid).children())
+        user.kill()
+        wait_until(lambda: not is_held(alive), 60)
+
+
+@pytest.mark.slow
+def test_a_port_that_is_taken_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with ending(hold_server(tmp_path, port)) as user:
+            assert f"Port {port} cannot be used" in user.communicate()[1].decode()
+
+
+def test_a_claim_is_released_if_its_process_id_now_belongs_to_another(tmp_path):
+    claims = tmp_path / ".dvc/tmp/rwlock"
+    claims.parent.mkdir(parents=True)
+    ours = {"pid": os.getpid(), "cmd": "dvc repro"}
+    claims.write_text(json.dumps({"write": {"model": ours}, "read": {"tokens": [ours]}}))
+    assert not clear_debris(tmp_path)
+    os.utime(claims, (1e9, 1e9))  # before this process began, as after a reboot
+    assert clear_debris(tmp_path)
+    assert json.loads(claims.read_text()) == {"write": {}, "read": {"tokens": []}}
+    claims.write_text('{"write": {"mo')
+    assert clear_debris(tmp_path)
+    assert not claims.exists()

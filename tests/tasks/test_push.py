@@ -1,0 +1,119 @@
+import hashlib
+import json
+
+import pytest
+from huggingface_hub import ModelCard, constants
+from markdown_it import MarkdownIt
+
+from fournee.training.errors import GateError, TransientError, UserError
+from fournee.training.publishing.access import check_push_access
+from fournee.training.settings.push import PushSettings
+from tests.finished import finished_workspace, run_stages
+from tests.hub_server import READER, WRITER, Repo, running_hub
+
+REPO = "baker/loaf"
+PUSH = f"push.repo={REPO}"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with running_hub() as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", WRITER)
+        yield hub
+
+
+@pytest.fixture
+def workspace(tmp_path_factory):
+    return finished_workspace(tmp_path_factory)
+
+
+def push(workspace, *overrides):
+    run_stages(workspace, ["push"], overrides)
+    return workspace.read("outputs/tiny/push.json")
+
+
+def test_without_a_repo_the_hub_hears_nothing(hub, workspace):
+    check_push_access(PushSettings())
+    assert push(workspace)["pushed"] is False
+    assert hub.requests == []
+
+
+def test_the_export_arrives_whole_and_private_in_one_commit(hub, workspace):
+    receipt = push(workspace, PUSH)
+    repo = hub.repos[REPO]
+    export = {path.name: path.read_bytes() for path in workspace.layout().model.iterdir()}
+    assert repo.files == export | {"README.md": repo.files["README.md"]}
+    assert repo.private and len(repo.commits) == 1 and receipt["commit"] == repo.head
+    for content in repo.files.values():
+        assert str(workspace.root.parent).encode() not in content
+
+
+def test_the_card_has_data_settings_results_and_lineage_and_keeps_text_as_text(hub, workspace):
+    prompt = f"```\n# Title <img src=x> {WRITER}"
+    overrides = [f"data.system_prompt={json.dumps(prompt)}", f"model.name={workspace.root}/model"]
+    push(workspace, PUSH, "push.license=apache-2.0", *overrides)
+    card = ModelCard(hub.repos[REPO].files["README.md"].decode())
+    assert (card.data.license, card.data.library_name) == ("apache-2.0", "transformers")
+    base_loss = workspace.read("outputs/tiny/metrics.json")["base_loss"]
+    checksum = hashlib.sha256(workspace.weights()).hexdigest()
+    for part in ("chats.jsonl", "train.lr: 0.01", f"{base_loss:.4g}", checksum):
+        assert part in card.text
+    assert WRITER not in card.content and str(workspace.root) not in card.content
+    html = MarkdownIt().render(card.text)
+    assert "<img" not in html and html.count("<h1>") == 1
+
+
+def test_a_failed_gate_is_named_as_in_the_report_and_nothing_is_sent(hub, workspace):
+    with pytest.raises(GateError, match=r"max_loss: held-out loss is .* at most 1e-09"):
+        run_stages(workspace, ["report", "push"], [PUSH, "gates.max_loss=1e-9"])
+    assert hub.requests == [] and not workspace.layout().receipt.exists()
+    report = workspace.layout().report.read_text(encoding="utf-8")
+    assert "Not fit to publish" in report and "at most 1e-09" in report
+
+
+def test_a_failed_generation_test_stops_a_push_but_not_a_run_with_no_repo(hub, workspace):
+    failing = "generate.tests=[{prompt: sel, exact: no}]"
+    run_stages(workspace, ["generate"], [failing])
+    assert push(workspace, failing)["pushed"] is False
+    with pytest.raises(GateError, match="min_tests: 0 of 1"):
+        push(workspace, failing, PUSH)
+
+
+def test_a_new_push_takes_away_old_weights_and_leaves_other_files(hub, workspace):
+    old = ["adapter_config.json", "model-00001-of-00002.safetensors", "notes.md", "model/a.txt"]
+    hub.repos[REPO] = Repo(private=True, files=dict.fromkeys(old, b"old"))
+    push(workspace, PUSH)
+    assert [name for name in old if name in hub.repos[REPO].files] == old[2:]
+
+
+def test_a_public_repository_gets_a_model_only_when_the_user_says_so(hub, workspace):
+    hub.repos[REPO] = Repo(private=False)
+    with pytest.raises(UserError, match="exists and is public"):
+        push(workspace, PUSH)
+    assert not hub.repos[REPO].files
+    push(workspace, "push={repo: baker/open, private: false}")
+    assert not hub.repos["baker/open"].private
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("token", "message"), [(READER, "403"), ("hf_wrong", "401|token"), ("", "no Hub token")]
+)
+def test_a_token_that_cannot_write_is_refused_early(hub, monkeypatch, token, message, exists):
+    if exists:
+        hub.repos[REPO] = Repo(private=True)
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UserError, match=message) as refusal:
+        check_push_access(PushSettings(repo=REPO))
+    assert not token or token not in str(refusal.value)
+
+
+def test_an_outage_is_a_fault_to_try_again_and_leaves_no_receipt(hub, workspace):
+    hub.commit_status = 503
+    with pytest.raises(TransientError, match="503"):
+        push(workspace, PUSH)
+    assert not workspace.layout().receipt.exists() and not hub.repos[REPO].files
+    hub.commit_status = 200
+    assert push(workspace, PUSH)["pushed"]
+    assert sum(request.startswith("PUT") for request in hub.requests) == 1

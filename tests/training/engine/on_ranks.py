@@ -1,0 +1,48 @@
+"""Run under torchrun by test_ranks.py: trains each case, and saves its weights and history."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+from fournee.training import Trainer
+from fournee.training.data.store import TokenStore
+from fournee.training.parallel.shards import local
+from tests.engines import cramped
+from tests.tiny import tiny_model
+
+
+def train(root, name, hardware, settings, fault=None, folder=None):
+    model, second = tiny_model(tie_word_embeddings=True), os.environ.get("RANK") == "1"
+    if fault == "memory" and second:
+        cramped(model, 45)
+    if fault == "nan":
+        calls = iter(range(999))
+        model.model.norm.register_forward_hook(
+            lambda module, _, hidden: (
+                hidden * math.nan if second and module.training and next(calls) == 2 else hidden
+            )
+        )
+    data = [TokenStore(root / split) for split in ("train", "validation")]
+    settings = {"steps": 6, "batch_size": 5, "lr": 1e-3, "eps": 1e-4} | settings
+    trainer = Trainer(
+        model,
+        *data,
+        folder=root / (folder or name) / "run",
+        checkpoint={"every": 3},
+        validation={"every": 3},
+        hardware={"device": "cpu", **hardware},
+        **settings,
+    )
+    trainer.train()
+    trainer.save(root / name / "model")
+    if trainer.leads:
+        trainer.history.write(root / name / "history.json")
+        held = sum(local(p).numel() for p in model.parameters()) / model.num_parameters()
+        (root / name / "share").write_text(str(held))
+
+
+if __name__ == "__main__":
+    for case in json.loads(sys.argv[2]):
+        train(Path(sys.argv[1]), **case)

@@ -1,0 +1,76 @@
+import math
+
+import pytest
+
+from fournee.training.evaluation.gates import judge
+from fournee.training.evaluation.metrics import Metrics, Score
+from fournee.training.generation.results import Generations
+from fournee.training.settings.evaluation import EvaluateSettings, GateSettings
+
+SOUND = {"loss": 1.0, "base_loss": 2.0, "perplexity": 2.7, "bits_per_byte": 0.9, "core": 0.2}
+SCORES = {"quiz": Score(value=0.6, items=10)}
+
+
+def blocking(gates=None, publishing=True, passed=10, total=10, held_out=False, **metrics):
+    tests = Generations(total=total, passed=passed, held_out=held_out)
+    measured = Metrics(**SOUND | metrics, scores=SCORES)
+    verdict = judge(GateSettings(**gates or {}), measured, tests, publishing)
+    return [gate.name for gate in verdict.blocking]
+
+
+@pytest.mark.parametrize(
+    ("fault", "gates"),
+    [
+        ({}, []),
+        ({"loss": math.nan}, ["finite_loss", "beats_base"]),
+        ({"loss": 2.1}, ["beats_base"]),
+        ({"loss": None, "base_loss": None}, ["beats_base"]),
+        ({"passed": 9}, ["min_tests"]),
+        ({"passed": 0, "total": 0}, ["min_tests"]),
+        ({"passed": 5, "held_out": True}, []),
+        ({"passed": 4, "held_out": True}, ["min_tests"]),
+    ],
+)
+def test_default_gates_stop_a_broken_model_only_where_it_would_be_published(fault, gates):
+    assert blocking(**fault) == gates
+    assert blocking(publishing=False, **fault) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "met", "missed"),
+    [
+        ("max_loss", 1.0, 0),
+        ("max_perplexity", 3, 2),
+        ("max_bits_per_byte", 1, 0.5),
+        ("min_core", 0.2, 0.3),
+        ("min_tests", 0.7, 0.71),
+    ],
+)
+def test_a_gate_that_the_user_sets_always_binds(name, met, missed):
+    assert blocking({name: met}, publishing=False, passed=7) == []
+    assert blocking({name: missed}, publishing=False, passed=7) == [name]
+
+
+def test_gates_can_be_switched_off_apart_from_a_finite_loss():
+    off = {"beats_base": False, "min_tests": 0}
+    assert blocking(off, loss=9.0, passed=0) == []
+    assert blocking(off | {"max_loss": 5}, loss=math.nan) == ["finite_loss", "max_loss"]
+
+
+def test_a_benchmark_that_scores_low_or_never_ran_fails_its_gate():
+    limits = {"min_scores": {"quiz": 0.7, "other": 0.1}}
+    assert blocking(limits) == ["min_scores.quiz", "min_scores.other"]
+    assert blocking({"min_scores": {"quiz": 0.6}}) == []
+
+
+def test_a_gate_on_a_misspelt_benchmark_is_refused_with_the_settings():
+    with pytest.raises(ValueError, match="Did you mean quiz"):
+        GateSettings(min_scores={"quizz": 1}).refuse_unmeasured(
+            EvaluateSettings(benchmarks=["tasks/quiz.jsonl"])
+        )
+
+
+def test_a_loss_that_is_not_finite_survives_the_file(tmp_path):
+    Metrics(loss=math.nan, perplexity=math.inf).write(tmp_path / "metrics.json")
+    read = Metrics.read(tmp_path / "metrics.json")
+    assert math.isnan(read.loss) and read.perplexity == math.inf

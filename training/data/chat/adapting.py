@@ -1,0 +1,77 @@
+"""Moves whatever a template would leave out of a chat into text that it does write."""
+
+import json
+from typing import Any, NamedTuple
+
+from ..turns import Message
+from .dialect import Dialect
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    notes: set[str]
+
+
+def adapt(
+    messages: list[Message], tools: Any, system_prompt: str | None, dialect: Dialect
+) -> Chat:
+    """Tools, calls and results take the Hermes form, which most open models have seen."""
+    notes: set[str] = set()
+    if system_prompt is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system_prompt}, *messages]
+    if tools and not dialect.writes_tools:
+        listing = _tagged("tools", "\n".join(map(_as_json, tools)))
+        has_system = messages[0]["role"] == "system"
+        system = _joined(messages[0]["content"] if has_system else "", listing)
+        messages, tools = [{"role": "system", "content": system}, *messages[has_system:]], None
+        notes.add("tools written into the system prompt")
+    adapted: list[Message] = []
+    last_was_moved = False
+    for message in messages:
+        turn = _turn(message, dialect, notes)
+        was_moved = turn["role"] != message["role"]
+        follows_user = bool(adapted) and adapted[-1]["role"] == turn["role"] == "user"
+        if follows_user and (was_moved or last_was_moved):  # many templates want turns to alternate
+            turn["content"] = _joined(adapted.pop()["content"], turn["content"])
+        adapted.append(turn)
+        last_was_moved = was_moved
+    return Chat(adapted, tools, notes)
+
+
+def _turn(message: Message, dialect: Dialect, notes: set[str]) -> Message:
+    role, content = message["role"], message["content"]
+    if role == "system" and not dialect.writes_system:
+        notes.add("system prompt written into the user's turn")
+        return {"role": "user", "content": content}
+    if role == "tool" and not dialect.writes_results:
+        notes.add("tool results written as the user's turn")
+        return {"role": "user", "content": _tagged("tool_response", content)}
+    turn = dict(message)
+    if "tool_calls" in turn and not dialect.writes_calls:
+        notes.add("tool calls written into the answer")
+        calls = [_tagged("tool_call", _as_json(call["function"])) for call in turn.pop("tool_calls")]
+        turn["content"] = _joined(content, "\n".join(calls))
+    elif "tool_calls" in turn and dialect.wants_text_arguments:
+        turn["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]
+    if "reasoning_content" in turn and not dialect.writes_reasoning:
+        notes.add("reasoning written into the answer")
+        turn["content"] = f"{_tagged('think', turn.pop('reasoning_content'))}\n{turn['content']}"
+    return turn
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": _as_json(function["arguments"])}}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _joined(first: str, second: str) -> str:
+    return f"{first}\n\n{second}" if first else second

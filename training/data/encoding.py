@@ -1,0 +1,173 @@
+"""From rows to token ids, and the mask of those that are learnt."""
+
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from ..settings.data import DataSettings
+from .chat.adapting import adapt
+from .chat.answers import AnswerFinder, Span
+from .chat.dialect import Template, learn, overhead
+from .guard import Guard
+from .reading.records import BadRow, RowError
+from .rows import Row
+from .store import Kind, Sample
+from .tokenizer import WRITABLE, starts_with_bos
+from .turns import read_turns
+
+_MARKUP = re.compile(r"</?(think|tools?|tool_call|tool_response)>")  # an answer may write these
+
+
+class Encoded(NamedTuple):
+    row: Row
+    sample: Sample
+    """The whole row, however long."""
+    notes: set[str]
+
+
+class _Draft(NamedTuple):
+    row: Row
+    text: str
+    spans: list[Span] | None
+    """The answers in `text`, or None if all of it is learnt."""
+    notes: set[str]
+    is_guarded: bool
+
+
+def turn_tokens(tokenizer: Any) -> list[str]:
+    """The added tokens that a template could set turns apart with."""
+    added = (token.content for token in tokenizer.added_tokens_decoder.values())
+    return [token for token in added if len(token.strip()) > 1 and not _MARKUP.fullmatch(token)]
+
+
+class Encoder:
+    """Encodes with a tokenizer that `fit_tokenizer` has fitted."""
+
+    def __init__(self, tokenizer: Any, kind: Kind) -> None:
+        self._kind = kind
+        self._backend = _bare(tokenizer)
+        self._separator: int = tokenizer.eos_token_id
+        has_bos = starts_with_bos(tokenizer) and tokenizer.bos_token_id != self._separator
+        self._opening: list[int] = [tokenizer.bos_token_id] if has_bos else []
+        special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+        guarded = {token for token in special if not _MARKUP.fullmatch(token)}
+        guarded -= set(tokenizer.init_kwargs.get(WRITABLE, ()))
+        if kind == "chat":
+            candidates = turn_tokens(tokenizer)
+            self._template = Template(tokenizer)
+            self._dialect = learn(self._template, candidates)
+            self._finder = AnswerFinder(self._template, self._dialect)
+            guarded |= {token for token in candidates if token in self._dialect.sample}
+            guarded |= self._dialect.stops
+        self._guard = Guard(self._backend, guarded)
+
+    def encode(
+        self, batches: Iterable[list[Row]], settings: DataSettings
+    ) -> Iterator[list[Encoded | BadRow]]:
+        """The tokenizer works on one batch, on all cores, while Python renders the next."""
+        with ThreadPoolExecutor(1) as background:
+            waiting = None
+            for rows in batches:
+                drafts = [self._draft(row, settings) for row in rows]
+                texts = [d.text for d in drafts if isinstance(d, _Draft) and not d.is_guarded]
+                started = drafts, background.submit(self._encode_texts, texts)
+                if waiting:
+                    yield self._finish(waiting[0], waiting[1].result())
+                waiting = started
+            if waiting:
+                yield self._finish(waiting[0], waiting[1].result())
+
+    def prompt(self, prompt: str | list[dict[str, Any]], system_prompt: str | None) -> list[int]:
+        if self._kind == "text":
+            if not isinstance(prompt, str):
+                raise RowError("a model of plain text takes text, not turns")
+            return (self._opening or [self._separator]) + self._ids(self._guard.hide(prompt))
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = adapt(self._guard.hide(read_turns(turns, {})), None, system_prompt, self._dialect)
+        return self._ids(self._template.render(chat.messages, prompt=True))
+
+    def overhead(self) -> int:
+        """The tokens that are added to one question and its answer, or to one document."""
+        if self._kind == "text":
+            return len(self._opening) + 1
+        return len(self._ids(overhead(self._template)))
+
+    def decode(self, ids: np.ndarray) -> str:
+        return self._backend.decode(ids.tolist(), skip_special_tokens=False)
+
+    def _ids(self, text: str) -> list[int]:
+        if self._guard.hides_any(text):
+            return self._guard.encode(text)[1].tolist()
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _encode_texts(self, texts: list[str]) -> list[Encoding]:
+        if self._kind == "text":  # no positions are needed, and keeping them costs time
+            return self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return self._backend.encode_batch(texts, add_special_tokens=False)
+
+    def _draft(self, row: Row, settings: DataSettings) -> _Draft | BadRow:
+        if self._kind == "text":
+            text, spans, notes = self._guard.hide(row.text), None, set()
+        else:
+            messages, tools = self._guard.hide([row.messages, row.tools])
+            chat = adapt(messages, tools, settings.system_prompt, self._dialect)
+            try:
+                text, spans = self._finder.find(chat)
+            except RowError as error:
+                return BadRow(row.where, str(error), row.content)
+            spans, notes = spans if settings.loss_on == "assistant" else None, chat.notes
+        if is_guarded := self._guard.hides_any(text):
+            notes.add("a special token in the text is kept as plain text")
+        return _Draft(row, text, spans, notes, is_guarded)
+
+    def _finish(
+        self, drafts: list[_Draft | BadRow], encodings: list[Encoding]
+    ) -> list[Encoded | BadRow]:
+        ready = iter(encodings)
+        return [self._sample(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts]
+
+    def _sample(self, draft: _Draft, ready: Iterator[Encoding]) -> Encoded | BadRow:
+        if draft.is_guarded:
+            try:
+                encoding, ids = self._guard.encode(draft.text)
+            except RowError as error:
+                return BadRow(draft.row.where, str(error), draft.row.content)
+        else:
+            encoding = next(ready)
+            ids = np.array(encoding.ids, np.int64)
+        if self._kind == "text":
+            ids = np.concatenate([np.array(self._opening, np.int64), ids, [self._separator]])
+        mask = np.full(len(ids), draft.spans is None)
+        for start, end in draft.spans or ():
+            mask[_tokens_over(encoding, start, end)] = True
+        return Encoded(draft.row, Sample(ids, mask), draft.notes)
+
+
+def _bare(tokenizer: Any) -> Tokenizer:
+    """A copy that neither cuts nor pads, and whose positions include each token's spaces."""
+    backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    backend.post_processor = None
+    return backend
+
+
+def _tokens_over(encoding: Encoding, start: int, end: int) -> slice:
+    """The tokens that hold any of these characters."""
+    first = _first_token(encoding, range(start, end))
+    last = _first_token(encoding, range(end - 1, start - 1, -1))
+    if first is None or last is None:
+        return slice(0)
+    while (following := encoding.token_to_chars(last + 1)) and following[0] < end:
+        last += 1  # one character can take several tokens
+    return slice(first, last + 1)
+
+
+def _first_token(encoding: Encoding, characters: range) -> int | None:
+    """A normalizer can remove a character, which then has no token."""
+    tokens = map(encoding.char_to_token, characters)
+    return next((token for token in tokens if token is not None), None)

@@ -1,0 +1,78 @@
+"""Tells a file's format from its content first and its name second, and reads it."""
+
+import gzip
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+from ...errors import UserError
+from ...settings.data import Columns, Source
+from .decoding import lines, unpacked
+from .documents import read_documents
+from .json_files import is_object, read_json
+from .records import BadRow, Record
+from .tables import IsHeader, read_delimited
+
+_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, ParseError)
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "an old or locked Office file. Save it as xlsx or CSV",
+    b"%PDF-": "a PDF. Extract its text first",
+    b"\xfd7zXZ": "packed with xz. Unpack it, or use gzip or zstd",
+    b"BZh91AY": "packed with bzip2. Unpack it, or use gzip or zstd",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def read_records(
+    stored: Any, name: str, source: Source, is_header: IsHeader
+) -> Iterator[Record | BadRow]:
+    """`is_header` tells whether a table's row names the columns that are needed."""
+    try:
+        yield from _read(stored, name, source, is_header)
+    except Exception as error:
+        library = type(error).__module__.partition(".")[0]
+        if isinstance(error, _DAMAGE) or library in ("pyarrow", "zstd", "zstandard"):
+            raise UserError(f"{name} is damaged ({error}). Copy or export it again.") from error
+        raise
+
+
+def _read(stored: Any, name: str, source: Source, is_header: IsHeader) -> Iterator[Record | BadRow]:
+    head, content = unpacked(stored)
+    for magic, what in _REFUSED.items():
+        if head.startswith(magic):
+            raise UserError(f"{name} is {what}.")
+    if not head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff", b"PK\x03\x04")):
+        return _read_text(lines(content, head, name, source.encoding), name, source, is_header)
+    content = content if content.seekable() else io.BytesIO(content.read())
+    if head.startswith(b"PK"):
+        from .workbooks import read_workbook
+
+        return read_workbook(content, name, source, is_header)
+    from .columnar import read_arrow, read_parquet
+
+    if head.startswith(b"PAR1"):
+        return read_parquet(content, name)
+    return read_arrow(content, name, is_stream=not head.startswith(b"ARROW1"))
+
+
+def _read_text(
+    parts: Iterator[str], name: str, source: Source, is_header: IsHeader
+) -> Iterator[Record | BadRow]:
+    first = next(parts, "")
+    parts = chain([first] if first else [], parts)
+    suffix = re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2]
+    if suffix in ("parquet", "arrow", "xlsx"):
+        raise UserError(f"{name} is not the {suffix} file that its name says. Export it again.")
+    if suffix in ("json", "jsonl", "ndjson") or is_object(first):
+        return read_json(parts, name)
+    cells = re.split(r"[\t;,]", first.strip().replace('"', ""))
+    has_columns = source.delimiter or source.columns not in (Columns(), Columns(text="text"))
+    has_header = len(first) < 1000 and len(cells) > 1 and "\t" in first and is_header(cells)
+    if suffix in ("csv", "tsv") or has_columns or has_header:
+        return read_delimited(parts, name, source, is_header)
+    return read_documents(parts, name, source.documents)

@@ -1,0 +1,190 @@
+"""JSON by its content, not its name: a value a line, an array, or indented values in a row."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, Self
+
+from ...errors import UserError
+from .decoding import numbered
+from .records import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LARGE, BadRow, Record, RowError
+
+_NO_DATA = re.compile(r"[\s\ufeff\x1a]*((//|```).*\s*)?")  # a blank, a comment or a code fence
+_BETWEEN_VALUES = re.compile(r"([\s,\ufeff]+|(//|```).*)*")
+_WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+
+
+class Decimal(float):
+    """Remembers how it was typed, so that an answer of 1.50 does not become 1.5."""
+
+    typed: str
+
+    def __new__(cls, typed: str) -> Self:
+        number = super().__new__(cls, typed)
+        number.typed = typed
+        return number
+
+
+_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
+
+
+def parse(text: str) -> Any:
+    try:
+        return _within_depth(_DECODER.decode(text), text)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except ValueError as error:
+        raise RowError(_syntax(error)) from None
+
+
+def is_object(line: str) -> bool:
+    try:
+        return isinstance(parse(line), dict)
+    except RowError:
+        return False
+
+
+def read_json(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
+    head, filled = [], []
+    for part in parts:
+        head.append(part)
+        filled += [] if _NO_DATA.fullmatch(part) else [part]
+        if len(filled) == 3 or len(part) > MAX_CHARACTERS:
+            break
+    everything = chain(head, parts)
+    return _by_line(everything, name) if _is_by_line(filled) else _streamed(everything, name)
+
+
+def _is_by_line(first: list[str]) -> bool:
+    if not first or first[0].strip() in ("[", "{"):
+        return False
+    if first[0].lstrip().startswith("["):  # one array, unless each line is a list of turns
+        return len(first) > 1 and first[0].rstrip().endswith("]") and first[1].startswith("[")
+    starts = [line.startswith("{") for line in first[1:]]
+    return not starts or any(starts) or is_object(first[0]) or not first[0].startswith("{")
+
+
+def _by_line(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
+    for number, line in numbered(parts):
+        where = f"{name} line {number}"
+        if line is None:
+            yield BadRow(where, TOO_LARGE)
+        elif line.startswith("{") or not _NO_DATA.fullmatch(line):
+            try:
+                yield from _records(parse(line.lstrip("\ufeff").rstrip(",\r\n\t ")), where)
+            except RowError as error:
+                yield BadRow(where, str(error), line)
+
+
+def _streamed(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
+    """Holds one value at a time. No row can be told from the next after a syntax error."""
+    window = _Window(parts)
+    in_array, last_line, item = False, 0, 0
+    while mark := window.next_mark():
+        if mark == ("]" if in_array else "["):
+            in_array = not in_array
+            window.advance(window.at + 1)
+            continue
+        item += 1
+        where = f"{name} line {window.line}" + (f", item {item}" if window.line == last_line else "")
+        last_line = window.line
+        try:
+            value, text = window.value()
+        except RowError as error:
+            raise UserError(f"{name} line {window.line}: {error}. Fix the file.") from None
+        try:
+            yield from _records(_within_depth(value, text), where)
+        except RowError as error:
+            yield BadRow(where, str(error), text)
+    if in_array:
+        raise UserError(f"{name} ends before its array does. Was it cut short? Save it again.")
+
+
+class _Window:
+    """The part of a file that holds the next value."""
+
+    def __init__(self, parts: Iterator[str]) -> None:
+        self._parts, self._text = parts, ""
+        self.at, self.line = 0, 1
+
+    def advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self.at, to)
+        self.at = to
+
+    def next_mark(self) -> str:
+        """The first character of what comes next, or "" at the end of the file."""
+        while True:
+            if gap := _BETWEEN_VALUES.match(self._text, self.at):
+                self.advance(gap.end())
+            if self.at < len(self._text) or not self._extend():
+                return self._text[self.at : self.at + 1]
+
+    def value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self.at)
+            except RecursionError:
+                raise RowError(TOO_DEEP) from None
+            except ValueError as error:
+                at = getattr(error, "pos", self.at)
+                may_go_on = "Unterminated" in str(error) or at > len(self._text) - 10
+                if may_go_on and len(self._text) - self.at > MAX_CHARACTERS:
+                    raise RowError(TOO_LARGE) from None
+                if may_go_on and self._extend():
+                    continue
+                self.advance(at)
+                raise RowError(_syntax(error)) from None
+            text = self._text[self.at : end]
+            self.advance(end)
+            return value, text
+
+    def _extend(self) -> bool:
+        added, wanted = [], max(1 << 16, len(self._text) - self.at)
+        for part in self._parts:
+            added.append(part)
+            if (wanted := wanted - len(part)) <= 0:
+                break
+        self._text, self.at = self._text[self.at :] + "".join(added), 0
+        return bool(added)
+
+
+def _records(value: Any, where: str) -> Iterator[Record]:
+    if isinstance(value, str):
+        yield Record(where, {"text": value})
+    elif isinstance(value, list):
+        yield Record(where, {"messages": value})
+    elif not isinstance(value, dict):
+        raise RowError(f"{json.dumps(value)} stands where a JSON object should")
+    elif wrapped := _wrapped_rows(value):
+        yield from (Record(f"{where}, item {n}", row) for n, row in enumerate(wrapped, 1))
+    else:
+        yield Record(where, value)
+
+
+def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of `{"data": [...]}`, where the rest of the object is no row itself."""
+    for key in _WRAPPERS:
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
+            rest = {"version", "name", "description", "meta", "metadata", "count", "total", key}
+            return rows if value.keys() <= rest else None
+    return None
+
+
+def _within_depth(value: Any, text: str) -> Any:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return value
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return value
+        level = [inner for it in nested for inner in (it.values() if isinstance(it, dict) else it)]
+    raise RowError(TOO_DEEP)
+
+
+def _syntax(error: ValueError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "not valid JSON (a number is too long)"

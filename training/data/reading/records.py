@@ -1,0 +1,25 @@
+"""What every reader yields, and the limits that all of them keep."""
+
+from typing import Any, NamedTuple
+
+MAX_CHARACTERS = 4_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"more than {MAX_CHARACTERS:,} characters, the limit for one row"
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, the limit for one row"
+
+
+class Record(NamedTuple):
+    where: str
+    """Such as `chats.jsonl line 212`."""
+    fields: dict[str, Any]
+
+
+class BadRow(NamedTuple):
+    where: str
+    reason: str
+    content: Any = None
+    """What stood there, to be saved beside the reason."""
+
+
+class RowError(Exception):
+    """A fault of one row. Whoever catches it knows the file and the line."""

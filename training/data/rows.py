@@ -1,0 +1,82 @@
+"""Clean rows as the download stage keeps them: one file in reading order, and an index to it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from .summary import SPLITS, RowsSummary
+
+ROWS, INDEX, SKIPPED, SUMMARY = "rows.jsonl", "index.bin", "skipped.jsonl", "summary.json"
+ENTRY = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("size", "<u4"),
+        ("content", "<u8"),  # a hash of the whole row
+        ("prompt", "<u8"),  # a hash that rows which ask the same thing share
+        ("start", "<u4"),  # the row's characters; a long document is held out in part
+        ("stop", "<u4"),
+        ("source", "<u2"),
+        ("split", "u1"),  # a position in SPLITS
+    ]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A chat, or else a plain document."""
+
+    where: str
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    text: str = ""
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def content(self) -> dict[str, Any]:
+        if not self.messages:
+            return {"text": self.text}
+        return {"messages": self.messages} | ({"tools": self.tools} if self.tools else {})
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + sum(
+            len(turn["content"]) + len(turn.get("reasoning_content", "")) for turn in self.messages
+        )
+
+    @property
+    def prompt(self) -> str | None:
+        """The first thing that the user says."""
+        return next((turn["content"] for turn in self.messages if turn["role"] == "user"), None)
+
+
+def prompt_hash(prompt: str) -> int:
+    """The same for prompts that differ only in letter case and spacing."""
+    return xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
+
+
+def read_summary(folder: Path) -> RowsSummary:
+    return RowsSummary.read(folder / SUMMARY)
+
+
+def read_index(folder: Path, split: str) -> np.ndarray:
+    index = np.fromfile(folder / INDEX, ENTRY)
+    return index[index["split"] == SPLITS.index(split)]
+
+
+def read_rows(folder: Path, split: str) -> Iterator[Row]:
+    """The rows of one split, in the order of their files."""
+    return rows_at(folder, read_index(folder, split))
+
+
+def rows_at(folder: Path, entries: np.ndarray) -> Iterator[Row]:
+    with (folder / ROWS).open("rb") as file:
+        for first in range(0, len(entries), 1024):
+            chosen = entries[first : first + 1024][["offset", "size", "start", "stop"]]
+            for offset, size, start, stop in chosen.tolist():
+                file.seek(offset)
+                fields = json.loads(file.read(size))
+                yield Row(**fields | {"text": fields.get("text", "")[start:stop]})

@@ -1,0 +1,83 @@
+"""The size of a data set, told from its first rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ..data.cleaning import Kept, clean_rows
+from ..data.encoding import Encoded, Encoder
+from ..data.rows import Row
+from ..data.sources import DataFile, list_files, remote_errors
+from ..data.store import Kind
+from ..data.tokenizer import fit_tokenizer
+from ..errors import UserError
+from ..settings.data import DataSettings, Source
+from .data_size import DataSize
+
+_BYTES_READ = 16 * 2**20  # of each source
+_ROWS_TOKENIZED = 500
+_CHARACTERS_TOKENIZED = 100_000  # of each document
+_CHARACTERS_A_TOKEN = 4.0
+
+
+@dataclass(frozen=True)
+class _Head:
+    rows: list[Row]
+    total_rows: float  # in the whole source
+
+
+def sampled_size(data: DataSettings, tokenizer: Any | None) -> DataSize:
+    """`tokenizer` is None when it is yet to be trained."""
+    heads = [_read_head(source) for split, source in data.sources() if split == "train"]
+    is_text = not heads[0].rows[0].messages
+    lengths = [_mean_tokens(head.rows, data, tokenizer, is_text) for head in heads]
+    rows = sum(head.total_rows for head in heads)
+    length = sum(h.total_rows * each for h, each in zip(heads, lengths, strict=True)) / rows
+    counted = "by its tokenizer" if tokenizer else f"at {_CHARACTERS_A_TOKEN:g} characters each"
+    origin = (
+        f"The data has about {rows:,.0f} row(s) of {length:,.0f} tokens, counted {counted} in "
+        f"a sample of the first {sum(len(head.rows) for head in heads):,}."
+    )
+    return DataSize.of_rows(data, rows, length, is_text, origin)
+
+
+def _read_head(source: Source) -> _Head:
+    files, rows, taken, share = list_files(source), [], 0, 0.0
+    for file, weight in zip(files, _weights(files), strict=True):
+        with remote_errors(source), file.open() as (stored, size):
+            for outcome in clean_rows(stored, file.name, source):
+                if isinstance(outcome, Kept):
+                    rows.append(outcome.row)
+                    taken += len(outcome.content)
+                if taken > _BYTES_READ:
+                    total = len(rows) / (share + weight * max(stored.tell(), 1) / max(size, 1))
+                    return _Head(rows, min(total, source.limit.rows or total))
+        share += weight
+    if not rows:
+        raise UserError(f"{source.location} has no usable row. `fournee preview` shows why.")
+    return _Head(rows, min(len(rows), source.limit.rows or len(rows)))
+
+
+def _weights(files: list[DataFile]) -> list[float]:
+    """Each file's share of the source. Remote shards are taken to be alike, to spare requests."""
+    sizes = [1 if file.filesystem else Path(file.path).stat().st_size for file in files]
+    return [size / max(1, sum(sizes)) for size in sizes]
+
+
+def _mean_tokens(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: bool) -> float:
+    characters = fmean(row.characters for row in rows)
+    if tokenizer is None:
+        return max(2.0, characters / _CHARACTERS_A_TOKEN)
+    kind: Kind = "text" if is_text else "chat"
+    fit_tokenizer(tokenizer, data, kind)
+    chosen = rows[:: 1 + len(rows) // _ROWS_TOKENIZED]
+    if is_text:
+        chosen = [Row(row.where, text=row.text[:_CHARACTERS_TOKENIZED]) for row in chosen]
+    (outcomes,) = Encoder(tokenizer, kind).encode([chosen], data)
+    lengths = [len(outcome.sample.ids) for outcome in outcomes if isinstance(outcome, Encoded)]
+    if not lengths:
+        raise UserError("No sampled row can be tokenized. `fournee preview` shows why.")
+    if is_text:
+        return characters * sum(lengths) / sum(row.characters for row in chosen)
+    return fmean(min(length, data.max_length) for length in lengths)
