@@ -51,7 +51,10 @@ def train_bpe(rows: Path, settings: TokenizerSettings) -> Any:
     bpe: Any = Tokenizer(models.BPE())
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = pre_tokenizers.Split(Regex(_WORDS), "isolated")
-    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Sequence([words, bytewise]), decoders.ByteLevel()
+    bpe.pre_tokenizer, bpe.decoder = (
+        pre_tokenizers.Sequence([words, bytewise]),
+        decoders.ByteLevel(),
+    )
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=special,

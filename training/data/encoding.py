@@ -128,7 +128,9 @@ class Encoder:
         self, drafts: list[_Draft | BadRow], encodings: list[Encoding]
     ) -> list[Encoded | BadRow]:
         ready = iter(encodings)
-        return [self._sample(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts]
+        return [
+            self._sample(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts
+        ]
 
     def _sample(self, draft: _Draft, ready: Iterator[Encoding]) -> Encoded | BadRow:
         if draft.is_guarded:

@@ -157,7 +157,9 @@ def _hub_files(source: Source) -> list[DataFile]:
     name = source.location
     try:
         with remote_errors(source):
-            builder = datasets.load_dataset_builder(name, subset_of(source), revision=source.revision)
+            builder = datasets.load_dataset_builder(
+                name, subset_of(source), revision=source.revision
+            )
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         reason = " ".join(str(error).split())[:400]
         raise UserError(f"The data set {name}: {reason} Check data.subset.") from error
@@ -195,7 +197,9 @@ def _bucket_objects(source: Source) -> tuple[Any, dict[str, Any]]:
         raise UserError("data.source: give S3 credentials in the environment, not in the URL.")
     bucket = fsspec.filesystem("s3", skip_instance_cache=True)
     with _bucket_errors(url):
-        found = bucket.glob(url, detail=True) if glob.has_magic(url) else bucket.find(url, detail=True)
+        found = (
+            bucket.glob(url, detail=True) if glob.has_magic(url) else bucket.find(url, detail=True)
+        )
     objects = {key: info for key, info in found.items() if info["type"] == "file" and info["size"]}
     if not objects:
         raise UserError(f"{url}: no such bucket or object. Check data.source.")

@@ -43,7 +43,9 @@ def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
     name = str(Path(folder).expanduser()) if str(folder).startswith("~") else str(folder)
     try:
         with hub_errors(f"The model {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
     except (OSError, ValueError, TypeError, KeyError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"{name} has no tokenizer that can be loaded ({reason}).") from error
@@ -61,10 +63,14 @@ def fit_tokenizer(
     formats = " ".join(str(source.format or "") for _, source in settings.sources())
     writable = {*special_tokens, *(token for token in specials if token in formats)}
     if writable:
-        tokenizer.init_kwargs[WRITABLE] = sorted({*writable, *tokenizer.init_kwargs.get(WRITABLE, [])})
+        tokenizer.init_kwargs[WRITABLE] = sorted(
+            {*writable, *tokenizer.init_kwargs.get(WRITABLE, [])}
+        )
     unused = _FOR_CHATS if kind == "text" else ("separator",)
     for key in settings.model_dump(include=set(unused), exclude_defaults=True):
-        log.warning("data.%s does nothing for %s.", key, "plain text" if kind == "text" else "chats")
+        log.warning(
+            "data.%s does nothing for %s.", key, "plain text" if kind == "text" else "chats"
+        )
     if kind == "text" and settings.separator:
         _add(tokenizer, [settings.separator])
         tokenizer.eos_token = settings.separator
@@ -145,5 +151,7 @@ def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
 def _add(tokenizer: Any, tokens: Sequence[str]) -> None:
     known = {token.content for token in tokenizer.added_tokens_decoder.values()}
     if new := [token for token in tokens if token not in known]:
-        tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
+        tokenizer.add_special_tokens(
+            {"extra_special_tokens": new}, replace_extra_special_tokens=False
+        )
         log.info("Adding to the tokenizer: %s", " ".join(new))

@@ -92,7 +92,9 @@ def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Pa
     ledger = Ledger(folder, _Tally())
     tally = ledger.tally
     if ledger.resumed:
-        log.info("Going on after the %s rows that were tokenized before.", f"{tally.done.total():,}")
+        log.info(
+            "Going on after the %s rows that were tokenized before.", f"{tally.done.total():,}"
+        )
     append(folder / SKIPPED, b"")
     with Progress("Tokenizing", sum(given.rows.values()), done=tally.done.total()) as progress:
         for split in SPLITS:

@@ -58,7 +58,9 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = [tools] if isinstance(tools, dict) else tools
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise RowError("the tools are not a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
 
 
 def _message(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> Message:
@@ -77,7 +79,9 @@ def _message(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> Messa
     message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id") if key in turn}
     if role != "assistant":
         return message
-    reasoning = as_text(_first(turn, "reasoning_content", "reasoning", "thinking"), what) or reasoning
+    reasoning = (
+        as_text(_first(turn, "reasoning_content", "reasoning", "thinking"), what) or reasoning
+    )
     if reasoning.strip():
         message["reasoning_content"] = reasoning
     if calls := calls or _first(turn, "tool_calls", "function_call"):

@@ -13,9 +13,7 @@ class Chat(NamedTuple):
     notes: set[str]
 
 
-def adapt(
-    messages: list[Message], tools: Any, system_prompt: str | None, dialect: Dialect
-) -> Chat:
+def adapt(messages: list[Message], tools: Any, system_prompt: str | None, dialect: Dialect) -> Chat:
     """Tools, calls and results take the Hermes form, which most open models have seen."""
     notes: set[str] = set()
     if system_prompt is not None and messages[0]["role"] != "system":
@@ -50,7 +48,9 @@ def _turn(message: Message, dialect: Dialect, notes: set[str]) -> Message:
     turn = dict(message)
     if "tool_calls" in turn and not dialect.writes_calls:
         notes.add("tool calls written into the answer")
-        calls = [_tagged("tool_call", _as_json(call["function"])) for call in turn.pop("tool_calls")]
+        calls = [
+            _tagged("tool_call", _as_json(call["function"])) for call in turn.pop("tool_calls")
+        ]
         turn["content"] = _joined(content, "\n".join(calls))
     elif "tool_calls" in turn and dialect.wants_text_arguments:
         turn["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]

@@ -19,7 +19,9 @@ _REPLY, _LAST_REPLY = ({"role": "assistant", "content": text} for text in (_ANSW
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters
 _RESULT = {"role": "tool", "content": _AGAIN, "tool_call_id": _CALL_ID, "name": "f"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-_TOOLS = [{"type": "function", "function": {"name": "f", "description": _ASIDE, "parameters": _SCHEMA}}]
+_TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": _ASIDE, "parameters": _SCHEMA}}
+]
 _PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.S)
 
 
@@ -35,7 +37,11 @@ class Template:
         chats: Any = [messages]
         try:
             texts, _ = render_jinja_template(
-                chats, tools, chat_template=self.source, add_generation_prompt=prompt, **self._tokens
+                chats,
+                tools,
+                chat_template=self.source,
+                add_generation_prompt=prompt,
+                **self._tokens,
             )
         except Exception as error:  # a template is a program, and can fail as any can
             raise RowError(f"the chat template fails on it ({str(error)[:200]})") from error
@@ -89,7 +95,8 @@ def learn(template: Template, tokens: Iterable[str]) -> Dialect:
         stops=frozenset(filter(None, [stop, earlier, *token.findall(after_call)[-1:]])),
         stops_earlier_answers=earlier is not None,
         sample=chat,
-        writes_system=_ASIDE in template.attempt([{"role": "system", "content": _ASIDE}, _USER, _REPLY]),
+        writes_system=_ASIDE
+        in template.attempt([{"role": "system", "content": _ASIDE}, _USER, _REPLY]),
         writes_tools=_shows(template, [_USER, _REPLY], _ASIDE),
         writes_calls=call is not None,
         wants_text_arguments=call is forms[1],

@@ -30,7 +30,9 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
             part = batch.slice(start, _BATCH_ROWS)
             for values in zip(*map(_values, part.columns), strict=True):
                 number += 1
-                yield Record(f"{name} row {number}", dict(zip(part.schema.names, values, strict=True)))
+                yield Record(
+                    f"{name} row {number}", dict(zip(part.schema.names, values, strict=True))
+                )
 
 
 def _values(column: Any) -> list[Any]:

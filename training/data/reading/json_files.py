@@ -87,7 +87,9 @@ def _streamed(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
             window.advance(window.at + 1)
             continue
         item += 1
-        where = f"{name} line {window.line}" + (f", item {item}" if window.line == last_line else "")
+        where = f"{name} line {window.line}" + (
+            f", item {item}" if window.line == last_line else ""
+        )
         last_line = window.line
         try:
             value, text = window.value()

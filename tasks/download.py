@@ -1,0 +1,26 @@
+"""The download stage: read every source, keep its clean rows, and split them three ways."""
+
+import logging
+from functools import partial
+
+from ..training.data.gathering import gather_rows
+from ..training.data.rows import SKIPPED, read_summary
+from ..training.data.summary import reasons
+from .job import Job
+from .sharing import build_once
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout = job.layout
+    build_once(layout, "download", layout.rows, partial(gather_rows, job.settings.data))
+
+    summary = read_summary(layout.rows)
+    for source in summary.sources:
+        log.info("%s: %s rows of %s", source.source, f"{source.rows:,}", source.shape)
+    log.info("Rows: %s", ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()))
+    if summary.dropped:
+        log.info("Left out (%s)", reasons(summary.dropped))
+    if (skipped := layout.rows / SKIPPED).stat().st_size:
+        log.warning("Bad rows are saved with their reasons in %s", skipped.relative_to(layout.root))

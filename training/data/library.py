@@ -1,0 +1,68 @@
+"""The download and tokenize stages as one call, for use from Python."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import hub
+from ..settings.data import DataSettings
+from ..settings.keywords import section_of
+from .gathering import gather_rows
+from .rows import SUMMARY, read_summary
+from .shelf import key_of, shelved
+from .sources import list_files, pinned
+from .store import TokenStore
+from .summary import SPLITS, DataSummary
+from .tokenizer import WRITABLE, fit_tokenizer
+from .tokenizing import tokenize_rows
+
+_VERSION = 1  # raise it when the same settings come to give other rows or tokens
+
+
+class Tokens(NamedTuple):
+    train: TokenStore
+    validation: TokenStore
+    test: TokenStore
+    summary: DataSummary
+
+
+def load_tokens(
+    source: str | Path | None, tokenizer: Any, *, cache: str | Path | None = None, **data: Any
+) -> Tokens:
+    """Read, split and tokenize `source`. Other keywords are the `data` settings of params.yaml.
+
+    `tokenizer` is changed in place into the one to export: it gets the template, the pinned date
+    and the stop token. Results are kept by content in `cache`, by default ~/.cache/fournee.
+    """
+    asked = section_of(DataSettings, data | {"source": source and str(source)})
+    settings = pinned(asked, lambda repo, revision: hub.pin(repo, revision, "dataset"))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fournee")
+    store = Path(cache or home).expanduser().absolute()
+
+    key = key_of(_VERSION, settings.identity("download"), _local_digests(settings))
+    rows = shelved(store / f"download-{key}", lambda folder: gather_rows(settings, folder))
+
+    fit_tokenizer(tokenizer, settings, read_summary(rows).kind)
+    key = key_of(key, settings.identity("tokenize"), _description(tokenizer))
+    tokens = shelved(
+        store / f"tokenize-{key}", lambda folder: tokenize_rows(rows, tokenizer, settings, folder)
+    )
+    train, validation, test = (TokenStore(tokens / split) for split in SPLITS)
+    return Tokens(train, validation, test, DataSummary.read(tokens / SUMMARY))
+
+
+def _local_digests(settings: DataSettings) -> list[tuple[str, str]]:
+    digests = []
+    for _, source in settings.sources():
+        for file in list_files(source) if source.place == "local" else []:
+            with file.open() as (stored, _):
+                digests.append((file.name, hashlib.file_digest(stored, "sha256").hexdigest()))
+    return digests
+
+
+def _description(tokenizer: Any) -> list[Any]:
+    """All that decides which ids a text gets."""
+    writable = tokenizer.init_kwargs.get(WRITABLE)
+    whole = tokenizer.backend_tokenizer.to_str()
+    return [whole, tokenizer.chat_template, tokenizer.special_tokens_map, writable]
