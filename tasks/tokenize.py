@@ -53,7 +53,7 @@ def _tell(summary: DataSummary, layout: Layout) -> None:
         log.warning("Rows adapted (%s)", reasons(summary.notes))
     for split, overlap in summary.overlap.items():
         if overlap.near_copies:
-            log.warning(
-                "%s of the %s %s rows repeat text of the training split, which flatters their loss.",
+            log.info(
+                "%s of the %s %s rows have nearly all their wording in the training split too.",
                 *(f"{overlap.near_copies:,}", f"{summary.splits[split].rows:,}", split),
             )

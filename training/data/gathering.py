@@ -5,8 +5,6 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,40 +13,24 @@ from xxhash import xxh3_64_intdigest
 
 from ..errors import UserError
 from ..progress import Progress
-from ..settings.data import DataSettings, Limit, Source
-from .cleaning import Filtered, Kept, clean_rows, refusal, saved
+from ..settings.data import DataSettings, Source
+from .cleaning import Filtered, refusal, saved
+from .intake import Bookmark, Outcome, read_source, same_kind
 from .ledger import Ledger, append
 from .reading.records import BadRow
 from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, prompt_hash, rows_at
-from .sources import list_files, remote_errors, subset_of
+from .sources import subset_of
 from .splitting import Division, amounts, divide
 from .store import Kind
 from .summary import SPLITS, RowsSummary, SourceSummary, reasons
 
 log = logging.getLogger(__name__)
 
-BYTES_A_TOKEN = 7
-"""How much is read for `limit.tokens`, before any tokenizer is known. Prose takes 4 to 5."""
-_BATCH = 64
 _UNSPLIT = "unsplit.bin"
 
 
-class _Reading(BaseModel):
-    """How far one source has been read."""
-
-    file: int = 0
-    records: int = 0
-    rows: int = 0
-    size: int = 0
-    shape: str = ""
-
-    def share_of(self, limit: Limit) -> float:
-        by_tokens = self.size / BYTES_A_TOKEN / limit.tokens if limit.tokens else 0.0
-        return max(by_tokens, self.rows / limit.rows if limit.rows else 0.0)
-
-
 class _Tally(BaseModel):
-    sources: list[_Reading]
+    sources: list[Bookmark]
     kind: Kind | None = None
     read: int = 0
     written: int = 0
@@ -59,7 +41,7 @@ class _Tally(BaseModel):
 def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
     """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
     sources = settings.sources()
-    ledger = Ledger(folder, _Tally(sources=[_Reading() for _ in sources]))
+    ledger = Ledger(folder, _Tally(sources=[Bookmark() for _ in sources]))
     tally = ledger.tally
     if ledger.resumed:
         log.info("Going on after the %s rows that were read before.", f"{tally.read:,}")
@@ -68,12 +50,12 @@ def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
     with Progress("Reading", None, done=tally.read) as progress:
         for number, (split, source) in enumerate(sources):
             reading, before = tally.sources[number], tally.read
-            for batch, share in _batches(source, reading):
+            for batch, share in read_source(source, reading):
                 ledger.note(_write(batch, folder, tally, number, split, settings))
                 progress.total = before + (tally.read - before) / max(share, 1e-9)
                 progress.advance(tally.read - progress.done)
             if not reading.rows:
-                raise _nothing_left(source, tally)
+                raise no_rows(source, tally.dropped, tally.first_bad)
         progress.total = None
     ledger.end_shard()
     summary = _split(folder, settings, tally)
@@ -82,39 +64,8 @@ def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
     return summary
 
 
-def _batches(
-    source: Source, reading: _Reading
-) -> Iterator[tuple[list[Kept | Filtered | BadRow], float]]:
-    """The records that are still to be read, each batch with the share of the source done."""
-    files = list_files(source)
-    while reading.file < len(files) and reading.share_of(source.limit) < 1:
-        file = files[reading.file]
-        with remote_errors(source), file.open() as (stored, size):
-            outcomes = clean_rows(stored, file.name, source, reading.records)
-            while batch := list(_counted(islice(outcomes, _BATCH), reading, source.limit)):
-                by_files = (reading.file + stored.tell() / max(size, 1)) / len(files)
-                yield batch, min(1.0, max(by_files, reading.share_of(source.limit)))
-                if reading.share_of(source.limit) >= 1:
-                    return
-        reading.file, reading.records = reading.file + 1, 0
-
-
-def _counted(
-    outcomes: Iterable[Kept | Filtered | BadRow], reading: _Reading, limit: Limit
-) -> Iterator[Kept | Filtered | BadRow]:
-    for outcome in outcomes:
-        reading.records += 1
-        if isinstance(outcome, Kept):
-            reading.rows += 1
-            reading.size += len(outcome.content)
-            reading.shape = reading.shape or str(outcome.shape)
-        yield outcome
-        if reading.share_of(limit) >= 1:
-            return
-
-
 def _write(
-    batch: list[Kept | Filtered | BadRow],
+    batch: list[Outcome],
     folder: Path,
     tally: _Tally,
     source: int,
@@ -133,13 +84,8 @@ def _write(
             tally.first_bad = tally.first_bad or f"{outcome.where}: {outcome.reason}"
             append(folder / SKIPPED, saved(outcome))
         else:
-            row, content, shape = outcome
-            if shape.kind != (tally.kind or shape.kind):
-                raise UserError(
-                    f"{row.where}: chats and plain text cannot be trained on together. Narrow "
-                    "data.source, or turn one into the other with data.format."
-                )
-            tally.kind = shape.kind
+            row, content, _ = outcome
+            tally.kind = same_kind(outcome, tally.kind)
             line = b'{"where": %b, %b\n' % (json.dumps(row.where).encode(), content[1:])
             whole, prompt = xxh3_64_intdigest(content), row.prompt
             hashes = (whole, whole if prompt is None else prompt_hash(prompt))
@@ -152,12 +98,12 @@ def _write(
     return sum(map(len, lines))
 
 
-def _nothing_left(source: Source, tally: _Tally) -> UserError:
-    if not tally.dropped:
+def no_rows(source: Source, dropped: Counter[str], first_bad: str | None) -> UserError:
+    if not dropped:
         return UserError(f"{source.location} has no rows. Was it exported in full?")
-    first = f" The first bad one is {tally.first_bad}." if tally.first_bad else ""
+    first = f" The first bad one is {first_bad}." if first_bad else ""
     return UserError(
-        f"No row of {source.location} is left ({reasons(tally.dropped)}).{first} "
+        f"No row of {source.location} is left ({reasons(dropped)}).{first} "
         "Fix the rows, or loosen the filters."
     )
 
@@ -180,7 +126,7 @@ def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
         kind=kind,
         digest=hashlib.sha256(index.data).hexdigest(),
         sources=_describe(settings, tally, division, kind),
-        read=tally.read,
+        records=tally.read,
         dropped=tally.dropped + division.dropped,
         rows={split: int(own.sum()) for split, own in splits.items()},
         characters={split: int(characters[own].sum()) for split, own in splits.items()},

@@ -33,7 +33,8 @@ class RowsSummary(StoredRecord):
     digest: str
     """Changes with any row, and with the split that it is in."""
     sources: list[SourceSummary]
-    read: int
+    records: int
+    """Records read."""
     dropped: dict[str, int]
     rows: dict[str, int]
     characters: dict[str, int]
@@ -89,7 +90,8 @@ class DataSummary(StoredRecord):
 
     kind: Kind
     sources: list[SourceSummary]
-    read: int
+    records: int
+    """Records read."""
     dropped: dict[str, int]
     """Rows left out, by reason."""
     truncated: int

@@ -187,7 +187,7 @@ def _summarise(
     return DataSummary(
         kind=given.kind,
         sources=given.sources,
-        read=given.read,
+        records=given.records,
         dropped=dict(sorted((Counter(given.dropped) + tally.dropped).items())),
         truncated=tally.truncated,
         notes=dict(sorted(tally.notes.items())),

@@ -1,0 +1,102 @@
+"""A preview on the terminal, or as JSON lines."""
+
+import json
+import re
+
+import numpy as np
+from rich.text import Text
+
+from ..training.data.preview import Piece, Preview
+from ..training.data.summary import Lengths, reasons
+from .printing import console, say
+
+_ENDS = 300  # characters shown at each end of a long piece
+_BAD_ROWS_SHOWN = 5
+_BAR = 30
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a row must not drive the terminal
+
+
+def print_json_lines(preview: Preview) -> None:
+    for row in preview.rows():
+        preview.refuse_bad_rows()
+        pieces = preview.pieces(row.sample)
+        text = "".join(piece.text for piece in pieces)
+        supervised = [piece.text for piece in pieces if piece.is_supervised]
+        print(json.dumps({"text": text, "supervised": supervised}))
+    preview.refuse_bad_rows()
+    for label, text in _changes(preview):
+        say(f"{label}: {text}")
+
+
+def print_account(preview: Preview, shown: int) -> None:
+    kept = 0
+    for kept, row in enumerate(preview.rows(), 1):
+        if kept <= shown:
+            _line(f"{row.where}, {len(row.sample.ids):,} tokens", "bold")
+            console.print(Text.assemble(*map(_styled, preview.pieces(row.sample))), soft_wrap=True)
+            _line("")
+    share = preview.supervised / max(1, preview.tokens)
+    marked = "green" if console.color_system and not console.no_color else "between ⟦ and ⟧"
+    sampled = " (the first of more; --json goes through all)" * preview.is_partial
+    facts = [
+        *(("Shape", f"{shape} in {source}") for source, shape in preview.shapes.items()),
+        ("Rows", f"{kept:,} kept of {preview.records:,}{sampled}"),
+        *_changes(preview),
+        ("Tokens", f"{preview.tokens:,}, of which {share:.0%} are supervised (shown {marked})"),
+        ("Overhead", _overhead(preview)),
+        *_lengths(np.array(preview.lengths)),
+    ]
+    for label, text in facts:
+        _line(f"{label:<11}{text}")
+
+
+def _changes(preview: Preview) -> list[tuple[str, str]]:
+    cut = f"{preview.truncated:,} at {preview.settings.max_length:,} tokens (data.max_length)"
+    return [
+        *([("Dropped", reasons(preview.dropped))] if preview.dropped else []),
+        *(("Bad row", f"{bad.where}: {bad.reason}") for bad in preview.bad[:_BAD_ROWS_SHOWN]),
+        *([("Truncated", cut)] if preview.truncated else []),
+        *([("Adapted", reasons(preview.notes))] if preview.notes else []),
+    ]
+
+
+def _overhead(preview: Preview) -> str:
+    tokens = preview.encoder.overhead()
+    if preview.kind == "chat":
+        return f"the template adds {tokens:,} tokens to a question and its answer"
+    return f"{tokens} a document; they are joined into blocks of {preview.settings.max_length:,}"
+
+
+def _lengths(lengths: np.ndarray) -> list[tuple[str, str]]:
+    if not len(lengths):
+        return []
+    of = Lengths.of(lengths)
+    spread = f"median {of.median:,}, 90% up to {of.p90:,}, 99% up to {of.p99:,}"
+    powers = np.ceil(np.log2(lengths)).astype(int)
+    counts = np.bincount(powers)
+    return [
+        ("Length", f"{spread}, longest {of.longest:,}"),
+        *(
+            ("", f"up to {2**power:>9,}  {count:>7,}  {'█' * -(-_BAR * count // counts.max())}")
+            for power, count in enumerate(counts.tolist())
+            if power >= powers.min()
+        ),
+    ]
+
+
+def _styled(piece: Piece) -> tuple[str, str]:
+    text = piece.text
+    if len(text) > 3 * _ENDS:
+        text = f"{text[:_ENDS]} [... {len(text) - 2 * _ENDS:,} characters ...] {text[-_ENDS:]}"
+    text = _printable(text)
+    if not piece.is_supervised:
+        return text, "dim"
+    return (text, "green") if console.color_system and not console.no_color else (f"⟦{text}⟧", "")
+
+
+def _line(text: str, style: str = "") -> None:
+    console.print(Text(_printable(text).rstrip(), style), soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,0 +1,74 @@
+"""Reads a source's files one after the other, from a bookmark up to the source's limit."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from pydantic import BaseModel
+
+from ..errors import UserError
+from ..settings.data import Limit, Source
+from .cleaning import Filtered, Kept, clean_rows
+from .reading.records import BadRow
+from .sources import list_files, remote_errors
+from .store import Kind
+
+Outcome = Kept | Filtered | BadRow
+
+BYTES_A_TOKEN = 7
+"""How much is read for `limit.tokens`, before any tokenizer is known. Prose takes 4 to 5."""
+_BATCH_ROWS = 256
+_BATCH_BYTES = 1 << 20
+
+
+class Bookmark(BaseModel):
+    """How far one source has been read."""
+
+    file: int = 0
+    records: int = 0
+    """Read from that file."""
+    rows: int = 0
+    size: int = 0
+    shape: str = ""
+
+    def share_of(self, limit: Limit) -> float:
+        by_tokens = self.size / BYTES_A_TOKEN / limit.tokens if limit.tokens else 0.0
+        return max(by_tokens, self.rows / limit.rows if limit.rows else 0.0)
+
+
+def read_source(source: Source, mark: Bookmark) -> Iterator[tuple[list[Outcome], float]]:
+    """The records after `mark`, which moves along. Each batch comes with the share that is done."""
+    files = list_files(source)
+    while mark.file < len(files) and mark.share_of(source.limit) < 1:
+        file = files[mark.file]
+        with remote_errors(source), file.open() as (stored, size):
+            outcomes = clean_rows(stored, file.name, source, mark.records)
+            while batch := _next_batch(outcomes, mark, source.limit):
+                at = size if stored.closed else stored.tell()  # a reader closes what it has read
+                by_files = (mark.file + at / max(size, 1)) / len(files)
+                yield batch, min(1.0, max(by_files, mark.share_of(source.limit)))
+                if mark.share_of(source.limit) >= 1:
+                    return
+        mark.file, mark.records = mark.file + 1, 0
+
+
+def same_kind(kept: Kept, so_far: Kind | None) -> Kind:
+    if so_far not in (None, kept.shape.kind):
+        raise UserError(
+            f"{kept.row.where}: chats and plain text cannot be trained on together. Narrow "
+            "data.source, or turn one into the other with data.format."
+        )
+    return kept.shape.kind
+
+
+def _next_batch(outcomes: Iterable[Outcome], mark: Bookmark, limit: Limit) -> list[Outcome]:
+    batch, full = [], mark.size + _BATCH_BYTES
+    for outcome in islice(outcomes, _BATCH_ROWS):
+        batch.append(outcome)
+        mark.records += 1
+        if isinstance(outcome, Kept):
+            mark.rows += 1
+            mark.size += len(outcome.content)
+            mark.shape = mark.shape or str(outcome.shape)
+            if mark.size >= full or mark.share_of(limit) >= 1:
+                break
+    return batch

@@ -1,0 +1,132 @@
+"""What a model would learn from a source: the stages' own steps, with nothing written down."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from ..settings.data import DataSettings
+from .cleaning import Filtered, refusal
+from .encoding import Encoded, Encoder
+from .gathering import no_rows
+from .intake import Bookmark, read_source, same_kind
+from .reading.records import BadRow
+from .rows import Row
+from .store import Kind, Sample
+from .tokenizer import fit_tokenizer
+from .tokenizing import fate_of, nothing_left
+
+
+class Piece(NamedTuple):
+    text: str
+    is_supervised: bool
+
+
+class Shown(NamedTuple):
+    where: str
+    sample: Sample
+
+
+class Preview:
+    """Its counts grow while `rows` is read. Whether a bad row is an error is left to the caller."""
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        tokenizer: Any,
+        special_tokens: Sequence[str] = (),
+        most_bytes: float = float("inf"),
+    ) -> None:
+        self.settings = settings.model_copy(update={"on_bad_row": "skip"})
+        self.shapes: dict[str, str] = {}
+        self.records = self.truncated = self.supervised = self.tokens = 0
+        self.lengths: list[int] = []
+        """Of each row that could be tokenized, before any cut."""
+        self.dropped, self.notes = Counter[str](), Counter[str]()
+        self.bad: list[BadRow] = []
+        self.is_partial = False
+        self._stops_on_bad_row = settings.on_bad_row == "stop"
+        self._kind: Kind | None = None
+        batches = self._clean_batches(most_bytes)
+        first = next(batches, None)
+        if first is None or self._kind is None:
+            self.refuse_bad_rows()
+            first_bad = next((f"{bad.where}: {bad.reason}" for bad in self.bad), None)
+            raise no_rows(settings.sources()[0][1], self.dropped, first_bad)
+        self.kind: Kind = self._kind
+        fit_tokenizer(tokenizer, settings, self.kind, special_tokens)
+        self.encoder = Encoder(tokenizer, self.kind)
+        self._batches = chain([first], batches)
+
+    def rows(self) -> Iterator[Shown]:
+        """The rows that are kept, held-out ones included, in the order of their files."""
+        for outcome in chain.from_iterable(self.encoder.encode(self._batches, self.settings)):
+            if isinstance(outcome, BadRow):
+                self._note_bad(outcome)
+            elif sample := self._count(outcome):
+                yield Shown(outcome.row.where, sample)
+
+    def pieces(self, sample: Sample) -> list[Piece]:
+        """The sample's text, cut wherever supervision starts or ends."""
+        ids, mask = sample
+        edges = [0, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist(), len(ids)]
+        pieces = []
+        for start, stop in pairwise(edges):
+            before = max(0, start - 4)  # some decoders drop the space that a text starts with
+            context = self.encoder.decode(ids[before:start])
+            text = self.encoder.decode(ids[before:stop])[len(context) :]
+            pieces.append(Piece(text, bool(mask[start])))
+        return pieces
+
+    def refuse_bad_rows(self) -> None:
+        """Fail as a run would."""
+        if self.bad and self._stops_on_bad_row:
+            raise refusal(self.bad[0])
+
+    def refuse_emptiness(self) -> None:
+        if not self.tokens:
+            raise nothing_left(self.dropped, self.settings, self.encoder.overhead())
+
+    def _count(self, outcome: Encoded) -> Sample | None:
+        self.lengths.append(len(outcome.sample.ids))
+        sample, reason, is_truncated = fate_of(outcome, self.settings, self.kind)
+        if sample is None:
+            self.dropped[reason] += 1
+            return None
+        self.truncated += is_truncated
+        self.tokens += len(sample.ids)
+        self.supervised += int(sample.mask.sum())
+        self.notes.update(outcome.notes)
+        return sample
+
+    def _note_bad(self, bad: BadRow) -> None:
+        self.dropped["bad row"] += 1
+        self.bad.append(bad._replace(content=None))
+
+    def _clean_batches(self, most_bytes: float) -> Iterator[list[Row]]:
+        sources, seen = self.settings.sources(), set[int]()
+        for _, source in sources:
+            mark = Bookmark()
+            for batch, _ in read_source(source, mark):
+                self.records += len(batch)
+                rows = []
+                for outcome in batch:
+                    if isinstance(outcome, BadRow):
+                        self._note_bad(outcome)
+                    elif isinstance(outcome, Filtered):
+                        self.dropped[outcome.reason] += 1
+                    elif (content := xxh3_64_intdigest(outcome.content)) in seen:
+                        self.dropped["duplicate"] += 1
+                    else:
+                        seen.update([content] if self.settings.deduplicate else [])
+                        self._kind = same_kind(outcome, self._kind)
+                        rows.append(outcome.row)
+                self.shapes[source.location] = mark.shape
+                if rows:
+                    yield rows
+                if mark.size > most_bytes / len(sources):
+                    self.is_partial = True
+                    break
