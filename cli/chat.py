@@ -12,7 +12,9 @@ def chat(
     system: Annotated[
         str | None, typer.Option(help="A system prompt in place of the one used in training.")
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. By default 0, or 0.8 for plain text.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     seed: Annotated[int, typer.Option(min=0, help="Decides the draws.")] = 0,
 ) -> None:

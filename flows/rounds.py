@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..tasks.layout import Layout
@@ -19,7 +20,7 @@ _TOKENIZING = {"max_length", "too_long", "loss_on", "system_prompt", "separator"
 
 
 def run_rounds(name: str, overrides: Sequence[str] = ()) -> Layout:
-    """Train `name`, then each of its rounds. Returns the last round, the only one that is pushed."""
+    """Train `name`, then each of its rounds. Returns the last, the only one that is pushed."""
     root = enter_workspace()
     settings = load_experiment(root, name, overrides)
     if not (rounds := settings.rounds):
@@ -31,22 +32,16 @@ def run_rounds(name: str, overrides: Sequence[str] = ()) -> Layout:
 
         @flow(name="fournee-rounds", flow_run_name=f"{name}-rounds")
         def train_rounds() -> str:
-            first = latest = run_experiment(name, overrides, until="report")
+            first = latest = run_experiment(name, overrides)
             for number in range(1, rounds.count + 1):
-                is_last = number == rounds.count
-                changes = _next_round(settings, rounds, _with_samples(Layout(root, latest)), is_last)
-                latest = run_experiment(
-                    name,
-                    [*overrides, *changes],
-                    until=None if is_last else "report",
-                    as_name=f"{first}-round-{number}",
-                )
+                changes = [*overrides, *next_round(settings, rounds, Layout(root, latest))]
+                latest = run_experiment(name, changes, as_name=f"{first}-round-{number}")
             return latest
 
         return Layout(root, train_rounds())
 
 
-def _with_samples(layout: Layout) -> Layout:
+def _require_samples(layout: Layout) -> None:
     sampled = Generations.read(layout.generations).rounds[-1]
     if not sampled.kept:
         raise UserError(
@@ -54,27 +49,28 @@ def _with_samples(layout: Layout) -> Layout:
             "answers were valid, and none was kept. Check the scorer, lower rounds.min_reward, or "
             "raise rounds.candidates or rounds.max_new_tokens."
         )
-    return layout
 
 
-def _next_round(
-    settings: Experiment, rounds: RoundSettings, before: Layout, is_last: bool
-) -> list[str]:
+def next_round(settings: Experiment, rounds: RoundSettings, before: Layout) -> list[str]:
     """The overrides that turn the experiment into the round after `before`."""
+    _require_samples(before)
 
     def kept(section: Any, keys: set[str]) -> dict[str, Any]:
         return section.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     train = {"lr": rounds.lr, "passes": rounds.passes, "batch_size": rounds.batch_size}
     train |= {"schedule": "constant", "warmup": 0, "export": "last"}
+    # A model can write what no row may hold, such as a token of its template.
+    data = {"source": _inside(before, before.samples), "test_size": 0, "on_bad_row": "skip"}
     sections = {
         "model": {"experiment": before.name} | kept(settings.model, {"lora"}),
-        "data": {"source": before.samples.relative_to(before.root).as_posix(), "test_size": 0}
-        | kept(settings.data, _TOKENIZING),
+        "data": data | kept(settings.data, _TOKENIZING),
         "tokenizer": kept(settings.tokenizer, {"special_tokens"}),
         "train": train | kept(settings.train, {"precision", "seed", "callbacks"}),
-        "rounds.after": before.generations.relative_to(before.root).as_posix(),
+        "rounds.after": _inside(before, before.generations),
     }
-    if not is_last:
-        sections |= {"push": {}, "gates": {}}  # so that not even `dvc repro` publishes it
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in sections.items()]
+
+
+def _inside(layout: Layout, path: Path) -> str:
+    return path.relative_to(layout.root).as_posix()

@@ -4,12 +4,13 @@ from ..training.data.store import TokenStore
 from ..training.data.tokenizer import load_tokenizer, prompt_ids
 from ..training.errors import UserError
 from ..training.generation.conversation import Conversation
+from ..training.generation.sampling import temperature_for
 from ..training.models.loading import open_model
 from .job import Job
 
 
 def open_conversation(
-    job: Job, system: str | None, max_new_tokens: int, temperature: float, seed: int
+    job: Job, system: str | None, max_new_tokens: int, temperature: float | None, seed: int
 ) -> Conversation:
     layout, data = job.layout, job.settings.data
     if not layout.summary.exists() or not layout.tokens.exists():
@@ -26,6 +27,6 @@ def open_conversation(
         encode=lambda prompt: prompt_ids(tokenizer, prompt, data, kind),
         kind=kind,
         max_new_tokens=max_new_tokens,
-        temperature=temperature,
+        temperature=temperature_for(kind, temperature),
         seed=seed,
     )

@@ -5,7 +5,9 @@ from ..training.evaluation.metrics import Metrics
 from ..training.generation.results import Generations
 from ..training.records import RunSummary
 from ..training.reporting.dossier import Dossier
+from .contents import Contents
 from .job import Job
+from .layout import Layout
 
 
 def read_dossier(job: Job) -> Dossier:
@@ -18,3 +20,8 @@ def read_dossier(job: Job) -> Dossier:
         metrics=Metrics.read(layout.metrics),
         generations=Generations.read(layout.generations),
     )
+
+
+def export_digest(layout: Layout) -> str:
+    """Results carry it, so that those of one model can never open the gates to another."""
+    return Contents(layout.root).digest(str(layout.model))

@@ -15,6 +15,7 @@ from ..training.evaluation.metrics import Measures, Metrics
 from ..training.evaluation.questions import read_benchmarks
 from ..training.reporting.figures import number
 from .contenders import base_model, checkpoint_model, trained_model
+from .dossier import export_digest
 from .job import Job
 from .training_run import run_folder
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     metrics = _compare_with_base(job, lambda: trained_model(job))
-    metrics.write(job.layout.metrics)
+    metrics.model_copy(update={"export": export_digest(job.layout)}).write(job.layout.metrics)
     for what, base, tuned in metrics.side_by_side():
         log.info("%s: %s (base model: %s)", what, number(tuned), number(base))
 
@@ -47,7 +48,9 @@ def choose_checkpoint(job: Job, named: str | None) -> Path:
     wanted = re.sub(r"^(?=\d+$)", "step-", named or next(reversed(saved), ""))
     if wanted not in saved:
         missing = f"There is no checkpoint {named}. " if named else ""
-        raise UserError(f"{missing}{job.layout.name} has {', '.join(saved) or 'no checkpoint yet'}.")
+        raise UserError(
+            f"{missing}{job.layout.name} has {', '.join(saved) or 'no checkpoint yet'}."
+        )
     return saved[wanted]
 
 

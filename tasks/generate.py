@@ -6,18 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..training.data.overlap import seen_in_training
 from ..training.data.store import Kind, TokenStore
 from ..training.data.tokenizer import load_tokenizer, prompt_ids
 from ..training.files import write_atomically
-from ..training.generation.cases import Case, Prompt, held_out_cases, own_tests, spell
+from ..training.generation.cases import (
+    Case,
+    Prompt,
+    held_out_cases,
+    own_tests,
+    seen_in_training,
+    spell,
+)
 from ..training.generation.examination import Examination, forbidden_markers
 from ..training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
 from ..training.generation.results import Attempt, Generations, Outcome, Round
 from ..training.generation.rewards import load_scorer
 from ..training.reporting.figures import number
 from .contenders import base_model, trained_model
-from .contents import Contents
+from .dossier import export_digest
 from .job import Job
 
 log = logging.getLogger(__name__)
@@ -44,6 +50,7 @@ def run(job: Job) -> None:
     base = examination.sit(base_model(job, tokenizer), "Base model")
 
     results = Generations(
+        export=export_digest(layout),
         total=len(cases),
         passed=sum(attempt.passed for attempt in tuned),
         base_passed=sum(attempt.passed for attempt in base),
@@ -60,7 +67,7 @@ def run(job: Job) -> None:
 def _outcomes(
     job: Job, cases: list[Case], base: list[Attempt], tuned: list[Attempt]
 ) -> list[Outcome]:
-    seen = seen_in_training(job.layout.tokens, [case.prompt for case in cases])
+    seen = seen_in_training(job.layout.rows, [case.prompt for case in cases])
     if any(seen):
         log.warning("%d of the %d test prompts are in the training data.", sum(seen), len(seen))
     return [
@@ -88,7 +95,7 @@ def _sample_round(
     valid = Sampling(
         model=model,
         tokenizer=tokenizer,
-        weights_digest=Contents(layout.root).digest(str(layout.model)),
+        weights_digest=export_digest(layout),
         encode=encode,
         scorer=load_scorer(settings.scorer),
         settings=settings,

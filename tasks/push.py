@@ -6,7 +6,7 @@ from ..training.errors import GateError
 from ..training.evaluation.gates import Verdict
 from ..training.publishing.card import model_card
 from ..training.publishing.upload import Receipt, publish
-from .dossier import read_dossier
+from .dossier import export_digest, read_dossier
 from .job import Job
 from .layout import Layout
 
@@ -17,10 +17,16 @@ def run(job: Job) -> None:
     layout, push = job.layout, job.settings.push
     dossier = read_dossier(job)
     _enforce(dossier.verdict, layout)
-    if not push.repo:
-        log.info("Nothing is published, because push.repo is not set.")
+    if dossier.rounds_left or not push.repo:
+        reason = "only the last of `fournee rounds` is" if push.repo else "push.repo is not set"
+        log.info("Nothing is published, because %s.", reason)
         Receipt(pushed=False).write(layout.receipt)
         return
+    if {dossier.metrics.export, dossier.generations.export} != {export_digest(layout)}:
+        raise GateError(
+            f"The model of {layout.name} has changed since it was tested, so nothing was "
+            f"published. Run `fournee run {layout.name}` to test it."
+        )
     card = model_card(dossier, layout.model)
     message = f"Publish {layout.name}, step {dossier.summary.exported_step}"
     receipt = publish(layout.model, card, push.repo, push.private, message)

@@ -50,7 +50,9 @@ def test_chat_answers_each_line_of_input(tmp_path_factory, monkeypatch):
 def test_rejection_sampling_writes_each_prompt_s_best_answer_as_training_data(tmp_path_factory):
     rounds = {"scorer": "score.py:reward", "prompts": "prompts.jsonl", "temperature": 0.3}
     workspace = finished_workspace(tmp_path_factory, rounds=rounds | {"candidates": 3})
-    rows = [{"prompt": f"Répète {n}: eau", "wanted": word} for n, word in enumerate(["pain", "riz"])]
+    rows = [
+        {"prompt": f"Répète {n}: eau", "wanted": word} for n, word in enumerate(["pain", "riz"])
+    ]
     (workspace.root / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (workspace.root / "score.py").write_text("reward = lambda answer, row: row['wanted'] in answer")
     run_stages(workspace, ["generate", "report"], ["rounds.min_reward=1"])

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import did_you_mean
 from ..generation.results import Generations
@@ -17,7 +17,7 @@ class Gate:
     passed: bool
     finding: str
     binds: bool = True
-    """False for a default gate while there is nowhere to publish: it only advises."""
+    """False for one that only advises, such as a default gate with nowhere to publish."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Verdict:
     @property
     def blocking(self) -> list[Gate]:
         return [gate for gate in self.failed if gate.binds]
+
+    def as_advice(self) -> "Verdict":
+        return Verdict([replace(gate, binds=False) for gate in self.gates])
 
 
 def judge(

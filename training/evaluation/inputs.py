@@ -1,5 +1,6 @@
-"""Finds a mistake in the files of the late stages before training, not hours after it."""
+"""Finds a mistake in the inputs of the late stages before training, not hours after it."""
 
+from ..errors import UserError
 from ..generation.cases import own_tests
 from ..generation.rewards import load_scorer, read_prompts
 from ..settings.experiment import Experiment
@@ -8,6 +9,7 @@ from .questions import read_benchmarks
 
 
 def check_inputs(settings: Experiment) -> None:
+    _refuse_gates_without_data(settings)
     read_benchmarks(settings.evaluate)
     own_tests(settings.generate)
     if settings.evaluate.harness:
@@ -16,3 +18,14 @@ def check_inputs(settings: Experiment) -> None:
         load_scorer(settings.rounds.scorer)
         if settings.rounds.prompts:
             read_prompts(settings.rounds.prompts)
+
+
+def _refuse_gates_without_data(settings: Experiment) -> None:
+    data, gates = settings.data, settings.gates
+    compares = gates.beats_base or (gates.beats_base is None and settings.push.repo)
+    limits = (gates.max_loss, gates.max_perplexity, gates.max_bits_per_byte)
+    if data.test_size == data.validation_size == 0 and (compares or set(limits) != {None}):
+        raise UserError(
+            "The gates need a held-out loss, but data.test_size and data.validation_size are both "
+            "0. Hold some data out, or set gates.beats_base: false and no limit on the loss."
+        )

@@ -19,6 +19,10 @@ class Request:
     targets: int
     """How many of the last ids are scored."""
 
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return tuple(self.ids[:-1])
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -46,6 +50,7 @@ def encode(tokenizer: Any, context: str, ending: str, limit: int | None) -> Requ
 def likelihoods(
     model: Any, requests: list[Request], on_batch: Callable[[int], None]
 ) -> list[Likelihood]:
+    """Options that differ in their last token alone, such as A to D, share one forward pass."""
     found: dict[int, Likelihood] = {}
     for places in _batches(requests):
         found.update(zip(places, _score(model, [requests[p] for p in places]), strict=True))
@@ -54,24 +59,28 @@ def likelihoods(
 
 
 def _batches(requests: list[Request]) -> Iterator[list[int]]:
-    longest_first = sorted(range(len(requests)), key=lambda place: -len(requests[place].ids))
+    sharing: dict[tuple[int, ...], list[int]] = {}
+    for place, request in enumerate(requests):
+        sharing.setdefault(request.inputs, []).append(place)
+    longest_first = sorted(sharing, key=len, reverse=True)
     start = 0
-    while start < len(requests):
-        size = max(1, _BATCH_TOKENS // len(requests[longest_first[start]].ids))
-        yield longest_first[start : start + size]
+    while start < len(longest_first):
+        size = max(1, _BATCH_TOKENS // len(longest_first[start]))
+        yield [place for row in longest_first[start : start + size] for place in sharing[row]]
         start += size
 
 
 @torch.inference_mode()
 def _score(model: Any, batch: list[Request]) -> list[Likelihood]:
+    rows = list(dict.fromkeys(request.inputs for request in batch))
+    width = max(map(len, rows))
     # Padding on the right needs no mask: no real token can see it.
-    width = max(len(request.ids) for request in batch) - 1
-    rows = [request.ids[:-1] + [0] * (width + 1 - len(request.ids)) for request in batch]
-    first = min(len(request.ids) - 1 - request.targets for request in batch)
-    logits = _last_logits(model, torch.tensor(rows, device=model.device), width - first)
+    ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows], device=model.device)
+    first = min(len(request.inputs) - request.targets for request in batch)
+    logits = dict(zip(rows, _last_logits(model, ids, width - first), strict=True))
     scored = []
-    for row, request in zip(logits, batch, strict=True):
-        end = len(request.ids) - 1 - first
+    for request in batch:
+        row, end = logits[request.inputs], len(request.inputs) - first
         predicted = row[end - request.targets : end].float()
         targets = torch.tensor(request.ids[-request.targets :], device=row.device)
         nats = cross_entropy(predicted, targets, reduction="sum").item()

@@ -31,6 +31,7 @@ class Measures(Record):
 class Metrics(Measures, StoredRecord):
     """The trained model's figures, and under `base_` those of the model that it started from."""
 
+    export: str | None = None  # a digest of the model that was measured; None for a checkpoint
     split: Literal["test", "validation"] | None = None
     base_loss: float | None = None
     base_perplexity: float | None = None

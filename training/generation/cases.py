@@ -6,7 +6,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ..data.rows import read_rows
+import numpy as np
+
+from ..data.rows import prompt_hash, read_index, read_rows
 from ..errors import did_you_mean
 from ..evaluation.listings import as_typed, parse_rows
 from ..settings.evaluation import GenerateSettings, GenerationTest
@@ -28,6 +30,18 @@ class Case:
     @property
     def prompt(self) -> Prompt:
         return self.test.model_dump()["prompt"]
+
+
+def seen_in_training(rows: Path, prompts: list[Prompt]) -> list[bool]:
+    """Whether a training row opens with the same question."""
+    known = read_index(rows, "train")["prompt"]
+    return [np.uint64(prompt_hash(_first_question(prompt))) in known for prompt in prompts]
+
+
+def _first_question(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return next(turn["content"] for turn in prompt if turn["role"] == "user")
 
 
 def spell(prompt: Prompt) -> str:
@@ -75,7 +89,9 @@ def held_out_cases(
     return sorted(cases, key=lambda case: not case.must_stop)[:_HELD_OUT_CASES]
 
 
-def _first_exchange(messages: list[dict[str, Any]], tokenizer: Any, max_new_tokens: int) -> Case | None:
+def _first_exchange(
+    messages: list[dict[str, Any]], tokenizer: Any, max_new_tokens: int
+) -> Case | None:
     roles = [turn["role"] for turn in messages]
     answer = roles.index("assistant") if "assistant" in roles else 0
     if not answer or roles[answer - 1] != "user" or "tool" in roles[:answer]:

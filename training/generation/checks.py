@@ -38,7 +38,7 @@ def says_something(answer: str) -> Check:
 
 
 def stops(stopped: bool, length: int) -> Check:
-    return _check("stops", stopped, f"has not ended after {length} tokens")
+    return _check("stops", stopped, f"has not ended after {length} tokens (max_new_tokens)")
 
 
 def does_not_loop(ids: list[int]) -> Check:

@@ -13,9 +13,8 @@ from ..settings.evaluation import GenerateSettings
 from . import checks
 from .cases import Case, Prompt
 from .results import Attempt, Check
-from .sampling import Answer, generate
+from .sampling import Answer, generate, temperature_for
 
-_TEXT_TEMPERATURE = 0.8  # greedy decoding makes even a sound plain-text model loop
 _TOKENS_SEARCHED = 1_000_000
 
 
@@ -29,16 +28,14 @@ class Examination:
     settings: GenerateSettings
 
     def sit(self, model: Any, label: str) -> list[Attempt]:
-        settings, temperature = self.settings, self.settings.temperature
-        if temperature is None:
-            temperature = _TEXT_TEMPERATURE if self.kind == "text" else 0.0
+        settings = self.settings
         with Progress(label, len(self.cases), unit="prompts") as progress:
             answers = generate(
                 model,
                 self.tokenizer,
                 [self.encode(case.prompt) for case in self.cases],
                 settings.max_new_tokens,
-                temperature,
+                temperature_for(self.kind, settings.temperature),
                 settings.seed,
                 settings.batch_size,
                 progress.advance,

@@ -47,6 +47,7 @@ class Round(Record):
 
 
 class Generations(StoredRecord):
+    export: str | None = None  # a digest of the model that was tested
     total: int = 0
     passed: int = 0
     base_passed: int = 0

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from ..data.store import Kind
 from ..errors import UserError
 
 
@@ -57,6 +58,13 @@ def generate(
             if on_batch:
                 on_batch(len(places))
     return [answers[place] for place in range(len(prompts))]
+
+
+def temperature_for(kind: Kind, asked: float | None) -> float:
+    """By default a chat is greedy. That would make even a sound plain-text model loop."""
+    if asked is not None:
+        return asked
+    return 0.8 if kind == "text" else 0.0
 
 
 def context_length(model: Any) -> int | None:

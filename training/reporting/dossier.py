@@ -33,9 +33,16 @@ class Dossier:
     generations: Generations
 
     @property
+    def rounds_left(self) -> int:
+        """The rounds of rejection sampling that are still to follow this run."""
+        rounds = self.settings.rounds
+        return max(0, rounds.count + 1 - len(self.generations.rounds)) if rounds else 0
+
+    @property
     def verdict(self) -> Verdict:
         publishing = self.settings.push.repo is not None
-        return judge(self.settings.gates, self.metrics, self.generations, publishing)
+        verdict = judge(self.settings.gates, self.metrics, self.generations, publishing)
+        return verdict.as_advice() if self.rounds_left else verdict
 
     @property
     def origin(self) -> str:

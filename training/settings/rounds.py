@@ -14,7 +14,9 @@ class RoundSettings(Section):
         "the reward, or None for an invalid answer.",
         pattern=r"^.+\.py:\w+$",
     )
-    count: int = setting(3, "Rounds of training.", ge=1, affects=())
+    count: int = setting(
+        3, "Rounds of training. Only the last is published.", ge=1, affects=("report", "push")
+    )
     prompts: str | None = setting(
         None,
         "A JSONL file whose rows have a `prompt`. Without one, a plain-text model writes whole "

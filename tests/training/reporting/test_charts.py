@@ -30,7 +30,10 @@ def test_points_lie_where_the_axis_says():
 
 
 def test_a_long_run_makes_a_small_chart_and_names_stay_text():
-    series = [Series("<b>", [(step, 1 / step) for step in range(1, 100_000)]), Series("b", [(1, 1)])]
+    series = [
+        Series("<b>", [(step, 1 / step) for step in range(1, 100_000)]),
+        Series("b", [(1, 1)]),
+    ]
     chart = line_chart('"><script>', series)
     assert len(chart) < 10_000
     assert "<script>" not in chart and "&lt;b&gt;" in chart
