@@ -1,4 +1,7 @@
-# `fournee up` registers these, and so does `prefect deploy --all`. Start one with
+# `fournee up` registers these. With a server of your own:
+#   prefect work-pool create fournee --type process
+#   prefect deploy --all
+# Start one with
 #   prefect deployment run fournee/demo --param overrides='["train.lr=1e-4"]'
 name: fournee
 

@@ -1,5 +1,6 @@
 """The `fournee` command. A command imports what it needs when it runs, so `--help` is instant."""
 
+import gc
 import re
 import sys
 
@@ -15,6 +16,7 @@ from .init import init
 from .join import join
 from .mark import mark
 from .plan import plan
+from .preview import preview
 from .remove import remove
 from .rounds import rounds
 from .run import run
@@ -33,6 +35,7 @@ COMMANDS = (
     init,
     run,
     plan,
+    preview,
     status,
     evaluate,
     chat,
@@ -63,6 +66,7 @@ def _spell_out(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # by default, collecting takes a third of Prefect's and DVC's imports
     try:
         app(_spell_out(sys.argv[1:]), prog_name="fournee")
     except FourneeError as error:

@@ -31,7 +31,7 @@ def run_experiment(
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError(
             "`fournee run` starts its own processes: set hardware.devices. To use torchrun or "
-            f"accelerate launch yourself, run `fournee run {name} --until tokenize` first, and "
+            f"accelerate launch yourself, run `fournee run {name} --until dry_run` first, and "
             f"then launch `-m fournee.tasks train {name}`."
         )
     if resume and Path(resume).exists():

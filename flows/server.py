@@ -6,6 +6,7 @@ even runs that were killed leave nothing behind.
 """
 
 import fcntl
+import gc
 import logging
 import os
 import socket
@@ -146,6 +147,7 @@ def _serve(folder: Path, descriptor: int) -> None:
                     os._exit(0)  # SQLite is safe from this, and a tidy shutdown takes seconds
 
     threading.Thread(target=end_when_unused, daemon=True).start()
+    gc.set_threshold(50_000)  # it starts seconds sooner
     import uvicorn
     from prefect.server.api.server import create_app
 

@@ -1,6 +1,7 @@
 """`python -m fournee.tasks STAGE NAME`: the command that DVC runs for each stage."""
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from ..training import progress
 from ..training.errors import FourneeError, Stopped, UserError
@@ -23,6 +25,8 @@ from .resolved import load_job
 from .stages import FLOW_VARIABLE, PREPARATIONS, STAGES, STOP_SIGNALS
 
 log = logging.getLogger("fournee.tasks")
+
+_WITHOUT_TORCH = ("download", "tokenizer", "tokenize")  # transformers would import it for them
 
 
 def main(arguments: list[str]) -> int:
@@ -52,10 +56,24 @@ def main(arguments: list[str]) -> int:
         return 1
 
 
+def _load(stage: str) -> ModuleType:
+    """Imports make no garbage, yet the collector's search for it costs 3 of torch's 8 seconds."""
+    gc.disable()
+    try:
+        if stage in _WITHOUT_TORCH:
+            from ..training.data.tokenizer import leave_torch_unloaded
+
+            leave_torch_unloaded()
+        return import_module(f".{stage}", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(stage: str, layout: Layout) -> None:
     job = layout if stage in PREPARATIONS else load_job(layout.root, layout.name)
     try:
-        import_module(f".{stage}", __package__).run(job)
+        _load(stage).run(job)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -138,4 +156,6 @@ def _stop_when_orphaned() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    code = main(sys.argv[1:])
+    gc.freeze()  # spares the interpreter a last collection
+    sys.exit(code)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, get_origin
 
 from ..training.errors import UserError, did_you_mean
 from ..training.settings.experiment import Experiment
 from ..training.settings.train import LENGTHS
 from .document import Node, parse_value, read_document
 from .launched import FILE, Recipe, read_launched
-from .validation import Keys, is_structure, kinds_at, validate
+from .validation import Keys, is_section, is_structure, kinds_at, validate
 
 _NAME = re.compile(r"[^\W_][\w.-]{0,79}")
 _NOT_TEXT = re.compile(r"[\d_.]+(e-?\d+)?|0[xob][\da-f_]+|\d{4}-\d\d-\d\d|true|false|null", re.I)
@@ -23,7 +24,7 @@ _ALTERNATIVES: dict[Keys, list[Keys]] = {  # giving one of a group takes back wh
 }
 _DESCRIBES: dict[Keys, dict[str, Keys]] = {  # settings that make sense only beside another
     ("model",): {"name": ("revision",), "depth": ("aspect_ratio",), "family": ("config",)},
-    ("data",): {"source": ("subset", "split", "revision")},
+    ("data",): {"source": ("subset", "split", "revision", "size")},
     ("tokenizer",): {"name": ("revision",)},
 }
 
@@ -176,9 +177,18 @@ def _parse_override(override: str) -> tuple[Keys, Node]:
     keys = tuple(key.strip().split("."))
     if not equals or not all(keys):
         raise UserError(f"{where}: write KEY=VALUE, such as train.lr=2e-5.")
-    is_group = text[:1] in ("{", "[") and any(map(is_structure, kinds_at(keys)))
+    is_group = text[:1] in ("{", "[") and _is_group(text, kinds_at(keys))
     is_quoted = re.fullmatch(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", text)
     return keys, parse_value(text, where) if is_group or is_quoted else Node(text, where)
+
+
+def _is_group(text: str, kinds: list[Any]) -> bool:
+    """Where text would do too, `{smiles}` and `[START]{smiles}` are text."""
+    if str not in kinds:
+        return any(map(is_structure, kinds))
+    if text.startswith("["):
+        return text.endswith("]") and any(get_origin(kind) is list for kind in kinds)
+    return any(map(is_section, kinds)) and bool(re.match(r"""\{\s*["']?\w+["']?\s*:\s""", text))
 
 
 def _set(tree: Node, keys: Keys, value: Node, above: Keys) -> Node:

@@ -31,7 +31,9 @@ SHAPE_THE_MODEL = ("download", "tokenizer", "tokenize", "train")
 PREPARATIONS = ("settings", "origin")
 """These write the identities of the stages above."""
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup, a lost terminal is no stop
+    STOP_SIGNALS += (signal.SIGHUP,)
 
 # What the flow tells a stage. It cannot go in the command, which DVC compares.
 FLOW_VARIABLE = "FOURNEE_FLOW_PID"
