@@ -81,9 +81,8 @@ def main() -> int:
     gap = max(abs(x - y) for a, b in pairs for x, y in zip(a, b, strict=True))
     print(f"Fournée's accuracy: {fmean(response.correct for response in responses):.4f}")
     print(f"The harness's accuracy: {fmean(sample['acc'] for sample in samples):.4f}")
-    print(
-        f"The same choice on {same} of {len(pairs)} questions; losses differ by {gap:.1e} at most"
-    )
+    print(f"The same choice on {same} of {len(pairs)} questions")
+    print(f"The largest difference in an option's loss: {gap:.1e} nats")
     return int(same != len(pairs))
 
 

@@ -1,15 +1,19 @@
 import hashlib
 import json
+import math
 
 import pytest
 from huggingface_hub import ModelCard, constants
 from markdown_it import MarkdownIt
+from safetensors.torch import load, save_file
 
 from fournee.training.errors import GateError, TransientError, UserError
+from fournee.training.evaluation.inputs import check_inputs
 from fournee.training.publishing.access import check_push_access
 from fournee.training.settings.push import PushSettings
-from tests.finished import finished_workspace, run_stages
+from tests.finished import RESULTS, finished_workspace, run_stages
 from tests.hub_server import READER, WRITER, Repo, running_hub
+from tests.tiny import tiny_model
 
 REPO = "baker/loaf"
 PUSH = f"push.repo={REPO}"
@@ -78,6 +82,35 @@ def test_a_failed_generation_test_stops_a_push_but_not_a_run_with_no_repo(hub, w
     assert push(workspace, failing)["pushed"] is False
     with pytest.raises(GateError, match="min_tests: 0 of 1"):
         push(workspace, failing, PUSH)
+
+
+def test_the_results_of_one_model_never_open_the_gates_to_another(hub, workspace):
+    tiny_model().save_pretrained(workspace.layout().model)
+    with pytest.raises(GateError, match="changed since it was tested"):
+        push(workspace, PUSH)
+    run_stages(workspace, ["evaluate"])
+    with pytest.raises(GateError, match="changed since it was tested"):
+        push(workspace, PUSH, "gates.beats_base=false")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("damage", [math.nan, 30.0], ids=["not finite", "scrambled"])
+def test_the_default_gates_stop_a_model_whose_weights_are_broken(hub, workspace, damage):
+    file = workspace.layout().model / "model.safetensors"
+    weights = load(file.read_bytes())
+    weights["lm_head.weight"] = weights["lm_head.weight"].roll(1, 0) * damage
+    save_file(weights, file, metadata={"format": "pt"})
+    with pytest.raises(GateError, match=r"beats_base: .*\n  min_tests: 0 of 6"):
+        run_stages(workspace, [*RESULTS, "push"], [PUSH])
+    assert hub.requests == []
+    assert "Not fit to publish" in workspace.layout().report.read_text(encoding="utf-8")
+
+
+def test_gates_that_could_never_pass_are_refused_before_training(workspace):
+    nothing_held_out = ["data.test_size=0", "data.validation_size=0"]
+    check_inputs(run_stages(workspace, [], nothing_held_out).settings)
+    with pytest.raises(UserError, match="need a held-out loss"):
+        run_stages(workspace, ["dry_run"], [*nothing_held_out, PUSH])
 
 
 def test_a_new_push_takes_away_old_weights_and_leaves_other_files(hub, workspace):

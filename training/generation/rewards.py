@@ -61,9 +61,8 @@ def load_scorer(name: str) -> Scorer:
     with _explaining(f"{file} cannot be loaded"):
         exec(compile(source, path, "exec"), vars(module))  # a .pyc could hide an edit just made
     if not callable(getattr(module, function, None)):
-        raise UserError(
-            f"rounds.scorer: {file} has no function {function}.{did_you_mean(function, dir(module))}"
-        )
+        close = did_you_mean(function, dir(module))
+        raise UserError(f"rounds.scorer: {file} has no function {function}.{close}")
     return Scorer(name, hashlib.sha256(source).hexdigest(), getattr(module, function))
 
 

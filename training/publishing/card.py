@@ -73,7 +73,7 @@ def _data(run: Dossier) -> str:
     return (
         f"{_table(('Source', 'Revision', 'Use', 'Rows'), sources)}\n\n"
         f"{_table(('Split', 'Rows', 'Tokens'), splits)}\n\n"
-        f"Of {count(run.data.read)} rows read, {count(sum(run.data.dropped.values()))} were "
+        f"Of {count(run.data.records)} rows read, {count(sum(run.data.dropped.values()))} were "
         f"dropped and {count(run.data.truncated)} were cut short."
     )
 
