@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
+COMPILE := $(BIN)/python -m compileall -q cli flows tasks training
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo test quick lint constraints
@@ -29,9 +30,12 @@ constraints: .venv/installed-dev
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e .
+	$(COMPILE)
+	$(BIN)/fournee init .
 	touch $@
 
 .venv/installed-dev: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev,quantize,harness,molecules,wandb]"
+	$(COMPILE)
 	touch $@ .venv/installed

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock
-from pydantic import ValidationError
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
@@ -22,17 +21,15 @@ from .engine.objective import CustomObjective, Objective
 from .engine.observers import Narrator, named_callback
 from .engine.optimizers import OptimizerChoice
 from .engine.recipe import count_steps, settle
-from .errors import UserError, did_you_mean
+from .errors import UserError
 from .models.folders import save
 from .models.shape import ModelShape
 from .parallel.world import World
 from .planning.placement import place
 from .records import History, RunSummary
 from .settings.hardware import HardwareSettings
-from .settings.section import Section
+from .settings.keywords import section_of
 from .settings.train import CheckpointSettings, RepairSettings, TrainSettings, ValidationSettings
-
-_S = TypeVar("_S", bound=Section)
 
 
 class Trainer:
@@ -68,14 +65,14 @@ class Trainer:
             train, optimizer = train | {"optimizer": optimizer}, None
         if checkpoint and not folder:
             raise UserError("checkpoint settings need a place to save: pass folder too.")
-        asked = _section(TrainSettings, train)
+        asked = section_of(TrainSettings, train)
         examples = examples_of(data, asked.seed)
         settings = RunSettings(
             settle(asked, None, float(examples.sizes.mean()) if len(examples) else 1.0),
-            _section(ValidationSettings, validation),
-            _section(CheckpointSettings, checkpoint if folder else {"every": "never"}),
-            _section(RepairSettings, repair),
-            _section(HardwareSettings, hardware),
+            section_of(ValidationSettings, validation),
+            section_of(CheckpointSettings, checkpoint if folder else {"every": "never"}),
+            section_of(RepairSettings, repair),
+            section_of(HardwareSettings, hardware),
         )
         _refuse_what_cannot_apply(settings, validation_data is not None)
         objective = _objective(model, data, loss, collate, asked.neftune)
@@ -167,17 +164,3 @@ def _refuse_what_cannot_apply(settings: RunSettings, validates: bool) -> None:
             )
     if settings.recipe.schedule == "plateau" and not validates:
         raise UserError("schedule='plateau' watches the validation loss: pass validation_data.")
-
-
-def _section(kind: type[_S], values: Mapping[str, Any] | None) -> _S:
-    try:
-        return kind.model_validate(values or {})
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        if first["type"] == "extra_forbidden":
-            raise UserError(
-                f"{key} is not a setting.{did_you_mean(key, kind.model_fields)}"
-            ) from None
-        cause = first["msg"].removeprefix("Value error, ")
-        raise UserError(f"{key}: {cause}." if key else f"{cause}.") from None

@@ -1,10 +1,13 @@
 """A run's checkpoints on disk: which exist, and whether one is whole. Needs no torch."""
 
+import json
 import re
 import shutil
 import zlib
 from pathlib import Path
+from typing import Any
 
+from ..errors import UserError
 from ..files import flush_to_disk
 from ..stored import Record, StoredRecord
 
@@ -28,6 +31,11 @@ class Manifest(StoredRecord):
     step: int
     best_step: int | None = None  # the checkpoint that the run would export, as of this one
     files: dict[str, FileEntry]
+    crc32: int = 0  # of the other fields; every later format keeps `_checksum` as it is
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields | {"crc32": 0}, sort_keys=True).encode())
 
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:
@@ -47,6 +55,9 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
 def find_damage(folder: Path) -> str | None:
     """What is wrong with this checkpoint, or None if every byte is as it was written."""
     try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if not isinstance(fields, dict) or fields.get("crc32") != _checksum(fields):
+            return f"{MANIFEST} does not match its checksum"
         manifest = Manifest.read(folder / MANIFEST)
     except FileNotFoundError:
         return f"{MANIFEST} is missing"
@@ -73,7 +84,7 @@ def commit(run_folder: Path, manifest: Manifest) -> Path:
         draft_path(run_folder, manifest.step),
         checkpoint_path(run_folder, manifest.step),
     )
-    manifest.write(draft / MANIFEST)
+    manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(draft / MANIFEST)
     flush_to_disk(draft)
     if folder.exists():
         discard(folder)
@@ -114,5 +125,5 @@ def clear_drafts(run_folder: Path) -> None:
 def _best_step(folder: Path) -> int | None:
     try:
         return Manifest.read(folder / MANIFEST).best_step
-    except (OSError, ValueError):
+    except (OSError, ValueError, UserError):
         return None

@@ -46,7 +46,9 @@ def test_running_out_of_memory_cuts_the_same_step_finer(room, remedy, store):
     trainer(roomy, store).train()
     repaired = trainer(tight, store)
     repaired.train()
-    assert remedy in " ".join(e.message for e in repaired.history.events if e.kind == "out_of_memory")
+    assert remedy in " ".join(
+        e.message for e in repaired.history.events if e.kind == "out_of_memory"
+    )
     assert [step.samples for step in repaired.history.steps] == [12] * 3
     torch.testing.assert_close(tight.state_dict(), roomy.state_dict(), atol=1e-6, rtol=0)
 

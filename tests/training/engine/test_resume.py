@@ -1,7 +1,6 @@
 """Checkpoints, and going on from them to the very same weights."""
 
 import errno
-import json
 import shutil
 
 import pytest
@@ -67,7 +66,9 @@ def test_a_run_that_crashed_twice_ends_as_an_unbroken_one(settings, store, held_
     resumed = train(store, tmp_path / "run", **given())
 
     assert same_weights(unbroken.model, resumed.model)
-    course = [[(s.step, s.lr, s.loss, s.samples) for s in t.history.steps] for t in (unbroken, resumed)]
+    course = [
+        [(s.step, s.lr, s.loss, s.samples) for s in t.history.steps] for t in (unbroken, resumed)
+    ]
     assert course[0] == course[1]
     assert [step.step for step in read_journal(tmp_path / "run").steps] == list(range(1, 10))
     assert resumed.history.steps[-1].samples == (8 if "growth" in settings else 2)
@@ -130,7 +131,9 @@ def test_a_changed_setting_is_refused_by_name_and_a_harmless_one_applied(store, 
 
 
 @pytest.mark.parametrize("background", ["on", "off"])
-def test_a_full_disk_leaves_the_previous_checkpoint_usable(background, store, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_previous_checkpoint_usable(
+    background, store, tmp_path, monkeypatch
+):
     def fill_up(contents, path, notes):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -149,8 +152,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(background, store, tm
 
 def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(store, tmp_path):
     crash(store, tmp_path / "run", 5)
-    manifest = tmp_path / "run/step-4/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    newest = tmp_path / "run/step-4"
+    later = disk.Manifest.read(newest / disk.MANIFEST).model_copy(update={"format": 2})
+    newest.rename(disk.draft_path(newest.parent, 4))
+    disk.commit(newest.parent, later)
     with pytest.raises(FourneeError, match="Upgrade"):
         train(store, tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [2, 4]

@@ -76,7 +76,9 @@ def test_accumulation_can_be_pinned():
 
 
 def test_blocks_are_full_and_rejoined_in_each_pass(tmp_path):
-    documents = [Sample(np.array([n] * (n % 7 + 1) + [0]), np.ones(n % 7 + 2)) for n in range(1, 40)]
+    documents = [
+        Sample(np.array([n] * (n % 7 + 1) + [0]), np.ones(n % 7 + 2)) for n in range(1, 40)
+    ]
     blocks = Blocks(write_store(tmp_path, documents, "text", 16), seed=1)
     passes = [[blocks.get(index, number).ids for index in range(len(blocks))] for number in (0, 1)]
     assert {len(block) for block in passes[0] + passes[1]} == {16}
