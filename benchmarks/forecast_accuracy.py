@@ -39,12 +39,12 @@ def cases(chats: Path, text: Path) -> dict[str, dict[str, Any]]:
 
     llama = {"family": "llama", "config": SMALL_LLAMA}
     return {
-        "depth-2": case({"depth": 2}, text, 256, 50, steps=300, batch_size=8),
-        "depth-4": case({"depth": 4}, text, 128, 10, steps=80, batch_size=8),
-        "llama-chats": case(llama, chats, 512, 25, steps=120, batch_size=4),
-        "distilgpt2": case({"name": "distilbert/distilgpt2"}, text, 64, 15, steps=30, batch_size=2),
-        "smollm2": case({"name": SMOLLM2}, chats, 128, "never", steps=24, batch_size=1),
-        "smollm2-lora": case({"name": SMOLLM2, "lora": {}}, chats, 192, 12, steps=24, batch_size=1),
+        "depth-2": case({"depth": 2}, text, 256, 50, steps=200, batch_size=8),
+        "depth-4": case({"depth": 4}, text, 128, 5, steps=60, batch_size=8),
+        "llama-chats": case(llama, chats, 512, 25, steps=100, batch_size=4),
+        "gpt2": case({"name": "gpt2"}, text, 64, "100%", steps=16, batch_size=1),
+        "smollm2": case({"name": SMOLLM2}, chats, 128, "never", steps=16, batch_size=1),
+        "smollm2-lora": case({"name": SMOLLM2, "lora": {}}, chats, 192, 8, steps=16, batch_size=1),
         BUDGET: case({"depth": 2}, text, 256, "20%", hours=BUDGET_SECONDS / 3600, batch_size=8),
     }
 

@@ -48,7 +48,7 @@ class PastRun:
             "mfu": summary and summary.mfu,
             "peak_memory_bytes": summary.peak_memory_bytes if summary else steps[-1].memory_bytes,
             "seconds": seconds,
-            "dollars": self.settings.cost.dollars(seconds) or None,
+            "dollars": self.settings.cost.dollars(seconds) or (summary and summary.dollars) or None,
         }
 
 

@@ -54,7 +54,13 @@ class Curve:
             rises.append(Rise(low, level, self.steps[first + width // 2]))
             low = min(low, level)
         least = max(0.5, 6 * self.noise / math.sqrt(width))
-        real = [rise for rise in rises if rise.high - rise.low > max(least, rise.low / 5)]
+        # The start may be one batch's loss, which is noisier than a stretch's.
+        real = [
+            rise
+            for rise in rises
+            if rise.high - rise.low > max(least, rise.low / 5)
+            and (rise.low < self.start or rise.high - rise.low > 4 * self.noise)
+        ]
         return max(real, key=lambda rise: rise.high - rise.low, default=None)
 
     def spikes(self) -> list[Rise]:

@@ -1,18 +1,20 @@
 """Faults in where a run's time and memory went."""
 
-from ..planning.advice import cheap_validation_interval
+from ..planning.advice import OVERHEAD_SHARE, cheap_validation_interval
 from ..planning.units import duration
 from .case import Case, Diagnosis
 
 _LEAST_BUSY = 0.7
-_MOST_VALIDATION = 0.2  # twice what a plan warns of: less is not worth another run
+_LEAST_WAIT_SECONDS = 1  # less than this in a whole run is a hiccup
+_USUAL_VALIDATIONS = 6  # the default: at the start, and after each fifth of the run
+_LONG_VALIDATION_SECONDS = 10
 _LEAST_MFU = 0.2  # about half of what one GPU reaches alone
 
 
 def slow_loader(case: Case) -> Diagnosis | None:
     steps = case.history.steps[1:]  # nothing can be prepared ahead of the first
     total, waited = sum(s.seconds for s in steps), sum(s.wait_seconds for s in steps)
-    if len(steps) < 3 or waited <= (1 - _LEAST_BUSY) * total:
+    if len(steps) < 3 or waited <= max((1 - _LEAST_BUSY) * total, _LEAST_WAIT_SECONDS):
         return None
     workers = case.settings.hardware.workers
     # With enough workers, the time that one takes over a step hides behind the step itself.
@@ -33,13 +35,18 @@ def frequent_validation(case: Case) -> Diagnosis | None:
     validating = sum(record.seconds for record in validations)
     training = sum(step.seconds for step in case.history.steps)
     share = validating / (training + validating)
-    if share <= _MOST_VALIDATION or len(validations) <= 2:
+    steps, many = case.history.steps[-1].step, len(validations) > _USUAL_VALIDATIONS
+    # It takes twice what a plan warns of to be worth another run, unless the cause is plain.
+    allowed = OVERHEAD_SHARE * (1 if many and len(validations) > steps / 3 else 2)
+    if share <= allowed or len(validations) <= 2:
         return None
-    each, steps = validating / len(validations), case.history.steps[-1].step
+    if not many and validating < _LONG_VALIDATION_SECONDS:
+        return None
+    each = validating / len(validations)
     if interval := cheap_validation_interval(steps, training, each):
         remedy = f"Validate every {interval} steps."
         command = case.command("validation.every", interval)
-    elif len(validations) > 6:
+    elif many:
         remedy = "Validate only at the start and at the end."
         command = case.command("validation.every", "100%")
     else:

@@ -1,4 +1,4 @@
-"""What an experienced eye would query in a plan, before any dollars is spent."""
+"""What an experienced eye would query in a plan, before any money is spent."""
 
 import math
 from collections.abc import Iterator

@@ -36,8 +36,8 @@ def sampled_size(data: DataSettings, tokenizer: Any | None) -> DataSize:
     length = sum(h.total_rows * each for h, each in zip(heads, lengths, strict=True)) / rows
     counted = "by its tokenizer" if tokenizer else f"at {_CHARACTERS_A_TOKEN:g} characters each"
     origin = (
-        f"The data has about {rows:,.0f} row(s) of {length:,.0f} tokens, counted {counted} in "
-        f"a sample of the first {sum(len(head.rows) for head in heads):,}."
+        f"The data has about {rows * length:,.0f} tokens in {rows:,.0f} row(s), counted {counted} "
+        f"from the first {sum(len(head.rows) for head in heads):,}."
     )
     return DataSize.of_rows(data, rows, length, is_text, origin)
 

@@ -42,31 +42,36 @@ class Gpu:
 
 # The first match wins, so a variant stands before its family.
 GPUS = (
-    Gpu("a100-40gb", r"a100.*40gb", 40, 312),
-    Gpu("a100-80gb", r"a100", 80, 312),
-    Gpu("h100-pcie", r"h100.pcie", 80, 756),
-    Gpu("h100", r"h100", 80, 989),
+    Gpu("a100-40gb", r"\ba100.*\b40(gb?)?\b", 40, 312),
+    Gpu("a100-80gb", r"\ba100\b", 80, 312),
+    Gpu("h100-pcie", r"\bh100.*pcie", 80, 756),
+    Gpu("h100", r"\bh100\b", 80, 989),
     Gpu("h200", r"h200", 141, 989),
     Gpu("b200", r"b200", 180, 2250),
     Gpu("l40s", r"l40s", 48, 362),
     Gpu("l4", r"\bl4\b", 24, 121),
     Gpu("a40", r"\ba40\b", 48, 150),
-    Gpu("rtx-4090", r"rtx.4090", 24, 165),
-    Gpu("rtx-3090", r"rtx.3090", 24, 71),
+    Gpu("rtx-4090", r"4090\b", 24, 165),
+    Gpu("rtx-3090", r"3090\b", 24, 71),
 )
 _SHARE_OF_BF16_PEAK = {"bf16": 1.0, "fp16": 1.0, "tf32": 0.5}
 
 
 def find_gpu(name: str) -> Gpu:
-    """The card that a user names, as in `--gpu a100-80gb`."""
+    """The card that a user names, as in `--gpu a100-80gb`, or as its driver or a seller does."""
     spelling = re.sub(r"[\s_]+", "-", name.strip().lower())
-    for gpu in GPUS:
-        spellings = (gpu.key, f"{gpu.key}-{gpu.memory_gb}gb")
-        if spelling.replace("-", "") in (known.replace("-", "") for known in spellings):
+    stated = re.search(r"(?<!\w)(\d+)-?gb?\b|-(\d\d)$", spelling)
+    gigabytes = int(stated[1] or stated[2]) if stated else None
+    named = [gpu for gpu in GPUS if re.search(gpu.pattern, spelling)]
+    if not gigabytes and re.search(r"\ba100\b", spelling):
+        raise UserError("The A100 comes in two sizes. Write a100-40gb or a100-80gb.")
+    for gpu in named:
+        if gigabytes in (None, gpu.memory_gb):
             return gpu
     keys = [gpu.key for gpu in GPUS]
+    cards = ", ".join(f"{gpu.key} ({gpu.memory_gb} GB)" for gpu in GPUS)
     raise UserError(
-        f"{name!r} is not a known GPU.{did_you_mean(spelling, keys)} Choose from {', '.join(keys)}."
+        f"{name!r} is not a known GPU.{did_you_mean(spelling, keys)} Choose from {cards}."
     )
 
 

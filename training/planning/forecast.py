@@ -16,6 +16,8 @@ BUDGET_SHARE = 0.95
 # How far a machine's speed wanders after the dry run, however many steps that timed.
 _DRIFT = 0.1
 _MOST_STEPS = 10**9
+_LONGEST_TIMING_SECONDS = 30
+_HISTORY_BYTES_A_STEP = 300  # in each checkpoint, and in the journal
 
 
 def forecast(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Plan:
@@ -49,9 +51,7 @@ def forecast(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Plan:
 
 def steps_within_budget(settings: Experiment, rehearsal: Rehearsal) -> int:
     """The most steps that end inside `train.hours` or `train.dollars`, with room for error."""
-    train = settings.train
-    key = "train.hours" if train.hours else "train.dollars"
-    budget = 3600 * (train.hours or (train.dollars or 0) / settings.cost.per_hour)
+    key, budget = "train.hours" if settings.train.hours else "train.dollars", _budget(settings)
 
     def seconds(steps: int) -> float:
         return timeline(settings, rehearsal, steps).seconds
@@ -63,6 +63,11 @@ def steps_within_budget(settings: Experiment, rehearsal: Rehearsal) -> int:
             f"saving already take {duration(seconds(1))}. Raise {key}."
         )
     return steps
+
+
+def timing_seconds(settings: Experiment) -> float:
+    """How long a dry run times steps at the least. A budget is no better than that timing."""
+    return min(_budget(settings) / 10, _LONGEST_TIMING_SECONDS)
 
 
 def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: int) -> None:
@@ -81,9 +86,18 @@ def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: in
         )
 
 
+def _budget(settings: Experiment) -> float:
+    """In seconds; 0 for a run of a given length."""
+    train = settings.train
+    return 3600 * (train.dollars / settings.cost.per_hour if train.dollars else train.hours or 0)
+
+
 def _disk_bytes(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> int:
-    """The kept checkpoints, the best one, the one being written, and the export."""
+    """The kept checkpoints and an older best one, beside the next checkpoint or the export."""
     best = bool(run.validations) and settings.train.export == "best"
-    held = min(run.saves + 1, settings.checkpoint.keep + best + 1)  # the dry run saves once too
+    history = run.steps * _HISTORY_BYTES_A_STEP
+    saves, each = run.saves + 1, rehearsal.checkpoint_bytes + history  # the dry run saves too
+    kept = min(saves, settings.checkpoint.keep + best)
     copies = run.saves if settings.tracking.artifacts else 0
-    return (held + copies) * rehearsal.checkpoint_bytes + rehearsal.export_bytes
+    last = max(each if saves > kept else 0, rehearsal.export_bytes)
+    return (kept + copies) * each + last + history

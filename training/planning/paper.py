@@ -13,7 +13,7 @@ from .data_size import DataSize
 from .devices import Devices, Gpu, peak_flops
 from .forecast import forecast, steps_within_budget
 from .memory import optimizer_bytes
-from .placement import USABLE_SHARE, Workload, choose
+from .placement import BUSY_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
 
@@ -25,7 +25,8 @@ _MFU_RANGE = (0.25, 0.55)
 _STATED_MFU_DOUBT = 0.1
 _DISK_BYTES_A_SECOND = 1e9
 _START_SECONDS = 60  # imports, compilation and the dry run's warm-up
-_MOST_MICRO_BATCH_TOKENS = 32_768  # a larger one is no faster
+# The forward pass is a third of a step's work, but nanochat's d10 reports only twice the speed.
+_VALIDATION_SPEED_UP = 2
 _ENDLESS_ROWS = 10**12
 
 
@@ -120,13 +121,14 @@ class _Sketch:
         held_out = min(wanted, self.data.validation_tokens)
         checkpoint = 4 * shape.trainable + optimizer_bytes(shape, self.train.optimizer or "adamw")
         lora = self.settings.model.lora
-        export = 4 * (shape.trainable if lora and lora.export == "adapter" else shape.parameters)
+        exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
+        export = exported * (2 if self.precision == "bf16" else 4)
         step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=tokens / speed)
         return Rehearsal(
             method=method,
             steps=[step],
             startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,
-            validation_seconds=held_out / speed / 3,  # the forward pass is a third of a step
+            validation_seconds=held_out / speed / _VALIDATION_SPEED_UP,
             save_seconds=checkpoint / _DISK_BYTES_A_SECOND / self.rental.nodes,
             export_seconds=export / _DISK_BYTES_A_SECOND,
             peak_memory_bytes=self._peak_memory(),
@@ -158,13 +160,16 @@ class _Sketch:
                 f"One GPU reaches {USUAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
                 f"{low:.0%} to {high:.0%}; give --mfu if you have measured it."
             )
-        if self.work.least_memory(self.placement, checkpointing=False) > self.room and self.fits:
-            yield "Samples near data.max_length fit only with activation checkpointing."
+        if self.tokens < BUSY_TOKENS.start and not self.rental.mfu:
+            yield "Micro-batches this small leave a GPU idle, so expect less than that."
         yield (
             f"Memory is worked out from the dimensions of the model's {self.shape.parameters:,} "
             f"parameters, and {USABLE_SHARE:.0%} of the card can be used."
         )
-        yield "The disk writes 1 GB/s, saves hold training up, and starting takes a minute."
+        yield (
+            "Validation reads tokens twice as fast as training. The disk writes 1 GB/s, saves "
+            "hold training up, and starting takes a minute."
+        )
 
     def remedies(self) -> list[str]:
         return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
@@ -189,16 +194,12 @@ class _Sketch:
     def _micro_batch(self) -> tuple[int, bool]:
         """The tokens of the usual micro-batch, and whether it recomputes its activations."""
         hardware, least = self.settings.hardware, math.ceil(self.length)
-        share = math.ceil(self.train.batch_size / self.rental.gpus) * least
-        tokens = hardware.micro_batch_tokens or min(share, max(least, _MOST_MICRO_BATCH_TOKENS))
-        smallest = hardware.micro_batch_tokens or least
+        budget, plain = self.work.gpu_budget(self.placement, self.rental.gpu.memory_bytes)
+        share = math.ceil(self.train.batch_size / self.rental.gpus)
+        samples = min(share, hardware.micro_batch_size or share)
+        tokens = max(least, min(samples * least, hardware.micro_batch_tokens or budget))
         switch = hardware.activation_checkpointing
-        recomputes = switch == "on" or (
-            switch == "auto" and self._need(smallest, False) > self.room
-        )
-        while tokens > smallest and self._need(tokens, recomputes) > self.room:
-            tokens = max(smallest, 1 << (tokens - 1).bit_length() - 1)
-        return tokens, recomputes
+        return tokens, switch == "on" or (switch == "auto" and tokens > plain)
 
     def _need(self, tokens: int, checkpointing: bool) -> int:
         return self.work.memory(self.placement, tokens, checkpointing).total

@@ -9,13 +9,15 @@ from ..records import Placement, Strategy
 from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
 from .devices import Devices, detect_devices
-from .memory import MemoryEstimate, estimate_memory
+from .memory import MemoryEstimate, activation_bytes, estimate_memory
 from .units import size
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
 
 USABLE_SHARE = 0.92  # the rest is lost to the allocator's fragmentation
+_FILLED_SHARE = 0.88  # micro-batches are sized to this, which leaves room for the estimate's error
+BUSY_TOKENS = range(2048, 32768)  # a smaller micro-batch leaves a GPU idle; a larger gains nothing
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,25 @@ class Workload:
         recompute = checkpointing if switch == "auto" else switch == "on"
         return self.memory(placement, tokens, recompute).total
 
+    def gpu_budget(self, placement: Placement, memory: int) -> tuple[int, int]:
+        """The tokens of a micro-batch on a GPU, and the most that fit without recomputation."""
+        fixed = self.memory(placement, BUSY_TOKENS.start, checkpointing=True).total
+        room, precision = max(0, int(memory * _FILLED_SHARE) - fixed), self.precision(placement)
+        plain, recomputed = (
+            room // activation_bytes(self.shape, precision, on) for on in (False, True)
+        )
+        switch = self.hardware.activation_checkpointing
+        if switch == "off" or (switch == "auto" and plain >= BUSY_TOKENS.start):
+            return max(1, min(plain, BUSY_TOKENS.stop)), plain
+        return min(max(recomputed, BUSY_TOKENS.start), BUSY_TOKENS.stop), plain
+
 
 def place(
-    hardware: HardwareSettings, shape: "ModelShape", train: TrainSettings, max_length: int
+    hardware: HardwareSettings,
+    shape: "ModelShape",
+    train: TrainSettings,
+    max_length: int,
+    quantized: bool = False,
 ) -> Placement:
     """Decide where a run trains. Under torchrun, its count of processes is taken as given."""
     found = detect_devices(hardware.device)
@@ -67,7 +85,7 @@ def place(
         )
     memory = found.memory_bytes if found.is_gpu else found.memory_bytes // per_node
     each_node = Devices(found.device, found.name, per_node, memory)
-    return choose(Workload(hardware, shape, train, max_length), each_node, nodes)
+    return choose(Workload(hardware, shape, train, max_length, quantized), each_node, nodes)
 
 
 def choose(workload: Workload, each_node: Devices, nodes: int) -> Placement:
@@ -171,4 +189,6 @@ def _explained(
         why = "hardware.offload needs sharding" if chosen.offload else "a whole copy fits on each"
     need = workload.least_memory(chosen, checkpointing)
     reason = f"{why}; the longest sample needs about {size(need)} of {size(each.memory_bytes)}"
+    if need < workload.least_memory(chosen, checkpointing=False):
+        reason += " with activation checkpointing"
     return chosen.model_copy(update={"reason": reason})

@@ -21,7 +21,7 @@ class Plan(StoredRecord):
     training_seconds: float
     validation_seconds: float
     saving_seconds: float
-    overhead_seconds: float  # loading the model, and exporting it
+    overhead_seconds: float  # loading the model, logging, and the export
     validations: int
     saves: int
     method: Method

@@ -10,6 +10,7 @@ from ..settings.experiment import Experiment
 from ..settings.interval import Interval
 
 _STALL = 3.0  # a step this many times slower than the median was a late compile or a hiccup
+_MOST_STALLS = 2  # more are the way of the machine, and will go on
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
     samples = order_of(train, rehearsal.samples).samples_until(steps)
     flops = rehearsal.flops * samples / rehearsal.samples
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
+    between = steps * getattr(rehearsal, "between_seconds", 0.0)
 
     steps_per_pass = rehearsal.samples / train.batch_size
     validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
@@ -80,7 +82,7 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
         training_seconds=training,
         validation_seconds=validation,
         saving_seconds=saves * rehearsal.save_seconds,
-        overhead_seconds=rehearsal.startup_seconds + rehearsal.export_seconds,
+        overhead_seconds=rehearsal.startup_seconds + between + rehearsal.export_seconds,
     )
 
 
@@ -108,4 +110,5 @@ def _saves_for_a_new_best(
 def _without_stalls(steps: list[StepRecord]) -> list[StepRecord]:
     usual = median(step.seconds for step in steps)
     usual_flops = median(step.flops for step in steps) or 1
-    return [s for s in steps if s.seconds <= _STALL * usual * max(1, s.flops / usual_flops)]
+    calm = [s for s in steps if s.seconds <= _STALL * usual * max(1, s.flops / usual_flops)]
+    return calm if len(steps) - len(calm) <= _MOST_STALLS else steps

@@ -8,15 +8,26 @@ from .units import duration, money, size
 
 
 def describe(plan: Plan) -> str:
-    lines = [f"{label:<10}{value}" for label, value in _figures(plan)]
-    if not plan.measured:
-        lines.insert(0, "An estimate on paper: nothing was run or measured.\n")
+    lines = [] if plan.measured else ["An estimate on paper: nothing was run or measured."]
     if not plan.fits:
         nothing = ["No single change is enough: take a smaller model, or more and larger cards."]
         lines += _listed("It does not fit in memory. Make one change", plan.remedies or nothing)
+    lines += [""] if lines else []
+    lines += [f"{label:<10}{value}" for label, value in _figures(plan)]
     lines += _listed("Warnings", plan.warnings)
     lines += _listed("Assumptions", plan.assumptions)
     return "\n".join(lines)
+
+
+def in_brief(plan: Plan) -> str:
+    """One line, for a run that is about to start."""
+    quickest, slowest = plan.seconds_range
+    cost = f", {money(plan.dollars)}" if plan.dollars else ""
+    return (
+        f"Forecast: {_count(plan.steps, 'step')} in {duration(plan.seconds)} ({duration(quickest)} "
+        f"to {duration(slowest)}), {size(plan.peak_memory_bytes)} of memory, "
+        f"{size(plan.disk_bytes)} of disk{cost}."
+    )
 
 
 def _figures(plan: Plan) -> list[tuple[str, str]]:
@@ -34,7 +45,7 @@ def _figures(plan: Plan) -> list[tuple[str, str]]:
         ("", f"{duration(plan.training_seconds)} training"),
         ("", f"{duration(plan.validation_seconds)} in {_count(plan.validations, 'validation')}"),
         ("", f"{duration(plan.saving_seconds)} in {_count(plan.saves, 'save')}"),
-        ("", f"{duration(plan.overhead_seconds)} to start and to export"),
+        ("", f"{duration(plan.overhead_seconds)} to start, to log and to export"),
         ("Memory", f"{size(plan.peak_memory_bytes)} at the peak, on each device"),
         ("Disk", f"{size(plan.disk_bytes)} at the peak"),
         ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),

@@ -9,9 +9,10 @@ from fournee.training.planning.forecast import (
     forecast,
     refuse_if_unaffordable,
     steps_within_budget,
+    timing_seconds,
 )
 from fournee.training.planning.plan import Plan
-from fournee.training.planning.wording import describe
+from fournee.training.planning.wording import describe, in_brief
 from tests.training.planning.rehearsals import experiment, rehearsal, step
 
 
@@ -25,7 +26,7 @@ def test_a_run_is_the_sum_of_its_steps_validations_saves_and_overhead(tmp_path):
     assert plan.dollars == pytest.approx(plan.seconds / 100)
     assert (plan.passes, plan.tokens, plan.mfu) == pytest.approx((0.1, 100_000, 0.1))
     assert plan.seconds_range[0] < plan.seconds < plan.seconds_range[1]
-    assert plan.disk_bytes == (2 + 1 + 1) * 1200 + 400
+    assert plan.disk_bytes == pytest.approx((2 + 1 + 1) * 12e8, rel=1e-3)
     plan.write(tmp_path / "plan.json")
     assert Plan.read(tmp_path / "plan.json") == plan
 
@@ -33,7 +34,8 @@ def test_a_run_is_the_sum_of_its_steps_validations_saves_and_overhead(tmp_path):
 def test_a_run_that_never_validates_or_saves_holds_only_the_dry_runs_checkpoint():
     wanted = experiment(validation={"every": "never"}, checkpoint={"every": "never"})
     plan = forecast(wanted, rehearsal(), 100)
-    assert (plan.validations, plan.saves, plan.disk_bytes) == (0, 0, 1600)
+    assert (plan.validations, plan.saves) == (0, 0)
+    assert plan.disk_bytes == pytest.approx(12e8 + 4e8, rel=1e-3)
 
 
 def test_intervals_in_minutes_and_passes_are_counted():
@@ -54,6 +56,12 @@ def test_a_late_compilation_stays_out_of_the_timing():
     assert forecast(experiment(), rehearsal(steps=steps), 100).training_seconds == pytest.approx(
         100
     )
+
+
+def test_stalls_that_keep_coming_are_counted():
+    steps = [step(seconds=11.0)] * 3 + [step()] * 7
+    plan = forecast(experiment(), rehearsal(steps=steps), 100)
+    assert plan.training_seconds == pytest.approx(400)
 
 
 def test_uneven_steps_widen_the_range():
@@ -123,6 +131,7 @@ def test_usual_settings_get_none():
     plan = forecast(experiment(), rehearsal(), 1000)
     assert plan.warnings == []
     assert "1,000 steps, 1.00 passes" in describe(plan)
+    assert in_brief(plan).startswith("Forecast: 1,000 steps in 17.1 min")
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -139,6 +148,11 @@ def test_dollars_buy_the_hours_that_they_pay_for():
     assert steps_within_budget(by_cost, rehearsal()) == steps_within_budget(by_time, rehearsal())
 
 
+def test_only_a_budget_lengthens_the_dry_run_and_never_by_much():
+    lengths = ({"steps": 9}, {"hours": 0.05}, {"hours": 60})
+    assert [timing_seconds(experiment(train=train)) for train in lengths] == [0, 18, 30]
+
+
 def test_a_budget_too_small_for_one_step_is_refused():
     with pytest.raises(UserError, match=r"Raise train\.hours"):
         steps_within_budget(experiment(train={"hours": 0.001}), rehearsal())
@@ -149,6 +163,6 @@ def test_a_run_over_the_cap_or_the_free_disk_is_refused():
     short, long = (forecast(capped, rehearsal(), steps) for steps in (100, 1000))
     refuse_if_unaffordable(short, capped, short.disk_bytes)
     with pytest.raises(UserError, match=r"cost\.cap is \$2\.00"):
-        refuse_if_unaffordable(long, capped, 10**9)
+        refuse_if_unaffordable(long, capped, 10**12)
     with pytest.raises(UserError, match=r"checkpoint\.keep"):
         refuse_if_unaffordable(short, capped, short.disk_bytes - 1)

@@ -3,9 +3,10 @@ import torch
 
 from fournee.training.errors import UserError
 from fournee.training.models.shape import ModelShape
-from fournee.training.planning.devices import Devices, detect_devices, find_gpu, peak_flops
+from fournee.training.planning.devices import GPUS, Devices, detect_devices, find_gpu, peak_flops
 from fournee.training.planning.memory import activation_bytes, estimate_memory
 from fournee.training.planning.placement import Workload, choose, place
+from fournee.training.records import Placement
 from fournee.training.settings.hardware import HardwareSettings
 from fournee.training.settings.train import TrainSettings
 from tests.tiny import tiny_model
@@ -112,10 +113,39 @@ def test_a_card_is_known_by_the_name_that_its_driver_gives(reported, teraflops):
     assert peak_flops(reported, "bf16") == (teraflops and teraflops * 1e12)
 
 
-def test_a_misspelt_card_gets_a_suggestion():
-    assert find_gpu("H100 80GB") == find_gpu("h100")
-    with pytest.raises(UserError, match="Did you mean a100-80gb"):
-        find_gpu("a100-80g")
+@pytest.mark.parametrize(
+    ("typed", "key"),
+    [
+        *((gpu.key, gpu.key) for gpu in GPUS),
+        ("H100 80GB", "h100"),
+        ("h100-sxm", "h100"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("A100_80G", "a100-80gb"),
+        ("a100-40", "a100-40gb"),
+        ("4090", "rtx-4090"),
+        ("rtx4090-24gb", "rtx-4090"),
+    ],
+)
+def test_a_card_is_known_as_people_type_it(typed, key):
+    assert find_gpu(typed).key == key
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [("a100", "two sizes"), ("a100-24gb", r"l4 \(24 GB\)"), ("l40", "Did you mean l40s")],
+)
+def test_an_unclear_card_is_never_guessed(typed, said):
+    with pytest.raises(UserError, match=said):
+        find_gpu(typed)
+
+
+def test_a_gpu_recomputes_only_what_does_not_fit():
+    work = Workload(HardwareSettings(), shape(**SMOLLM3), TrainSettings(), 8192)
+    small, usual, large = (
+        work.gpu_budget(Placement(device="cuda"), gigabytes * 2**30) for gigabytes in (64, 80, 141)
+    )
+    assert small[1] < 2048 <= small[0]
+    assert usual[0] == usual[1] < 8192 < large[1]
 
 
 def test_depth_10_at_its_reported_speed_has_its_reported_mfu():
