@@ -2,7 +2,8 @@
 
     python -m benchmarks.fault_drill FOLDER [--seed 0] [--short] [--minutes M]
 
-It needs `minio` on PATH. It stops at the first broken promise, and leaves that workspace in FOLDER.
+It needs `minio` on PATH and, unless it is --short, root for a disk to fill. It stops at the first
+broken promise, and leaves that workspace in FOLDER.
 With --minutes it pauses after about that long; the same command goes on.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import hashlib
 import os
 import random
+import shutil
 import sys
 import time
 from collections import Counter
@@ -22,11 +24,11 @@ import psutil
 
 from fournee.training.stored import Record, StoredRecord
 from fournee.training.telemetry import turn_telemetry_off
-from tests.hub_server import USER, running_hub
+from tests.hub_server import running_hub
 from tests.s3_server import S3Server
 
 from .drill import faults, kills
-from .drill.scene import BUCKET, DrillFailure, PrefectServer, Scene
+from .drill.scene import BUCKET, REPO, STEPS, DrillFailure, PrefectServer, Scene
 
 RUNS = 4  # of 25 kills each
 HARMS = ("remove", "truncate", "flip a bit of")
@@ -76,26 +78,32 @@ class Drill:
             yield partial(self._suffer, f"{how} S3", faults.lose_s3, how)
         yield partial(self._suffer, "restart the Prefect server", faults.restart_prefect)
 
+    @property
+    def is_publishing(self) -> bool:
+        return self.ledger.started and any(o.stage == "push" for o in self.ledger.outcomes[-1:])
+
     def note(self, **changes: object) -> None:
         self.ledger = self.ledger.model_copy(update=changes)
         self.ledger.write(self.scene.folder / "drill.json")
 
     def _run_unbroken(self) -> Outcome:
-        """Also leaves the stopped run that the later faults start from."""
+        """Also leaves the copy that the later faults start from."""
         scene, seconds = self.scene, dict[str, float]()
+        shutil.rmtree(midway := faults.midway(scene), ignore_errors=True)
 
         def measure() -> None:
             if now := scene.stage():
                 with suppress(psutil.Error):
                     seconds[now[0]] = sum(now[1].cpu_times()[:2])
+                if not midway.exists() and scene.saved_step() >= STEPS * 2 // 3:
+                    faults.copy_midway(scene, now[1])
 
         scene.new_machine(scene.folder / "work", f"unbroken-{self.ledger.run}")
         self.note(run=self.ledger.run + 1)
-        scene.start()
+        scene.start(*faults.UNTIL_TRAINED if self.ledger.short else ())
         scene.wait_for(measure, pause=0.05)
         weights = scene.finish()
         files = sorted(path.name for path in scene.checkpoints()[-1].iterdir())
-        faults.stop_midway(scene)
         self.note(weights=weights, files=files, cpu_seconds=seconds)
         return Outcome(fault="none", note=f"weights {weights[:12]}")
 
@@ -109,8 +117,8 @@ class Drill:
     def _finish_killed_run(self) -> Outcome:
         self._enter_killed_run()
         self._check(self.scene.finish())
-        if repo := self.scene.hub.repos.get(f"{USER}/{self._label}"):
-            self._check(hashlib.sha256(repo.files.get("model.safetensors", b"")).hexdigest())
+        published = self.scene.hub.repos[REPO].files["model.safetensors"]
+        self._check(hashlib.sha256(published).hexdigest())
         self.note(run=self.ledger.run + 1, started=False)
         return Outcome(fault="the kills above", note="same weights, here and on the Hub")
 
@@ -127,6 +135,8 @@ class Drill:
         self.scene.root = self.scene.folder / "work"
         if not self.ledger.started:
             self.scene.new_machine(self.scene.root, self._label)
+            self.scene.hub.repos.clear()
+            self.scene.hub.blobs.clear()
             self.note(started=True)
 
     def _check(self, weights: str) -> None:
@@ -180,7 +190,8 @@ def main() -> int:
         for number, case in enumerate(drill.cases()):
             if number < len(ledger.outcomes):
                 continue
-            if time.monotonic() > deadline:
+            # The stand-in Hub forgets at a pause, so a run that has reached it goes to its end.
+            if time.monotonic() > deadline and not drill.is_publishing:
                 print("Paused. The same command goes on.")
                 return 3
             try:

@@ -1,4 +1,4 @@
-"""Faults other than kills. Each starts from a copy of a run that was stopped in training.
+"""Faults other than kills. Each starts from a copy of a run, taken in training.
 
 Each returns the digest of the final weights, and a note on what happened.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from .scene import STEPS, DrillFailure, Scene
+from .scene import QUICK, STEPS, DrillFailure, Scene
 
 UNTIL_TRAINED = ("--until", "train")
 
@@ -22,12 +22,14 @@ def midway(scene: Scene) -> Path:
     return scene.folder / "midway"
 
 
-def stop_midway(scene: Scene) -> None:
-    scene.new_machine(midway(scene), label=None)
-    scene.start(*UNTIL_TRAINED)
-    if not scene.wait_for(lambda: scene.saved_step() >= STEPS * 0.4):
-        raise DrillFailure(f"Training never began:\n{scene.log.read_text()}")
-    scene.kill()
+def copy_midway(scene: Scene, stage: psutil.Process) -> None:
+    """The workspace as a power cut would leave it now. The run itself goes on."""
+    stage.suspend()
+    try:
+        scene.wait_for(lambda: stage.status() == psutil.STATUS_STOPPED)
+        shutil.copytree(scene.root, midway(scene))
+    finally:
+        stage.resume()
 
 
 def harm_checkpoint(scene: Scene, file: str, harm: str, seed: int) -> tuple[str, str]:
@@ -56,15 +58,14 @@ def fill_disk(scene: Scene, moment: str) -> tuple[str, str]:
         saved = scene.saved_step()
         scene.start(*UNTIL_TRAINED)
         for condition in _disk_moments(scene, saved)[moment]:
-            scene.wait_for(condition)
-        _fill(scene, disk)
+            scene.wait_for(condition, QUICK)
+        _fill(disk)
         if scene.end() == 0:
             raise DrillFailure("The disk filled too late to be noticed.")
         if "Traceback" in (said := scene.log.read_text()):
             raise DrillFailure(f"A full disk gave a traceback:\n{said[-3000:]}")
-        if disk:
-            (disk / "ballast").unlink()
-        return scene.finish(*UNTIL_TRAINED), "a full tmpfs" if disk else "a file-size limit"
+        (disk / "ballast").unlink()
+        return scene.finish(*UNTIL_TRAINED), f"it had said: {said.splitlines()[-1]}"
 
 
 def lose_s3(scene: Scene, how: str) -> tuple[str, str]:
@@ -110,23 +111,18 @@ def _disk_moments(scene: Scene, saved: int) -> dict[str, list[Callable[[], objec
 
 
 @contextmanager
-def _small_disk(path: Path) -> Iterator[Path | None]:
-    """A tmpfs at `path`, or None for a user who may not mount one."""
+def _small_disk(path: Path) -> Iterator[Path]:
     path.mkdir(exist_ok=True)
-    command = ["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", path]
-    mounted = subprocess.run(command, capture_output=True, check=False).returncode == 0
+    command = ["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", path]
+    if subprocess.run(command, check=False).returncode:
+        raise DrillFailure("A disk to fill could not be mounted. The full drill needs root.")
     try:
-        yield path if mounted else None
+        yield path
     finally:
-        if mounted:
-            subprocess.run(["umount", "--lazy", path], check=True)
+        subprocess.run(["umount", "--lazy", path], check=True)
 
 
-def _fill(scene: Scene, disk: Path | None) -> None:
-    if disk is None:
-        if stage := scene.stage():
-            stage[1].rlimit(psutil.RLIMIT_FSIZE, (16_384, 16_384))
-        return
+def _fill(disk: Path) -> None:
     with (disk / "ballast").open("wb") as ballast:
         size = 0
         while free := shutil.disk_usage(disk).free:

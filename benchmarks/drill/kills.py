@@ -11,7 +11,7 @@ import psutil
 
 from fournee.tasks.stages import STAGES
 
-from .scene import BUCKET, Scene
+from .scene import BUCKET, QUICK, Scene, has_ended
 
 ORDER = ["settings", *STAGES]
 
@@ -44,7 +44,7 @@ def plan_run(draw: random.Random, moments: dict[str, list[str]]) -> Iterator[Kil
     for stage, choices in moments.items():
         for choice in choices:
             moment = draw.choice(choice.split("|"))
-            weights = (0, 2, 1) if moment in _AFTER else (6, 3, 1)
+            weights = (0, 2, 1) if moment in _AFTER else (7, 2, 1)
             victim = draw.choices(("stage", "tree", "machine"), weights)[0]
             yield Kill(stage, moment, victim, draw.random())
 
@@ -60,7 +60,7 @@ def strike(
         return now if now and ORDER.index(now[0]) >= ORDER.index(kill.stage) else None
 
     while not (found := arrived()):
-        if not scene.wait_for(arrived, pause=0.02):
+        if not scene.wait_for(arrived, pause=0.05):
             return None
     stage, process = found
     moment = kill.moment if stage == kill.stage else "anywhere"
@@ -68,12 +68,12 @@ def strike(
     target.await_moment(moment, kill.chance, cpu_seconds.get(stage, 0.0))
     if scene.process is None or scene.process.poll() is not None:
         return None
-    ended = target.has_ended()
+    ended = has_ended(process)
     victim = "tree" if ended and kill.victim == "stage" else kill.victim
     if victim == "stage":
         with suppress(psutil.Error):
             process.kill()
-        scene.wait_for(target.has_ended)
+        scene.wait_for(lambda: has_ended(process))
     else:
         scene.kill()
     hit = target.classify(moment, ended)
@@ -100,23 +100,23 @@ class _Target:
                 time.sleep(chance * 0.2)
             case "saving":
                 self._until(lambda: scene.saved_step() > saved)
-                self._until(scene.is_saving)
+                self._until(scene.is_saving, QUICK)
                 time.sleep(chance * 0.01)
             case "mirroring":
                 self._until(lambda: scene.saved_step() > saved)
-                self._until(self._is_mirroring)
+                self._until(self._is_mirroring, QUICK)
             case "writing":
                 before = self._outputs()
-                self._until(lambda: self._outputs() - before)
+                self._until(lambda: self._outputs() - before, 3 * QUICK)
             case "publishing":
-                self._until(lambda: any("PUT" in line for line in scene.hub.requests[requests:]))
+                self._until(lambda: "PUT" in "".join(scene.hub.requests[requests:]), QUICK)
             case "committing":
                 self._until(lambda: False)
                 time.sleep(chance * 0.15)
             case "storing":
                 before = self._stored()
                 self._until(lambda: False)
-                scene.wait_for(lambda: self._stored() - before)
+                scene.wait_for(lambda: self._stored() - before, QUICK)
 
     def classify(self, moment: str, ended: bool) -> str:
         """What the kill interrupted, going by what it left behind, not by what it was aimed at."""
@@ -127,14 +127,8 @@ class _Target:
             return moment if evidence[moment]() else "stepping"
         return moment
 
-    def has_ended(self) -> bool:
-        try:
-            return self.process.status() == psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return True
-
-    def _until(self, condition: Callable[[], object]) -> None:
-        self.scene.wait_for(lambda: self.has_ended() or condition())
+    def _until(self, condition: Callable[[], object], pause: float = 0.03) -> None:
+        self.scene.wait_for(lambda: has_ended(self.process) or condition(), pause)
 
     def _cpu_seconds(self) -> float:
         with suppress(psutil.Error):

@@ -24,8 +24,10 @@ from tests.workspaces import BIN, Workspace
 
 NAME = "tiny"
 BUCKET = "drill"
-STEPS = 80
+REPO = f"{USER}/drill"
+STEPS = 120
 PATIENCE_SECONDS = 900
+QUICK = 0.004  # between looks for a moment that lasts a few hundredths of a second
 
 # A new model with a tokenizer of its own, so that every stage has real work to do.
 EXPERIMENT: dict[str, Any] = {
@@ -46,6 +48,7 @@ EXPERIMENT: dict[str, Any] = {
     "validation": {"every": 16},
     "checkpoint": {"every": 4},
     "gates": {"min_tests": 0},
+    "push": {"repo": REPO},
 }
 
 
@@ -63,6 +66,13 @@ def kill_tree(pid: int) -> None:
     for process in family:
         with suppress(psutil.Error):
             process.kill()
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True
 
 
 class PrefectServer:
@@ -102,6 +112,7 @@ class Scene:
     prefect: PrefectServer
     root: Path = Path()
     process: subprocess.Popen[str] | None = None
+    _stage: tuple[str, psutil.Process] | None = None
 
     @property
     def workspace(self) -> Workspace:
@@ -118,7 +129,7 @@ class Scene:
         return self.folder / "pipeline.log"
 
     def new_machine(self, root: Path, label: str | None, copy_of: Path | None = None) -> None:
-        """A fresh workspace. `label` names its place in S3 and its repository on the Hub."""
+        """A fresh workspace. `label` names its place in S3, if it has one."""
         self.root = root
         shutil.rmtree(root, ignore_errors=True)
         if copy_of:
@@ -126,8 +137,8 @@ class Scene:
         else:
             create_workspace(root)
             write_chats(root / "chats.jsonl", rows=2000)
-        places = {"storage": f"s3://{BUCKET}/{label}", "push": {"repo": f"{USER}/{label}"}}
-        self.workspace.write_params(tiny=EXPERIMENT | (places if label else {}))
+        storage = f"s3://{BUCKET}/{label}" if label else None
+        self.workspace.write_params(tiny=EXPERIMENT | {"storage": storage})
 
     def start(self, *options: str) -> None:
         """Give the same command as ever, unless it is running still."""
@@ -136,7 +147,7 @@ class Scene:
                 command = ("fournee", "run", NAME, *options)
                 self.process = self.workspace.start(*command, stdout=log, stderr=log)
 
-    def wait_for(self, condition: Callable[[], object], pause: float = 0.004) -> bool:
+    def wait_for(self, condition: Callable[[], object], pause: float = 0.03) -> bool:
         """Whether `condition` came true before the pipeline ended."""
         assert self.process
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -159,7 +170,7 @@ class Scene:
         if self.process:
             kill_tree(self.process.pid)
             self.process.wait()
-            self.process = None
+            self.process = self._stage = None
 
     def finish(self, *options: str) -> str:
         """Let the pipeline run to its end, and return the digest of its weights."""
@@ -171,11 +182,14 @@ class Scene:
     def stage(self) -> tuple[str, psutil.Process] | None:
         """The stage that runs now."""
         assert self.process
+        if self._stage and not has_ended(self._stage[1]):
+            return self._stage  # a search reads every process of the machine
+        self._stage = None
         with suppress(psutil.Error):
             for child in psutil.Process(self.process.pid).children():
                 if "fournee.tasks" in (command := child.cmdline()):
-                    return command[-2], child
-        return None
+                    self._stage = command[-2], child
+        return self._stage
 
     def checkpoints(self) -> list[Path]:
         folders = self.layout.checkpoints.glob("*/")
