@@ -72,3 +72,6 @@ def main() -> None:
     except FourneeError as error:
         print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
         sys.exit(0 if isinstance(error, Paused) else 1)
+    except OSError as error:  # a full disk, or a folder that is not the user's
+        where = f" {error.filename}:" if error.filename else ""
+        sys.exit(f"Error:{where} {error.strerror or error}.")

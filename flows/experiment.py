@@ -20,7 +20,7 @@ from ..tasks.workspace import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from . import remote
 from .artifacts import publish_summary, relaying
-from .pipeline import find_checkpoint, stages_until, taking_turns
+from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
 from .repro import reproduce
 from .signals import stopping_at_once
 
@@ -57,7 +57,7 @@ def fournee(
         with stopping_at_once():
             request = _check(experiment, overrides or [], name)
             stages = stages_until(until)
-            checkpoint = find_checkpoint(request.layout, resume, stages) if resume else None
+            checkpoint = find_checkpoint(request, resume, stages) if resume else None
             with recorded(request):
                 _build(request, stages, checkpoint)
     except FourneeError as error:
@@ -98,7 +98,7 @@ def _build(request: Request, stages: list[str], resume: Path | None = None) -> N
     layout, parent = request.layout, request.resolution.parent
     storage = request.resolution.settings.storage
     if parent:
-        _build(read_request(layout.root, parent), stages_until("train"))
+        _build_parent(read_request(layout.root, parent), layout.name)
     with taking_turns(layout):
         _run_task(f"settings@{layout.name}", partial(_run_stage, request, "settings", []))
         remote.pull(layout.root, layout.name, storage)
@@ -111,6 +111,14 @@ def _build(request: Request, stages: list[str], resume: Path | None = None) -> N
         finally:
             remote.push(layout.root, layout.name, storage)
             publish_summary(layout)
+
+
+def _build_parent(parent: Request, child: str) -> None:
+    stages = stages_until("train")
+    if not is_up_to_date(parent, stages):
+        log.info("First %s, which %s starts from.", parent.layout.name, child)
+        _build(parent, stages)
+        log.info("Now %s.", child)
 
 
 def _run_stage(request: Request, stage: str, resumes: list[Path], force: bool = False) -> bool:

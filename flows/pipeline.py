@@ -40,11 +40,11 @@ def run_experiment(
         request = read_request(enter_workspace(), name, overrides, as_name)
         target = request.layout.name
         stages = stages_until(until)
-        checkpoint = find_checkpoint(request.layout, str(resume), stages) if resume else None
+        checkpoint = find_checkpoint(request, str(resume), stages) if resume else None
         if target != name:
             log.info("This is the experiment %s.", target)
         with recorded(request):
-            if not checkpoint and _is_up_to_date(request, stages):
+            if not checkpoint and is_up_to_date(request, stages):
                 remote.push(request.layout.root, target, request.resolution.settings.storage)
                 log.info("%s is up to date.", target)
                 return target
@@ -65,14 +65,19 @@ def stages_until(until: str | None) -> list[str]:
     return stages[: stages.index(stage) + 1]
 
 
-def find_checkpoint(layout: Layout, named: str, stages: Sequence[str]) -> Path:
+def find_checkpoint(request: Request, named: str, stages: Sequence[str]) -> Path:
     """A checkpoint by its path, or by its step: `step-20` or `20`."""
     if "train" not in stages:
         raise UserError("--resume is for the train stage, and --until stops before it.")
     if (Path(named) / "checkpoint.json").is_file():
         return Path(named).resolve()
-    # The newest last, so that it is the one that a name stands for.
-    saved = sorted(layout.checkpoints.glob("*/step-*"), key=lambda path: path.stat().st_mtime)
+    # A name stands for the last of these: the one of the present settings, or else the newest.
+    layout = request.layout
+    own = request.resolution.fingerprint(layout)
+    saved = sorted(
+        layout.checkpoints.glob("*/step-*"),
+        key=lambda path: (own.startswith(path.parent.name), path.stat().st_mtime),
+    )
     by_name = {path.name: path for path in saved}
     if found := by_name.get(named) or by_name.get(f"step-{named}"):
         return found
@@ -88,18 +93,20 @@ def taking_turns(layout: Layout) -> Iterator[None]:
         yield
 
 
-def _is_up_to_date(request: Request, stages: Sequence[str]) -> bool:
+def is_up_to_date(request: Request, stages: Sequence[str]) -> bool:
+    """Whether DVC would run none of `stages`, and none that an ancestor's export needs."""
+    with Staleness(request.layout.root) as staleness:
+        return _is_fresh(request, stages, staleness)
+
+
+def _is_fresh(request: Request, stages: Sequence[str], staleness: Staleness) -> bool:
     layout, resolution = request.layout, request.resolution
-    if resolution.parent:
-        parent = read_request(layout.root, resolution.parent)
-        if not _is_up_to_date(parent, stages_until("train")):
-            return False
-        stages = ["origin", *stages]
     with taking_turns(layout):
-        if resolution.changed_stages(layout):
+        origin = ["origin"] if resolution.parent else []
+        if resolution.changed_stages(layout) or staleness.of(layout.name, [*origin, *stages]):
             return False
-        with Staleness(layout.root) as staleness:
-            if staleness.of(layout.name, stages):
-                return False
         resolution.write(layout)  # settings that change no result may still differ
-    return True
+    if not resolution.parent:
+        return True
+    parent = read_request(layout.root, resolution.parent)
+    return _is_fresh(parent, stages_until("train"), staleness)

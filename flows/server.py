@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -35,6 +36,7 @@ def prefect_server(port: int = 0) -> Iterator[str]:
     # Prefect's log is for its UI. Here it would say everything a second time.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    _keep_loopback_from_proxies()
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -55,6 +57,16 @@ def prefect_server(port: int = 0) -> Iterator[str]:
             del os.environ["PREFECT_API_URL"]
             os.environ.update({"PREFECT_API_URL": before} if before else {})
             _flush_events()
+
+
+def _keep_loopback_from_proxies() -> None:
+    """On a machine with HTTP_PROXY set, the client would look for the server behind the proxy."""
+    if not urllib.request.getproxies():
+        return
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if exempt != "*" and "127.0.0.1" not in exempt.split(","):
+        exempt = f"{exempt},127.0.0.1".lstrip(",")
+        os.environ.update(no_proxy=exempt, NO_PROXY=exempt)
 
 
 @contextmanager

@@ -25,6 +25,8 @@ _DEFAULT_PORT = 4200
 
 def serve(root: Path, port: int | None) -> None:
     with suppress(Stopped), stopping_at_once(), prefect_server(port or _usual_port()) as url:
+        if port and urlsplit(url).port != port:
+            log.warning("--port is not used, since a server is already running at %s.", url)
         _register(root)
         worker = threading.Thread(target=_work, daemon=True)
         with deferring_stop() as stop:

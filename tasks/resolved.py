@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,14 @@ def load_job(root: Path, name: str) -> Job:
 
 def stage_identity(layout: Layout, stage: str) -> str:
     """A digest of all that decides the result of `stage`, whatever the experiment is called."""
-    parts = [Identity.read(layout.identity(stage)).model_dump(mode="json")]
-    parts += [stage_identity(layout, earlier) for earlier in STAGES[stage].after]
+    return chain_digest(stage, lambda of: Identity.read(layout.identity(of)), layout)
+
+
+def chain_digest(stage: str, identity_of: Callable[[str], Identity], layout: Layout) -> str:
+    parts: list[object] = [identity_of(stage).model_dump(mode="json")]
+    parts += [chain_digest(earlier, identity_of, layout) for earlier in STAGES[stage].after]
     if stage == "tokenize":
-        parts.append(Origin.read(layout.origin).content)
+        parts.append(Origin.read(layout.origin).content if layout.origin.exists() else None)
     return digest_of(parts)
 
 

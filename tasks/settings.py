@@ -10,14 +10,16 @@ from ..training import hub
 from ..training.data.sources import pinned
 from ..training.errors import FourneeError, UserError, did_you_mean
 from ..training.settings.experiment import Experiment
+from ..training.settings.model import ModelSettings
 from ..training.settings.section import Section
 from ..training.stored import StoredRecord
+from .cache import discard_overwritten
 from .contents import Contents
 from .launched import editing_launched, read_launched
 from .layout import Layout
 from .origin import build_origin, check_ancestry, link_parents
 from .params import Params
-from .resolved import Identity, Origin, Resolved
+from .resolved import Identity, Origin, Resolved, chain_digest
 from .stages import FLOW_VARIABLE, OVERRIDES_VARIABLE, STAGES
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -38,6 +40,10 @@ class Resolution:
             if not _holds(layout.identity(stage), identity)
         ]
 
+    def fingerprint(self, layout: Layout) -> str:
+        """What `stage_identity` will give for the train stage, once these settings are written."""
+        return chain_digest("train", self.identities.__getitem__, layout)
+
     def write(self, layout: Layout) -> None:
         given = self.settings.model_dump(mode="json", exclude_unset=True)
         files: dict[Path, StoredRecord] = {
@@ -56,6 +62,7 @@ def run(layout: Layout) -> None:
     resolution = resolve(layout.root, Params.read(layout.root), layout.name, overrides)
     remember(layout.root, resolution)
     resolution.write(layout)
+    discard_overwritten(layout.root)
     if resolution.parent and FLOW_VARIABLE not in os.environ:
         build_origin(layout, resolution.parent)
 
@@ -70,6 +77,7 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     model = _locate(settings.model, "model", root, pins)
     tokenizer = _locate(settings.tokenizer, "tokenizer", root, pins)
     if model.name and not model.revision:
+        _require_weights(model, root)
         digests["train"][model.name] = contents.digest(model.name)
         digests["tokenize"][model.name] = contents.digest(model.name, _is_not_weights)
     if tokenizer.name and not tokenizer.revision:
@@ -127,6 +135,14 @@ def _locate(section: Any, key: str, root: Path, pins: _Pins) -> Any:
     except FourneeError as error:
         raise type(error)(f"{error}{nearby}") from None
     return section.model_copy(update={"revision": commit})
+
+
+def _require_weights(model: ModelSettings, root: Path) -> None:
+    folder = root / str(model.name)
+    if not model.from_scratch and all(map(_is_not_weights, folder.iterdir())):
+        raise UserError(
+            f"model.name: {model.name} holds no weights. Add them, or set model.weights: random."
+        )
 
 
 def _close_folder(name: str, path: Path) -> str:

@@ -19,7 +19,7 @@ _PLACES = {
     "stage.sh": ".dvc/stage.sh",
     "dvcignore": ".dvcignore",
 }
-_UNTRACKED = ("/.fournee/", "/checkpoints/", "/outputs/", "/prepared/", "/sweeps/")
+_UNTRACKED = ("/.fournee/", "/checkpoints/", "/outputs/", "/prepared/", "/sweeps/", "/dvc_plots/")
 
 
 def enter_workspace() -> Path:

@@ -28,6 +28,8 @@ def pin(repo_id: str, revision: str | None, kind: Kind) -> str:
             info = HfApi().repo_info(
                 repo_id, revision=revision, repo_type=kind, timeout=_TIMEOUT_SECONDS
             )
+            if info.gated:  # anyone may see such a repository, so ask for the right to its files
+                HfApi().auth_check(repo_id, repo_type=kind)
     except TransientError:
         if commit := _downloaded_commit(repo_id, revision or "main", kind):
             log.warning("The Hub cannot be reached, so %s stays as last downloaded.", repo_id)

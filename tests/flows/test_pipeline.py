@@ -101,7 +101,10 @@ def test_a_new_rate_only_retrains_and_going_back_restores_from_the_cache(workspa
 def test_a_new_prompt_does_not_retrain_and_its_failed_gate_leaves_the_report(
     workspace, prefect_server
 ):
-    failing = {"generate": {"tests": [{"prompt": "Salut", "exact": "no"}]}, "gates": {"min_tests": 1}}
+    failing = {
+        "generate": {"tests": [{"prompt": "Salut", "exact": "no"}]},
+        "gates": {"min_tests": 1},
+    }
     workspace.write_params(tiny=TINY | failing)
     shutil.rmtree(workspace.layout().tokens)
     with workspace.counting_stages() as ran:
@@ -133,7 +136,9 @@ def training(workspace, *command):
         return attempt.progress.done if attempt and attempt.progress else None
 
     with ending(workspace.start(*command)) as launcher:
-        stage = wait_until(lambda: launcher.poll() is not None or workspace.stage_process("train", "again"))
+        stage = wait_until(
+            lambda: launcher.poll() is not None or workspace.stage_process("train", "again")
+        )
         assert launcher.poll() is None, launcher.stderr.read()
         first = wait_until(lambda: workspace.is_at("train", "again") and step())
         wait_until(lambda: (step() or 0) > first)
@@ -162,7 +167,9 @@ def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
     with training(workspace, *run) as (flow, stage):  # the stage is killed, and tried again
         assert "again: running" in workspace.fournee("status", "again").stdout
         stage.kill()
-        retry = wait_until(lambda: (now := workspace.stage_process("train", "again")) != stage and now)
+        retry = wait_until(
+            lambda: (now := workspace.stage_process("train", "again")) != stage and now
+        )
         wait_until(lambda: (attempt := last_attempt(layout)) and attempt.progress)
         flow.send_signal(signal.SIGTERM)
         assert flow.wait() == 1
@@ -175,14 +182,16 @@ def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
     for command in (run, ("dvc", "repro", "train@again")):  # only the launcher is killed
         with training(workspace, *command) as (launcher, stage):
             launcher.kill()
-            wait_until(lambda: has_ended(stage))  # noqa: B023
+            wait_until(lambda: has_ended(stage))
         assert last_attempt(layout).ending == "stopped"
 
     with training(workspace, *run) as (flow, _):  # everything is killed, in the midst of writing
         os.killpg(flow.pid, signal.SIGKILL)
         wait_until(lambda: not is_running(layout))
         (workspace.root / "dvc.lock").write_text("schema: '2.0'\nstages:\n  train@again:\n    cm")
-        with workspace.counting_stages("again") as ran:  # the flow is a zombie that holds DVC's lock
+        with workspace.counting_stages(
+            "again"
+        ) as ran:  # the flow is a zombie that holds DVC's lock
             workspace.run(*run, "--until", "train", "--set", "train.callbacks=[]")
     assert ran == ["train"]
     assert workspace.weights("again") == workspace.weights("tiny")
@@ -191,6 +200,21 @@ def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
 def test_resume_trains_on_from_the_named_checkpoint(workspace, built):
     result = workspace.fournee("run", "tiny", "--resume", f"step-{STEPS - 3}", "--until", "train")
     assert f"step {STEPS - 3}" in result.stderr.replace("step-", "step ")
+    assert workspace.weights() == built.weights()
+
+
+def test_a_model_that_is_written_over_in_place_is_not_restored_from_its_damaged_copy(
+    workspace, built
+):
+    weights = workspace.layout().model / "model.safetensors"
+    assert (built.layout().model / weights.name).stat().st_nlink > 1  # it is stored once
+    shutil.rmtree(workspace.layout().model)
+    workspace.dvc("checkout", "train@tiny")
+    weights.chmod(0o644)
+    with weights.open("r+b", buffering=0) as file:
+        weights.chmod(0o444)  # as root finds it, and leaves it
+        file.write(b"damage")
+    workspace.dvc("repro", "train@tiny")
     assert workspace.weights() == built.weights()
 
 
@@ -259,7 +283,9 @@ def test_up_serves_the_deployments_and_leaves_nothing_running(workspace, tmp_pat
         parameters = '{"experiment": "tiny", "overrides": {"tracking.every": 1}}'
         with workspace.counting_stages() as ran:
             watch = ("--watch", "--watch-interval", "1")
-            workspace.run("prefect", "deployment", "run", "fournee/demo", "--params", parameters, *watch)
+            workspace.run(
+                "prefect", "deployment", "run", "fournee/demo", "--params", parameters, *watch
+            )
         assert ran == []
         states = task_states(url, last_run(url, "tiny"), 2 + len(STAGES))
         assert {states[f"{stage}@tiny"] for stage in STAGES} == {"Cached"}

@@ -81,6 +81,16 @@ def test_an_override_of_text_needs_no_yaml_quotes(text):
     assert from_overrides([*NEEDED, f"data.system_prompt={text}"]).data.system_prompt == text
 
 
+@pytest.mark.parametrize("text", ["{smiles}", "[START]{smiles}[END]", "{name}: {smiles}"])
+def test_a_format_string_is_not_taken_for_yaml(text):
+    assert from_overrides([*NEEDED, f"data.format={text}"]).data.format == text
+
+
+def test_a_format_can_be_a_group_too():
+    group = "data.format={prompt: '{q}', completion: '{a}'}"
+    assert from_overrides([*NEEDED, group]).data.format.prompt == "{q}"
+
+
 def test_a_child_keeps_what_it_does_not_change(load):
     train = load("train: {lr: 5e-4}").train
     assert (train.steps, train.batch_size, train.lr) == (10, 4, 5e-4)

@@ -124,6 +124,13 @@ def test_a_missing_file_is_refused_before_any_work(workspace, override, message)
     assert message in str(caught.value)
 
 
+def test_a_folder_without_weights_serves_only_a_model_from_scratch(workspace):
+    (workspace.root / "model/model.safetensors").unlink()
+    with pytest.raises(UserError, match="holds no weights"):
+        stale(workspace)
+    assert "train" in stale(workspace, "model.weights=random")
+
+
 def test_a_child_starts_from_its_parents_export(workspace):
     workspace.write_params(child={"model": {"experiment": "tiny"}})
     job = workspace.job("child")

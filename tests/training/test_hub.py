@@ -13,7 +13,8 @@ ANSWERS = {
     "/api/models/org/model": (200, ""),
     "/api/datasets/org/data/revision/v1": (200, ""),
     "/api/models/org/model/revision/v9": (404, "RevisionNotFound"),
-    "/api/models/org/gated": (403, "GatedRepo"),
+    "/api/models/org/gated": (200, ""),
+    "/api/models/org/gated/auth-check": (403, "GatedRepo"),
     "/api/models/org/busy": (503, ""),
 }
 
@@ -21,10 +22,11 @@ ANSWERS = {
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         status, code = ANSWERS.get(self.path.partition("?")[0], (404, "RepoNotFound"))
+        info = {"id": "org/model", "sha": COMMIT, "gated": "gated" in self.path and "manual"}
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.end_headers()
-        self.wfile.write(json.dumps({"id": "org/model", "sha": COMMIT}).encode())
+        self.wfile.write(json.dumps(info).encode())
 
     def log_message(self, *_):
         pass
