@@ -61,10 +61,10 @@ def _changes(preview: Preview) -> list[tuple[str, str]]:
 
 
 def _overhead(preview: Preview) -> str:
-    tokens = preview.encoder.overhead()
+    tokens, length = preview.encoder.overhead(), preview.settings.max_length
     if preview.kind == "chat":
         return f"the template adds {tokens:,} tokens to a question and its answer"
-    return f"{tokens} a document; they are joined into blocks of {preview.settings.max_length:,}"
+    return f"{tokens} for each document; they are joined into blocks of {length:,} tokens"
 
 
 def _lengths(lengths: np.ndarray) -> list[tuple[str, str]]:

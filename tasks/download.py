@@ -18,7 +18,9 @@ def run(job: Job) -> None:
 
     summary = read_summary(layout.rows)
     for source in summary.sources:
-        log.info("%s: %s rows of %s", source.source, f"{source.rows:,}", source.shape)
+        log.info("%s holds %s.", source.source, source.shape)
+        if source.repeats > 1:
+            log.info("For its weight, a pass shows each of its rows %.3g times.", source.repeats)
     log.info("Rows: %s", ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()))
     if summary.dropped:
         log.info("Left out (%s)", reasons(summary.dropped))

@@ -38,13 +38,13 @@ def _chosen_tokenizer(job: Job) -> Any:
 def _tell(summary: DataSummary, layout: Layout) -> None:
     train = summary.splits["train"]
     log.info(
-        "Training data: %s rows, %s tokens, %.0f%% of them supervised",
-        *(f"{train.rows:,}", f"{train.tokens:,}", 100 * train.supervised / train.tokens),
+        "Training data: %s tokens, %.0f%% of them supervised",
+        *(f"{train.tokens:,}", 100 * train.supervised / train.tokens),
     )
     if summary.truncated:
         log.warning(
-            "%s rows are cut at %s tokens (data.max_length).",
-            *(f"{summary.truncated:,}", f"{summary.max_length:,}"),
+            "Rows cut at %s tokens (data.max_length): %s",
+            *(f"{summary.max_length:,}", f"{summary.truncated:,}"),
         )
     if (skipped := layout.tokens / SKIPPED).stat().st_size:
         saved_in = skipped.relative_to(layout.root)

@@ -33,7 +33,7 @@ def find_column(names: Iterable[str], wanted: str) -> str | None:
 
 
 def value_at(fields: dict[str, Any], path: str) -> Any:
-    """The value in a column, or deeper for `answers.a` and `options.0`. None where there is none."""
+    """The value in a column, or deeper for `answers.a` and `options.0`, or else None."""
     if path in fields:
         return fields[path]
     column, inner = split_path(fields, path)

@@ -62,7 +62,7 @@ class Guard:
 
     @cached_property
     def _twin(self) -> tuple[Tokenizer, np.ndarray]:
-        """A copy that knows the special tokens only by their aliases, and the real id of each id."""
+        """A copy that knows special tokens only by their aliases, and the real id of each id."""
         description = json.loads(self._backend.to_str())
         real = {}
         for token in description["added_tokens"]:

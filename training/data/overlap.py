@@ -1,12 +1,7 @@
 """Measures how much of a held-out split the training split gives away."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 
-from .rows import prompt_hash, read_index
 from .store import Sample, TokenStore
 
 _RUN = 8  # tokens in a row that count as the same text; a power of two
@@ -14,18 +9,6 @@ _NEARLY_ALL = 0.8
 _MOST_TOKENS = 4_000_000  # of a held-out split
 _CHUNK = 1 << 18
 _SIEVE_BITS = 25
-
-
-def seen_in_training(rows: Path, prompts: Sequence[str | list[dict[str, Any]]]) -> list[bool]:
-    """Whether a training chat opens with each prompt, letter case and spacing apart."""
-    hashes = np.array([prompt_hash(_opening(prompt)) for prompt in prompts], np.uint64)
-    return np.isin(hashes, read_index(rows, "train")["prompt"]).tolist()
-
-
-def _opening(prompt: str | list[dict[str, Any]]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return next((str(turn.get("content")) for turn in prompt if turn.get("role") == "user"), "")
 
 
 def near_copies(train: TokenStore, held_out: dict[str, TokenStore]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from .turns import Message, check_turns, read_tools, read_turns
 
 _USUAL = {
     "messages": "messages conversations conversation chat dialog dialogue turns",
-    "prompt": "prompt question instruction query problem input inputs user human q",
+    "prompt": "prompt question instruction query request problem input inputs user human q",
     "completion": "completion acceptedcompletion response reponse answer output outputs solution "
     "target targets reply assistant a",
     "text": "text content document body",
@@ -24,6 +24,8 @@ _USUAL = {
     "tools": "tools functions",
     "history": "history",
 }
+_CHOICES = {"choices", "options", "b", "optionb", "choiceb"}
+_OF_A_CHAT = {"role", "from", "speaker", "prompt", "question", "instruction"}
 _OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
 
 
@@ -44,7 +46,8 @@ class Shape:
     """Columns by which the data set itself marks rows as bad."""
 
     def __str__(self) -> str:
-        return f"{self.name} ({', '.join(self.columns.values())})"
+        columns = ", ".join(self.columns.values())
+        return self.name if columns in ("text", "messages") else f"{self.name} ({columns})"
 
     def fits(self, fields: dict[str, Any]) -> bool:
         needed = [self.columns.get(part) for part in ("messages", "prompt", "completion", "text")]
@@ -82,6 +85,7 @@ def recognise(names: tuple[str, ...], source: Source) -> Shape:
     if len(found["prompt"]) > 1:  # beside an instruction, `input` is its context
         found["prompt"] = [name for name in found["prompt"] if name not in found["context"]]
     found["context"] = [name for name in found["context"] if name not in found["prompt"]]
+    plain = set(map(plain_name, names))
 
     def columns(*parts: str) -> dict[str, str]:
         return {part: found[part][0] for part in parts if found.get(part)}
@@ -92,12 +96,11 @@ def recognise(names: tuple[str, ...], source: Source) -> Shape:
     if len(found["messages"]) == 1 and not wants_pair:
         name = "ShareGPT" if plain_name(found["messages"][0]) == "conversations" else "messages"
         return Shape(name, "chat", columns("messages", "system", "tools"), source, names)
-    has_choices = not given and any(plain_name(name) in ("choices", "options") for name in names)
-    if len(found["prompt"]) == len(found["completion"]) == 1 and not has_choices:
+    would_lose_text = not given and (len(found["context"]) > 1 or plain & _CHOICES)
+    if len(found["prompt"]) == len(found["completion"]) == 1 and not would_lose_text:
         parts = ("prompt", "context", "completion", "reasoning", "system", "history", "tools")
         return _pair_shape(names, columns(*parts), source)
-    is_turn = any(plain_name(name) in ("role", "from", "speaker") for name in names)
-    if len(found["text"]) == 1 and not (wants_pair or is_turn or found["completion"]):
+    if len(found["text"]) == 1 and not (wants_pair or plain & _OF_A_CHAT or found["completion"]):
         return Shape("plain text", "text", columns("text"), source, names)
     raise UnclearShape(_what_to_write(names, found))
 

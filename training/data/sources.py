@@ -53,6 +53,8 @@ def pinned(settings: DataSettings, pin_hub: Callable[[str, str | None], str]) ->
         if source.place == "hub":
             return {"revision": pin_hub(source.location, source.revision)}
         if source.place == "s3":
+            if source.revision:
+                raise UserError(f"data.revision is for Hub data sets, not {source.location}.")
             return {"revision": _etag_digest(_bucket_objects(source)[1])}
         list_files(source)
         return {}
@@ -143,8 +145,12 @@ def _of_split(files: list[DataFile], source: Source) -> list[DataFile]:
         return files
     if not source.split:
         splits[wanted] = sorted(splits[wanted] + splits.get(None, []), key=lambda file: file.name)
-        if other := next((name for name in ("validation", "test") if name in splits), None):
-            log.info("%s: leaving out the files of its %s split.", source.location, other)
+        if others := splits.get("validation", []) + splits.get("test", []):
+            log.warning(
+                "%s: %d files named as held-out splits are left out, such as %s. A glob would "
+                "take them, and data.validation_source or data.test_source would hold them out.",
+                *(source.location, len(others), others[0].name),
+            )
     return splits[wanted]
 
 

@@ -44,7 +44,7 @@ class AnswerFinder:
             if message["role"] == "assistant":
                 start = self._start(chat, number, text, floor, found[0])
                 following = next((later[0].start for later in turns[number + 1 :] if later), None)
-                floor = self._end(text, found[-1].end, following)
+                floor = self._end(text, found[-1], following)
                 spans += [] if UNLEARNT in message else [(start, floor)]
             elif found:
                 floor = found[-1].end
@@ -76,6 +76,8 @@ class AnswerFinder:
         for turn, message in enumerate(chat.messages):
             if message["role"] not in roles and message["content"].strip() not in text:
                 chat.notes.add(f"the template changes or drops a {_role(chat, turn)} turn")
+            if message.get("name", "") not in text:
+                chat.notes.add(f"the template drops the name of a {_role(chat, turn)} turn")
         return [sorted(found) for found in turns]
 
     def _start(self, chat: Chat, turn: int, text: str, floor: int, first: _Found) -> int:
@@ -94,11 +96,13 @@ class AnswerFinder:
         given = prompt.rpartition(opener[0])[2] if opener[0] in prompt else ""
         return opener.end() + len(given) * text.startswith(given, opener.end(), first.start)
 
-    def _end(self, text: str, last: int, following: int | None) -> int:
-        if following is not None and not self._dialect.stops_earlier_answers:
-            return last
-        stop = self._stop.search(text, last, len(text) if following is None else following)
-        return stop.end() if stop else last
+    def _end(self, text: str, last: _Found, following: int | None) -> int:
+        bound = len(text) if following is None else following
+        may_stop = following is None or self._dialect.stops_earlier_answers
+        if may_stop and (stop := self._stop.search(text, last.end, bound)):
+            return stop.end()
+        # Only a call's name is marked. With no stop token, its arguments run up to the next turn.
+        return len(text[:bound].rstrip()) if last.part == "tool call" else last.end
 
 
 def _marked(messages: list[Message], roles: tuple[str, ...]) -> tuple[list[Message], list[_Piece]]:

@@ -41,7 +41,8 @@ def choose(own: str | None, settings: DataSettings, starts_with_bos: bool) -> st
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(
-            f"data.template: {path} cannot be read as UTF-8 text. Name a Jinja file, chatml or plain."
+            f"data.template: {path} cannot be read as UTF-8 text. "
+            "Name a Jinja file, chatml or plain."
         ) from error
 
 

@@ -26,6 +26,7 @@ def read_arrow(content: Any, name: str, is_stream: bool) -> Iterator[Record]:
 def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
     number = 0
     for batch in batches:
+        batch.validate(full=True)  # pyarrow trusts a file's offsets, and aborts on damaged ones
         for start in range(0, len(batch), _BATCH_ROWS):
             part = batch.slice(start, _BATCH_ROWS)
             for values in zip(*map(_values, part.columns), strict=True):

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
-from xml.etree.ElementTree import ParseError
 
 from ...errors import UserError
 from ...settings.data import Columns, Source
@@ -18,7 +17,11 @@ from .json_files import is_object, read_json
 from .records import BadRow, Record
 from .tables import IsHeader, read_delimited
 
-_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, ParseError)
+_DAMAGE = (
+    *(EOFError, gzip.BadGzipFile, zlib.error),
+    *(zipfile.BadZipFile, NotImplementedError, SyntaxError),  # a workbook's archive and its XML
+    UnicodeDecodeError,  # of a column's name
+)
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "an old or locked Office file. Save it as xlsx or CSV",
     b"%PDF-": "a PDF. Extract its text first",
@@ -36,7 +39,8 @@ def read_records(
         yield from _read(stored, name, source, is_header)
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
-        if isinstance(error, _DAMAGE) or library in ("pyarrow", "zstd", "zstandard"):
+        is_unparsed = type(error) is OSError and error.errno is None  # as pyarrow reports it
+        if is_unparsed or isinstance(error, _DAMAGE) or library in ("pyarrow", "zstd", "zstandard"):
             raise UserError(f"{name} is damaged ({error}). Copy or export it again.") from error
         raise
 
@@ -68,11 +72,17 @@ def _read_text(
     suffix = re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2]
     if suffix in ("parquet", "arrow", "xlsx"):
         raise UserError(f"{name} is not the {suffix} file that its name says. Export it again.")
-    if suffix in ("json", "jsonl", "ndjson") or is_object(first):
+    if suffix in ("json", "jsonl", "ndjson") or _opens_json(first, suffix):
         return read_json(parts, name)
     cells = re.split(r"[\t;,]", first.strip().replace('"', ""))
     has_columns = source.delimiter or source.columns not in (Columns(), Columns(text="text"))
-    has_header = len(first) < 1000 and len(cells) > 1 and "\t" in first and is_header(cells)
+    are_names = "\t" in first or all(re.fullmatch(r"[\w.-]+", cell) for cell in cells)
+    has_header = len(first) < 1000 and len(cells) > 1 and are_names and is_header(cells)
     if suffix in ("csv", "tsv") or has_columns or has_header:
         return read_delimited(parts, name, source, is_header)
     return read_documents(parts, name, source.documents)
+
+
+def _opens_json(line: str, suffix: str) -> bool:
+    is_array = re.match(r'\s*\[\s*($|\{\s*")', line) is not None
+    return is_object(line) or (is_array and suffix != "md")

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from fournee.cli.app import app
+from fournee.tasks.workspace import create_workspace
+from fournee.training import load_tokens
+from fournee.training.errors import UserError
+from tests.tiny import tiny_tokenizer
+from tests.training.data.samples import WHOLE, assistant, numbered, user, write
+
+
+@pytest.fixture
+def preview(tmp_path, monkeypatch):
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fournee.tasks.messages.log_to_console", lambda: None)
+
+    def preview(content, *options, name="a.jsonl"):
+        write(tmp_path / name, content)
+        return CliRunner().invoke(app, ["preview", name, "--model", "model", *options])
+
+    return preview
+
+
+def lines(result):
+    assert result.exception is None
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_json_gives_each_kept_row_as_seen_and_as_learnt(preview):
+    chat = {"messages": [user("Pain ?"), assistant("Oui 🥖"), user("Sel ?"), assistant("Non")]}
+    result = preview([chat, chat, *numbered(1)], "--json", name='l\'été "1", [2].jsonl')
+    first, second = lines(result)
+    assert first == {
+        "text": tiny_tokenizer().apply_chat_template(chat["messages"], tokenize=False),
+        "supervised": ["Oui 🥖<|im_end|>", "Non<|im_end|>"],
+    }
+    assert second["supervised"] == ["answer 0<|im_end|>"]
+    assert "duplicate: 1" in result.stderr
+
+
+def test_it_shows_what_tokenizing_stores(preview, tmp_path):
+    records = [{"q": "pain " * (n % 7 * 9) + "?", "a": "sel " * n} for n in range(1, 60)]
+    shown = lines(preview(records, "--json", "--set", "data.max_length=48"))
+    tokenizer = tiny_tokenizer()
+    stored = load_tokens("a.jsonl", tokenizer, cache=tmp_path, max_length=48, **WHOLE).train
+    assert 0 < len(shown) < len(records)
+    assert [(row["text"], *row["supervised"]) for row in shown] == [
+        (tokenizer.decode(ids), tokenizer.decode(ids[mask])) for ids, mask in stored
+    ]
+
+
+def test_the_account_names_shape_lengths_overhead_and_losses(preview):
+    records = [{"Question": "[bold]\x1b[2J", "Answer": "sel"}, {"q": "pain " * 99, "a": "b"}]
+    text = preview(records, "--set", "data.max_length=64").stdout
+    for part in (
+        "prompt and completion (Question, Answer)",
+        r"[bold]\x1b[2J",
+        "⟦sel<|im_end|>⟧",
+        "1 kept of 2",
+        "no answer within data.max_length: 1",
+        "the template adds",
+        "median",
+    ):
+        assert part in text
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_bad_row_fails_a_preview_as_it_would_a_run(preview, options):
+    records = [*numbered(1), {"prompt": "alone"}]
+    failure = preview(records, *options).exception
+    assert isinstance(failure, UserError)
+    assert "a.jsonl line 2: an empty answer" in str(failure)
+    skipping = preview(records, *options, "--set", "data.on_bad_row=skip")
+    assert skipping.exception is None
+    assert "a.jsonl line 2: an empty answer" in skipping.output
+
+
+def test_it_takes_an_experiments_settings(preview, tmp_path):
+    create_workspace(tmp_path)
+    data = {"source": "other.csv", "format": "[S]{smiles}"}
+    experiments = {"molecules": {"model": {"depth": 2}, "data": data}}
+    (tmp_path / "params.yaml").write_text(json.dumps({"experiments": experiments}))
+    result = preview("id,smiles\n1,CCO\n", "--json", "--experiment", "molecules", name="m.csv")
+    assert lines(result) == [{"text": "[S]CCO<|im_end|>", "supervised": ["[S]CCO<|im_end|>"]}]

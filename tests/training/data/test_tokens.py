@@ -1,0 +1,100 @@
+import json
+from collections import Counter
+
+import pytest
+
+from fournee.training import load_tokens
+from fournee.training.errors import UserError
+from tests.tiny import CHATML
+from tests.training.data.samples import WHOLE, numbered, write
+from tests.training.data.templates import TEMPLATES, tokenizer_with
+
+LONG = [
+    {"prompt": "short", "completion": "answer"},
+    {"prompt": "short too", "completion": "answer " * 99},
+    {"prompt": "question " * 99, "completion": "answer"},
+]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(records, chat_template=CHATML, **settings):
+        source = records and write(tmp_path / "a.jsonl", records)
+        return load_tokens(source, tokenizer_with(chat_template), cache=tmp_path / "c", **settings)
+
+    return load
+
+
+def test_long_rows_are_cut_unless_nothing_would_be_left_to_learn(load):
+    tokens = load(LONG, max_length=64, **WHOLE)
+    assert tokens.train.lengths[1] == 64
+    assert (len(tokens.train), tokens.summary.truncated) == (2, 1)
+    assert tokens.summary.dropped == {"no answer within data.max_length": 1}
+    skipped = json.loads((tokens.train.folder.parent / "skipped.jsonl").read_text())
+    assert skipped["where"] == "a.jsonl line 3"
+
+
+def test_long_rows_can_be_dropped_or_stop_the_run(load):
+    summary = load(LONG, max_length=64, too_long="drop", **WHOLE).summary
+    assert summary.dropped == {"longer than data.max_length": 2}
+    with pytest.raises(UserError, match=r"a\.jsonl line 2: \d+ tokens"):
+        load(LONG, max_length=64, too_long="stop", **WHOLE)
+
+
+def test_a_template_that_fills_every_row_is_refused_with_its_overhead(load):
+    with pytest.raises(
+        UserError, match=r"max_length is 64, and the chat template alone takes 1\d\d"
+    ):
+        load(numbered(5), "x" * 99 + CHATML, max_length=64)
+
+
+def test_the_cache_follows_content_template_and_settings_but_not_the_clock(load):
+    dated = TEMPLATES["dated headers"][0]
+    first = load(numbered(9), dated)
+    assert first.summary.date == "2025-01-01"
+    written = (first.train.folder / "ids.bin").stat().st_mtime_ns
+    assert (load(numbered(9), dated).train.folder / "ids.bin").stat().st_mtime_ns == written
+    others = [
+        load(numbered(9)),
+        load(numbered(9, "other"), dated),
+        load(numbered(9), loss_on="all"),
+    ]
+    assert len({tokens.train.digest for tokens in [first, *others]}) == 4
+
+
+def test_a_cached_file_that_was_changed_is_made_again(load):
+    ids = load(numbered(9)).train.folder / "ids.bin"
+    whole = ids.read_bytes()
+    ids.write_bytes(whole[:-8])
+    load(numbered(9))
+    assert ids.read_bytes() == whole
+
+
+def test_a_mix_meets_its_weights_and_loses_no_row(load, tmp_path):
+    mix = [
+        {"source": str(write(tmp_path / "big.jsonl", numbered(90, "big"))), "weight": 3},
+        {"source": str(write(tmp_path / "small.jsonl", numbered(12, "small"))), "weight": 1},
+    ]
+    texts = [tokenizer_with(None).decode(ids) for ids, _ in load(None, mix=mix, **WHOLE).train]
+    assert Counter("small" in text for text in texts) == {False: 90, True: 30}
+    assert len(set(texts)) == 102
+
+
+def test_a_token_limit_is_met_within_one_document(load):
+    documents = [{"text": f"{n} " + "pain " * 20} for n in range(500)]
+    tokens = load(documents, limit={"tokens": 1000})
+    assert tokens.train.lengths[:-1].sum() < 1000 <= tokens.train.lengths.sum()
+    assert tokens.summary.records < 100
+
+
+def test_held_out_answers_that_training_gives_away_are_counted(load, tmp_path):
+    answer = "the same long answer under quite another question"
+    held_out = [{"q": "x", "a": answer}, {"q": "y", "a": "words that appear nowhere else at all"}]
+    own = str(write(tmp_path / "v.jsonl", held_out))
+    summary = load([{"q": "z", "a": answer}], validation_source=own, test_size=0).summary
+    assert summary.overlap["validation"].near_copies == 1
+
+
+def test_a_misspelt_keyword_is_refused(load):
+    with pytest.raises(UserError, match="Did you mean max_length"):
+        load(numbered(3), max_lenght=8)
