@@ -13,8 +13,13 @@ from ..training.engine.rehearsal import rehearsal_steps, rehearse
 from ..training.errors import Stopped
 from ..training.evaluation.inputs import check_inputs
 from ..training.files import size_on_disk
-from ..training.planning.forecast import forecast, refuse_if_unaffordable, steps_within_budget
-from ..training.planning.wording import describe
+from ..training.planning.forecast import (
+    forecast,
+    refuse_if_unaffordable,
+    steps_within_budget,
+    timing_seconds,
+)
+from ..training.planning.wording import in_brief
 from ..training.publishing.access import check_push_access
 from ..training.records import Placement, Rehearsal
 from ..training.tracking.trackers import services
@@ -68,7 +73,12 @@ def _measure(site: Site, import_seconds: float) -> Rehearsal:
     try:
         with caught_stop_signals() as signals:
             stopped = Stopped("The dry run was stopped. The same command goes on.")
-            rehearsal = rehearse(trial, steps, lambda *_: stopped if signals else None)
+            rehearsal = rehearse(
+                trial,
+                steps,
+                lambda *_: stopped if signals else None,
+                timing_seconds(site.job.settings),
+            )
             if site.world.max([len(signals)])[0]:
                 raise stopped
         began = time.monotonic()
@@ -94,7 +104,9 @@ def _plan(site: Site, rehearsal: Rehearsal) -> None:
     else:
         steps = _count(site, rehearsal.method.parameters)
     plan = forecast(settings, rehearsal, steps)
-    log.info("%s", describe(plan))
+    log.info("%s", in_brief(plan))
+    for warning in plan.warnings:
+        log.warning("%s", warning)
     free_bytes = shutil.disk_usage(site.folder).free + size_on_disk(site.folder)
     refuse_if_unaffordable(plan, settings, free_bytes)
     plan.write(layout.plan)

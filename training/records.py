@@ -105,7 +105,8 @@ class Rehearsal(StoredRecord):
     method: Method
     conditions: str = ""  # a digest of what was measured on; a change calls for a new rehearsal
     steps: list[StepRecord]  # timed steps, with the warm-up left out
-    startup_seconds: float  # loading the model, and the warm-up
+    between_seconds: float = 0.0  # from one step to the next: logs and callbacks
+    startup_seconds: float  # loading the model and a checkpoint, and the warm-up
     validation_seconds: float  # one whole validation
     save_seconds: float  # how long one save holds training up
     export_seconds: float

@@ -81,8 +81,6 @@ class Trainer:
             settings.hardware, shape, settings.recipe, int(examples.sizes.max(initial=1))
         )
         world = World.join(placement, settings.hardware.timeout_seconds)
-        if placement.devices != world.size:
-            raise UserError("Start one process a device, with torchrun or accelerate launch.")
 
         self._folder = Path(folder) if folder else None
         held_out = None if validation_data is None else examples_of(validation_data)

@@ -6,7 +6,8 @@ import torch
 
 from ..errors import TransientError, UserError
 from ..models.shape import ModelShape
-from ..planning.memory import activation_bytes, estimate_memory
+from ..planning.memory import activation_bytes
+from ..planning.placement import Workload
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
 from .cutting import Limits
@@ -15,8 +16,6 @@ from .precision import Precision
 from .recipe import Recipe
 from .stepper import DoesNotFit
 
-_GPU_USABLE = 0.88  # the allocator's fragmentation and the estimate's error take the rest
-_GPU_BUSY = range(2048, 32768)  # fewer tokens leave a GPU idle, and more gain nothing
 # On a CPU the budget depends on the model alone, so that every run adds in the same order.
 _CPU_ACTIVATION_BYTES = 2**30
 _CPU_BUSY = range(512, 4096)
@@ -34,7 +33,7 @@ def first_limits(
         tokens, fits = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size, None
     elif precision.device.type == "cuda":
         memory = torch.cuda.get_device_properties(precision.device).total_memory
-        tokens, fits = gpu_budget(memory, shape, recipe, hardware, placement, precision.name)
+        tokens, fits = Workload(hardware, shape, recipe, 0).gpu_budget(placement, memory)
     else:
         each = activation_bytes(shape, "fp32", checkpointing=False)
         tokens = _within(_CPU_BUSY, _CPU_ACTIVATION_BYTES // each)
@@ -45,33 +44,6 @@ def first_limits(
         passes=hardware.accumulation or 1,
         recompute_above={"auto": fits, "on": 0, "off": None}[hardware.activation_checkpointing],
     )
-
-
-def gpu_budget(
-    memory: int,
-    shape: ModelShape,
-    recipe: Recipe,
-    hardware: HardwareSettings,
-    placement: Placement,
-    precision: str,
-) -> tuple[int, int]:
-    """The tokens of a micro-batch, and the most that fit without recomputation."""
-    fixed = estimate_memory(
-        shape,
-        _GPU_BUSY.start,
-        optimizer=recipe.optimizer or "adamw",
-        precision=precision,
-        checkpointing=True,
-        shards=placement.shard_size,
-        zero=hardware.zero,
-        offload=placement.offload,
-    )
-    room = max(0, int(memory * _GPU_USABLE) - fixed.total)
-    plain, recomputed = (room // activation_bytes(shape, precision, on) for on in (False, True))
-    switch = hardware.activation_checkpointing
-    if switch == "off" or (switch == "auto" and plain >= _GPU_BUSY.start):
-        return max(1, min(plain, _GPU_BUSY.stop)), plain
-    return _within(_GPU_BUSY, recomputed), plain
 
 
 class Fitting:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import Stopped
+from ..errors import Paused, Stopped
 from ..records import Event, RunSummary, StepRecord, ValidationRecord
 from ..settings.interval import Interval
 from . import guard
@@ -132,14 +132,25 @@ class Run:
             self.ledger.save(essential)
             self._saved_at = time.monotonic()
         if stopping:
-            raise next(reason for reason in world.gather(stop) if reason)
+            reason = next(reason for reason in world.gather(stop) if reason)
+            if isinstance(reason, Paused) and self.validates and not validate:
+                # Kept out of the history's validations, which choose the best step and the rate.
+                message = f"Step {step}: validation loss {self.measure_validation().loss:.4f}."
+                self.ledger.record(Event(step=step, kind="paused", message=message, level="info"))
+            raise reason
 
     def validate(self) -> ValidationRecord:
+        record = self.measure_validation()
+        self.ledger.record(record)
+        self._validated_at = time.monotonic()
+        return record
+
+    def measure_validation(self, most_tokens: int | None = None) -> ValidationRecord:
         engine, held_out, began = self.engine, self.engine.held_out, time.perf_counter()
         assert held_out is not None
         mean_size = float(engine.examples.sizes.mean())
         cap = validation_tokens(self.settings.validation, self.recipe, self.total_steps, mean_size)
-        indices = subset(held_out, cap)
+        indices = subset(held_out, min(cap, most_tokens or cap))
         limits = engine.fitting.limits.model_copy(update={"passes": 1})
         nats = summed_loss(
             engine.objective, held_out, indices, limits, engine.precision, engine.world
@@ -147,12 +158,9 @@ class Run:
         engine.parallel.rest()
         tokens = int(held_out.weights[indices].sum())
         seconds = time.perf_counter() - began
-        record = ValidationRecord(
+        return ValidationRecord(
             step=self.state.step, loss=nats / tokens, tokens=tokens, seconds=seconds
         )
-        self.ledger.record(record)
-        self._validated_at = time.monotonic()
-        return record
 
     def summary(self, exported_step: int, seconds: float) -> RunSummary:
         """Every device must call this together. The cost is left to the caller."""

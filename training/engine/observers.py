@@ -40,8 +40,8 @@ class Narrator(Callback):
         self._label, self._until = label, until
 
     def on_train_start(self, run: RunView) -> None:
-        done = len(run.history.steps)
-        self._progress = Progress(self._label, self._until or run.total_steps, "steps", done)
+        done, total = len(run.history.steps), self._until or run.total_steps
+        self._progress = Progress(self._label, total if done < total else None, "steps", done)
         self._progress.__enter__()
 
     def on_step_end(self, record: StepRecord) -> None:

@@ -1,45 +1,50 @@
 """The measurements of a dry run: real steps, the longest batch, a validation and a checkpoint."""
 
 import time
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
 
 from ..checkpoints.folder import checkpoint_path
-from ..errors import TransientError
+from ..errors import Stopped, TransientError
 from ..files import size_on_disk
-from ..records import Rehearsal
+from ..records import Rehearsal, StepRecord
 from .loop import Run, StopCheck
 from .memory import peak_memory
 
 _MOST_STEPS = 20
 _FEWEST_STEPS = 4
 _SAMPLES_TO_COUNT = 512
+_VALIDATION_PASSES_TO_TIME = 16
 
 
 def rehearsal_steps(total_steps: int) -> int:
     return min(total_steps, _MOST_STEPS, max(_FEWEST_STEPS, total_steps // 4))
 
 
-def rehearse(run: Run, steps: int, should_stop: StopCheck) -> Rehearsal:
-    """Leaves the run at a checkpoint that training can go on from. The export is the caller's."""
+def rehearse(run: Run, steps: int, should_stop: StopCheck, least_seconds: float = 0) -> Rehearsal:
+    """Leaves the run at a checkpoint that training can go on from. The export is the caller's.
+
+    It takes more than `steps` if those last less than `least_seconds`.
+    """
     engine, ledger = run.engine, run.ledger
-    run.train(until=steps, should_stop=should_stop)
-    history = run.state.history
-    done = [step for step in history.steps if step.tokens]
+    between = _train(run, steps, should_stop, least_seconds)
+    done = [step for step in run.state.history.steps if step.tokens]
     # The first steps also compile, and allocate the optimizer's state.
     warming = min(len(done) - 1, 3 if engine.world.device.type == "cuda" else 1)
     usual = median(step.seconds / step.flops for step in done[warming:])
     warm_up = sum(max(0.0, step.seconds - usual * step.flops) for step in done[:warming])
+    validation_seconds, validation_warm_up = _time_validation(run)
 
     _try_longest_batch(run)
-    save_seconds = _write_and_read_checkpoint(run)
-    validations = [validation.seconds for validation in history.validations]
+    save_seconds, read_seconds = _write_and_read_checkpoint(run)
     return Rehearsal(
         method=engine.method,
         steps=done[warming:],
-        startup_seconds=warm_up,
-        validation_seconds=validations[-1] if validations else 0.0,
+        between_seconds=between,
+        startup_seconds=warm_up + validation_warm_up + read_seconds,
+        validation_seconds=validation_seconds,
         save_seconds=save_seconds,
         export_seconds=0.0,
         peak_memory_bytes=int(engine.world.max([peak_memory(engine.world.device)])[0]),
@@ -49,6 +54,37 @@ def rehearse(run: Run, steps: int, should_stop: StopCheck) -> Rehearsal:
         tokens=int(engine.examples.sizes.sum()),
         flops=_flops_in_a_pass(run),
     )
+
+
+def _train(run: Run, steps: int, should_stop: StopCheck, least_seconds: float) -> float:
+    """Returns the usual time from the end of one step to the start of the next."""
+    ends: list[tuple[float, float]] = []
+
+    def watch(record: StepRecord, seconds: float) -> Stopped | None:
+        ends.append((seconds, record.seconds))
+        return should_stop(record, seconds)
+
+    run.train(until=steps, should_stop=watch)
+    usual = median(step.seconds for step in run.state.history.steps)
+    wanted = min(run.engine.world.follow(int(least_seconds / usual)), run.total_steps - 1)
+    if wanted > steps:
+        run.train(until=wanted, should_stop=watch)
+    gaps = [end - length - before for (before, _), (end, length) in pairwise(ends)]
+    return max(0.0, median(gaps)) if len(gaps) > 4 else 0.0  # the few that validate are left out
+
+
+def _time_validation(run: Run) -> tuple[float, float]:
+    """One whole validation, and how much longer the first took, which ran cold."""
+    validations = run.state.history.validations
+    if not validations:
+        return 0.0, 0.0
+    first, seconds = validations[0], validations[-1].seconds
+    if len(validations) == 1:
+        engine = run.engine
+        most = _VALIDATION_PASSES_TO_TIME * engine.fitting.limits.tokens * engine.world.size
+        again = run.measure_validation(most)
+        seconds = min(seconds, again.seconds * first.tokens / again.tokens)
+    return seconds, max(0.0, first.seconds - seconds)
 
 
 def _try_longest_batch(run: Run) -> None:
@@ -65,21 +101,22 @@ def _try_longest_batch(run: Run) -> None:
     )
 
 
-def _write_and_read_checkpoint(run: Run) -> float:
-    """Returns how long a save holds training up."""
+def _write_and_read_checkpoint(run: Run) -> tuple[float, float]:
+    """Returns how long a save holds training up, and how long a resume takes to read it."""
     ledger, on_gpu = run.ledger, run.engine.world.device.type == "cuda"
     began = time.perf_counter()
     ledger.saver.save(run.state, essential=True)
     handed_over = time.perf_counter()
     ledger.saver.wait()
     # On a CPU, a write in the background takes its time from training all the same.
-    seconds = (handed_over if on_gpu else time.perf_counter()) - began
+    written = time.perf_counter()
+    seconds = (handed_over if on_gpu else written) - began
     path = checkpoint_path(ledger.folder, run.state.step)
     if damage := ledger.saver.damage_of(path):
         raise TransientError(f"{path} did not read back as written: {damage}. Check the disk.")
     run.engine.objective.zero_grad()
     ledger.saver.load(path)
-    return seconds
+    return seconds, time.perf_counter() - written
 
 
 def _flops_in_a_pass(run: Run) -> float:

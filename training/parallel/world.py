@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import UserError
 from ..records import Placement
 
 
@@ -36,6 +37,8 @@ class World:
             return cls(device)
         timeout = timedelta(seconds=timeout_seconds)
         if not dist.is_initialized():
+            if "RANK" not in os.environ:
+                raise UserError("Start one process a device, with torchrun or accelerate launch.")
             dist.init_process_group(backend, timeout=timeout)
         group = dist.new_group(backend="gloo", timeout=timeout)
         return cls(device, dist.get_rank(), dist.get_world_size(), group)

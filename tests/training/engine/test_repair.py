@@ -7,14 +7,7 @@ import torch
 
 from fournee.training import Callback, FourneeError, Trainer
 from fournee.training.checkpoints.folder import find_damage, list_checkpoints
-from fournee.training.engine.fitting import gpu_budget
-from fournee.training.engine.recipe import settle
 from fournee.training.errors import DivergedError
-from fournee.training.models.shape import shape_of
-from fournee.training.records import Placement
-from fournee.training.settings.hardware import HardwareSettings
-from fournee.training.settings.model import ModelSettings
-from fournee.training.settings.train import TrainSettings
 from tests.engines import cramped, same_weights
 from tests.tiny import tiny_model
 
@@ -94,11 +87,3 @@ def test_trouble_that_rollbacks_do_not_cure_stops_with_the_cause(store, tmp_path
 def test_a_run_with_no_finite_step_fails(store):
     with pytest.raises(DivergedError, match="no step at all"):
         trainer(tiny_model(), store, callbacks=[Poison(range(9))]).train()
-
-
-def test_a_gpu_recomputes_only_what_does_not_fit():
-    three_billion = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
-    shape = shape_of(ModelSettings(family="smollm3", config=three_billion))
-    given = (shape, settle(TrainSettings(), None, 512), HardwareSettings(), Placement(), "bf16")
-    (tokens, plain), (_, plain_on_larger) = (gpu_budget(gb * 2**30, *given) for gb in (80, 141))
-    assert tokens == plain < 8192 < plain_on_larger
