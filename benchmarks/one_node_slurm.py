@@ -3,8 +3,8 @@
     python -m benchmarks.one_node_slurm FOLDER
 
 It needs root, and Debian's slurmctld, slurmd, slurm-client and munge. The daemons live in a network
-namespace of their own, so nothing outside can reach them. Training on two sharded ranks gets
-Slurm's warning signal once, and must end with the weights of one unbroken process.
+namespace of their own, so nothing outside can reach them. Training on two sharded ranks is
+pre-empted by an urgent job, and later gets the signal that warns of the time limit.
 """
 
 import os
@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fournee.training.records import History
 from tests.workspaces import ending, shared_prefect_server, wait_until
 
-from .ranks import Deviation, small_workspace
+from .ranks import SLOW, Deviation, small_workspace, steps_done
 
 CONFIG = """\
 ClusterName=fournee
@@ -35,15 +36,18 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 # A requeued job waits until its old credential has expired.
 AuthInfo=socket={folder}/munge.socket,cred_expire=15
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SchedulerParameters=sched_interval=2,batch_sched_delay=0
 NodeName={host} NodeAddr=127.0.0.1 CPUs=4
 PartitionName=main Nodes={host} Default=YES State=UP
+PartitionName=urgent Nodes={host} PriorityTier=2 State=UP
 """
 HARDWARE = {
     "devices": 2,
     "strategy": "full",
     "slurm": {"gpus_per_node": 0, "hours": 0.5, "evaluate_checkpoints": True},
 }
-STEPS = 120
 
 
 @contextmanager
@@ -66,7 +70,9 @@ def one_node_slurm(folder: Path) -> Iterator[None]:
         wait_until((folder / "munge.socket").exists, seconds=30)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", seconds=60)
+        wait_until(
+            lambda: ask("sinfo", "--noheader", "--partition=main", "-o%T") == "idle", seconds=60
+        )
         stack.callback(wait_until, lambda: not ask("squeue", "--noheader"), seconds=60)
         stack.callback(ask, "scancel", "--partition=main")
         yield
@@ -80,26 +86,25 @@ def main(folder: Path) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # With loopback alone, the C library takes IPv4 to be missing and resolves no address.
     subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
-    longer = {"train": {"steps": STEPS}, "checkpoint": {"every": STEPS // 2}}
-    longer["validation"] = {"every": "never"}
-    workspace = small_workspace(folder / "workspace", tiny=longer, queued={"hardware": HARDWARE})
+    rarely_saved = SLOW | {"checkpoint": {"every": 1000}}  # so each stop has to save for itself
+    workspace = small_workspace(
+        folder / "workspace", tiny=rarely_saved, queued={"hardware": HARDWARE}
+    )
     layout = workspace.layout("queued")
     with one_node_slurm(folder / "slurm"), shared_prefect_server():
         workspace.fournee("run", "tiny", "--until", "train")
         command = ("fournee", "run", "queued", "--until", "train")
         with ending(workspace.start(*command, stderr=None)) as run:
-
-            def steps_done() -> int:
-                journals = layout.checkpoints.glob("*/history.jsonl")
-                return sum(path.read_text().count('{"steps"') for path in journals)
-
-            wait_until(lambda: run.poll() is not None or steps_done() > STEPS // 4, seconds=600)
+            wait_until(lambda: run.poll() is not None or steps_done(layout) >= 3, seconds=600)
+            ask("sbatch", "--partition=urgent", "-c4", f"--output={os.devnull}", "--wrap=true")
+            wait_until(lambda: run.poll() is not None or steps_done(layout) >= 25, seconds=600)
             ask("scancel", "--signal=USR2", "--name=fournee-queued-train")
             if run.wait():
                 raise SystemExit("The run failed.")
         wait_until(lambda: not ask("squeue", "--noheader"))
         print(ask("squeue", "--states=all", "--Format=JobID:6,Name:36,State:12,RestartCnt"))
     print(ask("sinfo", "--version"), Deviation.between(workspace, "queued", "tiny"))
+    print(*(event.message for event in History.read(layout.history).events))
     print("Evaluated:", *sorted(path.stem for path in layout.outputs.glob("evaluations/*")))
 
 

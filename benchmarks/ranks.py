@@ -6,14 +6,21 @@ from typing import Any, Self
 
 from safetensors.numpy import load_file
 
+from fournee.tasks.layout import Layout
 from fournee.tasks.workspace import create_workspace
+from fournee.training.engine.journal import read_journal
 from fournee.training.records import History
 from fournee.training.telemetry import turn_telemetry_off
-from tests.saboteur import CALLBACK
+from tests.saboteur import CALLBACK, DAWDLER
 from tests.tiny import save_tiny_model, write_chats
 from tests.workspaces import Workspace, merged
 
 SMALL = {"train": {"steps": 20, "batch_size": 8, "lr": 1e-3, "callbacks": [CALLBACK]}}
+SLOW_STEPS = 40
+SLOW = {
+    "train": {"steps": SLOW_STEPS, "callbacks": [CALLBACK, DAWDLER]},
+    "validation": {"every": "never"},
+}
 
 
 def small_workspace(root: Path, **experiments: dict[str, Any]) -> Workspace:
@@ -26,6 +33,10 @@ def small_workspace(root: Path, **experiments: dict[str, Any]) -> Workspace:
     workspace = Workspace(root.resolve(), {"OMP_NUM_THREADS": "1"})
     workspace.write_params(**experiments | {"tiny": merged(SMALL, experiments.get("tiny", {}))})
     return workspace
+
+
+def steps_done(layout: Layout) -> int:
+    return sum(len(read_journal(folder).steps) for folder in layout.checkpoints.glob("*/"))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Each strategy against one process, through the whole pipeline.
 
-python -m benchmarks.strategies FOLDER [CASE...]
+    python -m benchmarks.strategies FOLDER [CASE...]
+
+The cases are ddp, full, hybrid, killed-on-2 and killed-on-1. A killed run ends on the other count.
 """
 
 import sys
@@ -27,7 +29,8 @@ KILLS = {"killed-on-2": (1, (), ALONE), "killed-on-1": (0, ALONE, ())}
 def run_case(workspace: Workspace, name: str) -> None:
     options = ()
     if name in KILLS:
-        rank, before, options = KILLS[name]
+        rank, before, after = KILLS[name]
+        options = (*after, "--until", "train")
         workspace.fournee("run", name, "--until", "dry_run", *before)
         sabotage(workspace.root, 11, rank, "SIGKILL")
         no_retry = {"FOURNEE_RETRY_SECONDS": ""}

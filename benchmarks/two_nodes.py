@@ -18,10 +18,10 @@ from tests.saboteur import holding
 from tests.workspaces import BIN, ending, wait_until
 
 from .drill.scene import kill_tree
-from .ranks import Deviation, small_workspace
+from .ranks import SLOW, SLOW_STEPS, Deviation, small_workspace, steps_done
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
-STEPS, TIMEOUT_SECONDS = 120, 30
+TIMEOUT_SECONDS = 30
 HARDWARE = {
     "nodes": 2,
     "rendezvous": f"{ADDRESSES[0]}:29400",
@@ -50,9 +50,8 @@ def two_machines() -> Iterator[list[str]]:
 
 
 def main(folder: Path) -> None:
-    longer = {"train": {"steps": STEPS}, "checkpoint": {"every": 10}}
-    workspace = small_workspace(folder, tiny=longer, pair={"hardware": HARDWARE})
-    workspace.fournee("run", "tiny", "--until", "train")
+    workspace = small_workspace(folder, tiny=SLOW, pair={"hardware": HARDWARE})
+    workspace.dvc("repro", "train@tiny")
     layout, log = workspace.layout("pair"), folder / "first-machine.log"
     with two_machines() as (first, second), ExitStack() as stack:
 
@@ -69,7 +68,7 @@ def main(folder: Path) -> None:
 
         run = start(first, log, "run", "pair", "--until", "train")
         joined = start(second, folder / "second-machine.log", "join", "pair")
-        wait_until(lambda: run.poll() is not None or any(layout.checkpoints.glob("*/step-[3-9]0")))
+        wait_until(lambda: run.poll() is not None or steps_done(layout) >= SLOW_STEPS // 2)
         ip("-n", second, "link", "set", "wire", "down")
         kill_tree(joined.pid)
         lost = time.monotonic()
@@ -82,7 +81,7 @@ def main(folder: Path) -> None:
             raise SystemExit(f"The run failed. See {log}.")
     held = holding(workspace.root)
     print(
-        f"The retry went on from step {held['first_step']} of {STEPS}; rank 0 holds "
+        f"The retry went on from step {held['first_step']} of {SLOW_STEPS}; rank 0 holds "
         f"{held['share']:.0%}; {Deviation.between(workspace, 'pair', 'tiny')}"
     )
 

@@ -9,10 +9,12 @@ def join(
     name: Annotated[str, typer.Argument(help="An experiment with hardware.nodes above 1.")],
 ) -> None:
     """Lend this machine's devices to a run that another machine leads in the same workspace."""
-    from ..tasks.launching import machines
     from ..tasks.layout import Layout
-    from ..tasks.params import check_name
+    from ..tasks.params import Params
     from ..tasks.workspace import enter_workspace
 
-    check_name(name)
-    machines.join(Layout(enter_workspace(), name))
+    root = enter_workspace()
+    Params.read(root).require(name)  # or it would wait for good
+    from ..tasks.launching import machines
+
+    machines.join(Layout(root, name))

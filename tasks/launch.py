@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..training.data.store import TokenStore
 from ..training.data.tokenizer import load_tokenizer
+from ..training.engine.examples import examples_of
 from ..training.engine.recipe import settle
 from ..training.models.shape import shape_of
 from ..training.planning.placement import place
@@ -69,7 +70,9 @@ def _place(job: Job) -> Placement:
     vocabulary = len(load_tokenizer(job.layout.tokenizer))
     shape = shape_of(settings.model, vocabulary, store.max_length)
     train = settle(settings.train, settings.model, store.max_length)  # for its optimizer
-    return place(settings.hardware, shape, train, store.max_length)
+    longest = int(examples_of(store, train.seed).sizes.max(initial=1))
+    quantized = bool(settings.model.lora and settings.model.lora.quantize)
+    return place(settings.hardware, shape, train, longest, quantized)
 
 
 def _announce(placement: Placement) -> None:

@@ -1,11 +1,12 @@
-"""A callback that reports how the model is held, and can strike a process at a given step.
+"""Callbacks for `train.callbacks` that watch and disturb a run from within.
 
-Name this file in `train.callbacks`. It strikes once for each order that `sabotage` leaves.
+The saboteur reports how the model is held, and strikes once for each order that `sabotage` leaves.
 """
 
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import psutil
 from fournee.training.engine.callbacks import Callback
 
 CALLBACK = f"{__file__}:Saboteur"
+DAWDLER = f"{__file__}:Dawdler"
 
 
 def sabotage(root, step, victim, how):
@@ -46,6 +48,13 @@ class Saboteur(Callback):
             os.kill(
                 os.getppid() if victim == "launcher" else _ranks()[victim].pid, signal.Signals[how]
             )
+
+
+class Dawdler(Callback):
+    """Makes a tiny run last long enough for something outside to happen to it."""
+
+    def on_step_end(self, record):
+        time.sleep(0.4)
 
 
 def _ranks():

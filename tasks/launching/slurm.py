@@ -154,7 +154,7 @@ def _follow(queued: Queued, signals: list[int], each_poll: Callable[[], None]) -
         each_poll()
         if state is None:
             return
-        if state == "PENDING" != before:
+        if state == "PENDING" and before != state:
             log.info("Slurm job %s is waiting in the queue.", queued.id)
         if signals and state in ("PENDING", "RUNNING"):
             queued.stop(state)

@@ -70,7 +70,7 @@ def run_ranks(
         rdzv_configs={"rank": node, "timeout": max(60, round(order.timeout_seconds))},
         max_restarts=0,  # a retry is the flow's
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
-        signals_to_handle="SIGQUIT",  # it would end the ranks at once, and a stop must let them save
+        signals_to_handle="SIGQUIT",  # at these it ends the ranks at once, with no save
         shutdown_timeout=GRACE_SECONDS,
     )
     # Its account of a failure fills a screen, and ours is one line.
