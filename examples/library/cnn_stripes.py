@@ -1,4 +1,4 @@
-"""A small CNN learns which way the stripes in a noisy picture run, by SGD with Nesterov momentum."""
+"""A small CNN learns which way the stripes in a noisy picture run, by SGD with momentum."""
 
 import torch
 from torch import Tensor, nn
