@@ -61,10 +61,17 @@ def fournee(
             with recorded(request):
                 _build(request, stages, checkpoint)
     except FourneeError as error:
-        _endings.get([]).append(error)
-        return _state_after(error)
-    _endings.get([]).append(None)
-    return Completed(message=f"{request.layout.name} is up to date.")
+        return _end(experiment, _state_after(error), error)
+    return _end(experiment, Completed(message=f"{request.layout.name} is up to date."), None)
+
+
+def _end(experiment: str, state: State, error: FourneeError | None) -> State:
+    """Hand the ending to `run_flow`. Under a worker there is no such caller, so say it here."""
+    if (endings := _endings.get(None)) is None:
+        log.info("%s: %s. %s", experiment, state.name, state.message)
+    else:
+        endings.append(error)
+    return state
 
 
 def run_flow(name: str, overrides: list[str], until: str | None, resume: Path | None) -> None:

@@ -14,7 +14,7 @@ from ..tasks.layout import Layout
 from ..tasks.locks import holding, is_held
 from ..tasks.origin import link_parents
 from ..tasks.params import Params, check_name
-from ..training.data.shelf import sweep_unused
+from ..tasks.sharing import STORE, sweep_store
 from ..training.errors import UserError
 from .repro import open_repo
 
@@ -51,13 +51,13 @@ def remove(removal: Removal) -> int:
     """Returns the bytes freed."""
     layout, root = removal.layout, removal.layout.root
     with holding(layout.lock("run")), open_repo(root) as repo, repo.lock:
-        cache, store = Path(repo.cache.local_cache_dir), root / ".fournee" / "store"
+        cache, store = Path(repo.cache.local_cache_dir), root / STORE
         before = _bytes_under([*removal.folders, cache, store])
         for folder in removal.folders:
             shutil.rmtree(folder.resolve())
             folder.unlink(missing_ok=True)  # if it was a link to another disk
         _forget_in_dvc(root / "dvc.lock", cache, layout.name)
-        sweep_unused(store)
+        sweep_store(root)
         with editing_launched(root) as launched:
             launched.launched.pop(layout.name, None)
             link_parents(root, launched)

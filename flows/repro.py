@@ -105,6 +105,7 @@ def _call_dvc(
 ) -> None:
     from dvc.exceptions import DvcException
     from dvc.lock import LockError
+    from dvc.stage.exceptions import StageCmdFailedError
 
     waiting = False
     while not stop.requested:
@@ -114,6 +115,8 @@ def _call_dvc(
                 repo.reproduce(target, single_item=True, force=force, run_env=variables)
             return
         except DvcException as error:
+            if isinstance(error.__cause__, StageCmdFailedError):  # the stage's own ending
+                raise
             if clear_debris(layout.root):
                 continue
             if not isinstance(error.__cause__ or error, LockError):

@@ -72,7 +72,7 @@ class Progress:
         if now - self._marks[-1][0] < _DRAW_SECONDS:
             return
         self._marks.append((now, self.done))
-        if self._shown and now - self._logged_at >= _LOG_SECONDS:
+        if self._shown and now - self._logged_at >= _LOG_SECONDS and self.done != self.total:
             self._logged_at = now
             log.info("%s", self.snapshot(), extra={"drawn": self._live})
         self._show()
