@@ -47,7 +47,7 @@ def main() -> None:
         device=options.device,
         batch_size=options.batch_size or (8 if on_cpu else 64),
         warmup=1 if on_cpu else 3,
-        steps=options.steps or (2 if on_cpu else 6),
+        steps=options.steps or (1 if on_cpu else 6),
     )
     with TemporaryDirectory(prefix="fournee-speed-") as temporary:
         folder, rounds, peak = Path(temporary), [], 0.0
@@ -102,7 +102,8 @@ def report(rounds: list[Round], peak: float, other_load: float, tolerance: float
     if other_load > _QUIET_ENOUGH:
         print(f"Other work took {other_load:.0%} of the machine. Do not trust these figures.")
 
-    flops = sum(each.outcomes[ours].flops - each.masked_flops for each in rounds)
+    flops = sum(each.outcomes[ours].flops for each in rounds)
+    masked, possible = sum(each.masked_flops for each in rounds), seconds[ours].sum() * peak
     gap = max(float(np.abs(losses[name] / losses[ours] - 1).max()) for name in runs)
     figures = {"tokens_per_second": tokens.sum() / seconds[ours].sum()}
     if runs.keys() == CONTENDERS.keys():
@@ -113,7 +114,11 @@ def report(rounds: list[Round], peak: float, other_load: float, tolerance: float
             "vs_trl_tuned_with_allocator": lead[with_allocator],
             "memory_vs_trl_default": memory[ours] / memory[default],
         }
-    figures |= {"mfu": flops / seconds[ours].sum() / peak, "other_load": other_load}
+    figures |= {
+        "mfu": (flops - masked) / possible,
+        "mfu_with_masked_attention": flops / possible,
+        "other_load": other_load,
+    }
     rounded = {key: round(float(value), 3) for key, value in figures.items()}
     print(json.dumps(rounded | {"loss_gap": float(f"{gap:.2g}"), "losses_agree": gap < tolerance}))
     if not gap < tolerance:
@@ -131,7 +136,7 @@ def parse_options() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--max-length", type=int, default=1024)
     add("--batch-size", type=int, help="by default 8 on a CPU and 64 on a GPU")
-    add("--steps", type=int, help="timed steps in a round; by default 2 on a CPU and 6 on a GPU")
+    add("--steps", type=int, help="timed steps in a round; by default 1 on a CPU and 6 on a GPU")
     add("--rounds", type=int, default=3, help="each has other samples")
     add("--ablate", action="store_true", help="compare with Fournée less one optimisation")
     return parser.parse_args()

@@ -17,7 +17,7 @@ from .recipe import Recipe
 from .stepper import DoesNotFit
 
 # On a CPU the budget depends on the model alone, so that every run adds in the same order.
-_CPU_ACTIVATION_BYTES = 2**30
+_CPU_ACTIVATION_BYTES = 3 * 2**29
 _CPU_BUSY = range(512, 4096)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 # Logits in one chunk. Each chunk makes one pass over the head's gradient, so small ones are slow.
-_CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
+_CHUNK_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
 
 
 def _score(
