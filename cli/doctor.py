@@ -1,5 +1,6 @@
 """`fournee doctor`"""
 
+import textwrap
 from typing import Annotated
 
 import typer
@@ -23,6 +24,10 @@ def doctor(
         print(found.model_dump_json(indent=2) if found else "null")
     elif found:
         print(f"{name} ({steps}): {found.problem}.\n")
-        print(f"Evidence  {found.evidence}\nRemedy    {found.remedy}\nTry       {found.command}")
+        for label, text in (("Evidence", found.evidence), ("Remedy", found.remedy)):
+            print(
+                textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10)
+            )
+        print(f"Try       {found.command}")
     else:
         print(f"{name} ({steps}) is healthy: no problem found.")

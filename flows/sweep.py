@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,15 +60,20 @@ def run_sweep(sweep: Sweep) -> SweepResults:
     with holding(sweep.folder / ".lock", waiting):
         study = Study(sweep.folder, sweep.design)
         if len(study.done()) < sweep.trials:
-            with prefect_server():
-                from prefect import flow
-
-                @flow(name="fournee-sweep", flow_run_name=sweep.name)
-                def search() -> None:
-                    _search(sweep, study)
-
-                search()
+            _as_flow(sweep.name, partial(_search, sweep, study))
         return _write_results(sweep, study)
+
+
+def _as_flow(name: str, work: Callable[[], None]) -> None:
+    """Each trial's flow shows in Prefect as a child of this one."""
+    with prefect_server():
+        from prefect import flow
+
+        @flow(name="fournee-sweep", flow_run_name=name, persist_result=False)
+        def search() -> None:
+            work()
+
+        search()
 
 
 def _search(sweep: Sweep, study: Study) -> None:

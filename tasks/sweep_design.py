@@ -76,7 +76,8 @@ def design_sweep(
 
 def claim(folder: Path, name: str, design: Design) -> None:
     """Keep the design under its name, or refuse if another sweep has that name."""
-    check_name(f"{name}-0000")
+    check_name(name)
+    check_name(f"{name}-0000")  # its trials' names are longer
     path = folder / "design.json"
     if path.exists() and Design.read(path) != design:
         raise UserError(

@@ -14,6 +14,7 @@ from ..reporting import figures
 from ..reporting.charts import Series, line_chart
 from ..reporting.page import page, render
 from ..settings.experiment import Experiment
+from .case import recipe_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class PastRun:
     @property
     def summary(self) -> RunSummary | None:
         return self.account if isinstance(self.account, RunSummary) else None
+
+    def settings_in_force(self) -> dict[str, Any]:
+        """By dotted key. A default that follows from another setting is spelt out."""
+        train = recipe_of(self.settings.train, self.settings.model, self.history)
+        given = self.settings.model_dump(mode="json")
+        return dict(_flatten(given | {"train": train.model_dump(mode="json")}))
 
     def results(self) -> dict[str, Any]:
         """None stands for what was not measured."""
@@ -69,7 +76,7 @@ _RESULTS = {
 
 def differences(runs: Sequence[PastRun]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all runs, with its value in each."""
-    flat = [dict(_flatten(run.settings.model_dump(mode="json"))) for run in runs]
+    flat = [run.settings_in_force() for run in runs]
     keys = dict.fromkeys(key for values in flat for key in values)
     table = {key: [values.get(key) for values in flat] for key in keys}
     return {key: row for key, row in table.items() if any(value != row[0] for value in row)}

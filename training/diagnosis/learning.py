@@ -50,7 +50,7 @@ def unstable(case: Case) -> Diagnosis | None:
 
 def overfitting(case: Case) -> Diagnosis | None:
     validations = [record for record in case.history.validations if math.isfinite(record.loss)]
-    if len(validations) < 2:
+    if len(validations) < 2 or case.learns_own_answers:
         return None
     best, last = min(validations, key=lambda record: record.loss), validations[-1]
     curve = Curve.of(case.history)
@@ -73,7 +73,7 @@ def overfitting(case: Case) -> Diagnosis | None:
 
 def flat(case: Case) -> Diagnosis | None:
     curve, rate = Curve.of(case.history), case.train.lr
-    if len(curve.losses) < _FEWEST_STEPS:
+    if len(curve.losses) < _FEWEST_STEPS or case.learns_own_answers:
         return None
     what, start, end, doubt = _progress(case, curve)
     low, high = _rates(case)
@@ -89,7 +89,10 @@ def flat(case: Case) -> Diagnosis | None:
         f"The peak rate is {rate:g}; {_usual(case)}."
     )
     too_high = rate > high / 2 or (rate > low and end - doubt > 1.01 * start)
-    better = _rounded(rate / 10 if too_high else max(3 * rate, middle))
+    if case.train.optimizer == "muon" and not stalled:
+        evidence += " The embeddings and the head have rates of their own, and did the learning."
+    higher = max(3 * rate, middle, case.default_rate)
+    better = max(_rounded(rate / 10 if too_high else higher), case.train.final_lr)
     verdict = f"learning rate is too {'high' if too_high else 'low'}"
     return Diagnosis(
         kind="rate_too_high" if too_high else "rate_too_low",
@@ -117,7 +120,10 @@ def _instability(case: Case) -> str | None:
             f"{worst.low:.3g} to {worst.high:.3g}."
         )
     if rate >= _FAR * high and curve.losses:
-        return f"The loss went from {curve.start:.3g} to {curve.around(curve.steps[-1]):.3g}."
+        return (
+            f"The loss held, from {curve.start:.3g} to {curve.around(curve.steps[-1]):.3g}, but at "
+            f"{rate / high:,.0f} times the highest usual rate."
+        )
     return None
 
 

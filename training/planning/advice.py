@@ -11,6 +11,7 @@ from .timeline import Timeline, settled
 from .units import duration, money
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
+_NOTICED_SECONDS = 10
 
 
 def warnings_for(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> list[str]:
@@ -71,7 +72,7 @@ def _overheads(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> Ite
             f"{duration(rehearsal.validation_seconds)}). {remedy}"
         )
     share = run.saving_seconds / run.seconds
-    if share > OVERHEAD_SHARE and run.saves > 2:
+    if share > OVERHEAD_SHARE and run.saves > 2 and run.saving_seconds > _NOTICED_SECONDS:
         yield (
             f"Saving takes {share:.0%} of the run ({run.saves} times "
             f"{duration(rehearsal.save_seconds)}). Lengthen checkpoint.every (now "

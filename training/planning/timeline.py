@@ -61,7 +61,7 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
     samples = order_of(train, rehearsal.samples).samples_until(steps)
     flops = rehearsal.flops * samples / rehearsal.samples
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
-    between = steps * getattr(rehearsal, "between_seconds", 0.0)
+    between = steps * rehearsal.between_seconds
 
     steps_per_pass = rehearsal.samples / train.batch_size
     validating = Interval.parse(settings.validation.every, steps_per_pass, steps)

@@ -9,6 +9,8 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0.001 <= seconds < 0.1:
+        return f"{seconds * 1000:.0f} ms"
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     if seconds < 100 * 60:

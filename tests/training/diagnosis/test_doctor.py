@@ -108,6 +108,12 @@ def test_noise_around_a_falling_loss_is_no_fault(seed, steps, noise, fall):
     assert recorded([draw.gauss(loss, noise * min(1, steps / 100)) for loss in trend]) is None
 
 
+def test_a_flat_loss_is_no_fault_in_a_round_of_rejection_sampling():
+    rounds = {"scorer": "reward.py:score", "after": "outputs/first/generations.json"}
+    assert recorded([2.0] * 50).kind == "rate_too_low"
+    assert recorded([2.0] * 50, rounds=rounds) is None
+
+
 def test_nan_in_fp16_asks_for_bf16_and_otherwise_for_a_lower_rate():
     losses = FALLING + [math.nan] * 20
     fp16 = METHOD.model_copy(update={"precision": "fp16"})

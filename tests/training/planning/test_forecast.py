@@ -51,6 +51,11 @@ def test_a_rehearsal_of_long_batches_is_scaled_to_the_usual_batch():
     assert forecast(experiment(), rehearsal(steps=long), 100).training_seconds == pytest.approx(100)
 
 
+def test_the_time_between_steps_adds_up():
+    usual, slower = (forecast(experiment(), rehearsal(between_seconds=s), 100) for s in (0, 0.5))
+    assert slower.seconds - usual.seconds == pytest.approx(50)
+
+
 def test_a_late_compilation_stays_out_of_the_timing():
     steps = [step(seconds=40.0), *rehearsal().steps]
     assert forecast(experiment(), rehearsal(steps=steps), 100).training_seconds == pytest.approx(
