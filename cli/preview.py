@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-_SAMPLED_BYTES = 4 << 20  # about a million tokens, which take a second or two
+_SAMPLED_BYTES = 2_000_000  # about half a million tokens, which take a second or two
 
 
 def preview(

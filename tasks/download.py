@@ -1,12 +1,15 @@
 """The download stage: read every source, keep its clean rows, and split them three ways."""
 
 import logging
-from functools import partial
+from pathlib import Path
 
 from ..training.data.gathering import gather_rows
 from ..training.data.rows import SKIPPED, read_summary
 from ..training.data.summary import reasons
+from ..training.errors import UserError
+from .contents import Contents
 from .job import Job
+from .resolved import Identity
 from .sharing import build_once
 
 log = logging.getLogger(__name__)
@@ -14,8 +17,12 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     layout = job.layout
-    build_once(layout, "download", layout.rows, partial(gather_rows, job.settings.data))
 
+    def build(folder: Path) -> None:
+        gather_rows(job.settings.data, folder)
+        _refuse_changed_files(job)
+
+    build_once(layout, "download", layout.rows, build)
     summary = read_summary(layout.rows)
     for source in summary.sources:
         log.info("%s holds %s.", source.source, source.shape)
@@ -26,3 +33,11 @@ def run(job: Job) -> None:
         log.info("Left out (%s)", reasons(summary.dropped))
     if (skipped := layout.rows / SKIPPED).stat().st_size:
         log.warning("Bad rows are saved with their reasons in %s", skipped.relative_to(layout.root))
+
+
+def _refuse_changed_files(job: Job) -> None:
+    """Their new rows would be cached under the digest of the old ones."""
+    known = Identity.read(job.layout.identity("download")).contents
+    for path in job.settings.data.local_files()["download"]:
+        if Contents(job.layout.root).digest(path) not in known:
+            raise UserError(f"{path} changed during the run. Run the command again.")

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import shutil
 import signal
 from contextlib import chdir
 
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fournee.tasks import download, tokenize, tokenizer
+from fournee.tasks.sharing import STORE, build_once, sweep_store
 from fournee.training.data.rows import read_rows, read_summary
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokenizer import load_tokenizer
@@ -67,6 +69,31 @@ def test_experiments_with_the_same_data_store_it_once(workspace):
     assert (tiny.tokens / "train/ids.bin").samefile(faster.tokens / "train/ids.bin")
     assert (tiny.rows / "rows.jsonl").samefile(shorter.rows / "rows.jsonl")
     assert TokenStore(shorter.tokens / "train").lengths.max() <= 40
+
+
+def test_a_file_edited_during_the_run_is_not_cached_as_the_old_one(workspace):
+    with chdir(workspace.root):
+        job = workspace.job()
+        write(workspace.root / "chats.jsonl", numbered(9))
+        with pytest.raises(UserError, match=r"chats\.jsonl changed during the run"):
+            download.run(job)
+    assert not list((workspace.root / STORE).glob("*/"))
+
+
+def test_a_sweep_spares_what_is_used_or_can_be_resumed(workspace):
+    def interrupted(folder):
+        (folder / "shard").touch()
+        raise KeyboardInterrupt
+
+    layout = prepare(workspace)
+    for seed in (1, 2):
+        with chdir(workspace.root), pytest.raises(KeyboardInterrupt):
+            workspace.job(overrides=[f"data.split_seed={seed}"])
+            build_once(layout, "download", layout.rows, interrupted)
+    shutil.rmtree(layout.tokens)
+    sweep_store(workspace.root)
+    left = [path.name for path in (workspace.root / STORE).glob("*/files/*")]
+    assert (left.count("rows.jsonl"), left.count("shard"), left.count("train")) == (1, 1, 0)
 
 
 def test_a_new_model_gets_a_tokenizer_that_is_trained_once(workspace):

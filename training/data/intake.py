@@ -1,5 +1,6 @@
 """Reads a source's files one after the other, from a bookmark up to the source's limit."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -11,6 +12,8 @@ from .cleaning import Filtered, Kept, clean_rows
 from .reading.records import BadRow
 from .sources import list_files, remote_errors
 from .store import Kind
+
+log = logging.getLogger(__name__)
 
 Outcome = Kept | Filtered | BadRow
 
@@ -48,6 +51,8 @@ def read_source(source: Source, mark: Bookmark) -> Iterator[tuple[list[Outcome],
                 yield batch, min(1.0, max(by_files, mark.share_of(source.limit)))
                 if mark.share_of(source.limit) >= 1:
                     return
+        if not mark.records and len(files) > 1:
+            log.warning("%s has no rows. Was it exported in full?", file.name)
         mark.file, mark.records = mark.file + 1, 0
 
 

@@ -109,8 +109,12 @@ class Preview:
     def _clean_batches(self, most_bytes: float) -> Iterator[list[Row]]:
         sources, seen = self.settings.sources(), set[int]()
         for _, source in sources:
-            mark = Bookmark()
+            mark, size = Bookmark(), 0
             for batch, _ in read_source(source, mark):
+                if size > most_bytes / len(sources):
+                    self.is_partial = True
+                    break
+                size = mark.size
                 self.records += len(batch)
                 rows = []
                 for outcome in batch:
@@ -127,6 +131,3 @@ class Preview:
                 self.shapes[source.location] = mark.shape
                 if rows:
                     yield rows
-                if mark.size > most_bytes / len(sources):
-                    self.is_partial = True
-                    break

@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +54,23 @@ def shelved(entry: Path, build: Callable[[Path], object], destination: Path | No
     return folder
 
 
-def sweep_unused(store: Path) -> None:
-    """Delete the finished entries that no experiment or cache links to any more."""
-    for contents in store.glob("*/contents.json"):
-        entry = contents.parent
-        with _locked(entry):
-            files = [path for path in (entry / "files").rglob("*") if path.is_file()]
-            if all(path.stat().st_nlink == 1 for path in files):
+def sweep_unused(store: Path, wanted: Container[Path] = ()) -> None:
+    """Delete the entries that nothing links to, but for unfinished ones that are still `wanted`."""
+    for entry in store.glob("*/"):
+        with suppress(Timeout), _lock(entry).acquire(timeout=0):
+            files = (path for path in entry.rglob("*") if path.is_file())
+            goes_on = entry in wanted and not (entry / "contents.json").exists()
+            if not goes_on and all(path.stat().st_nlink == 1 for path in files):
                 shutil.rmtree(entry, ignore_errors=True)
+
+
+def _lock(entry: Path) -> Any:
+    return FileLock(entry.with_name(f"{entry.name}.lock"))
 
 
 def _locked(entry: Path) -> Any:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(entry.with_name(f"{entry.name}.lock"))
+    lock = _lock(entry)
     try:
         return lock.acquire(timeout=0)
     except Timeout:

@@ -4,11 +4,12 @@ import glob
 import hashlib
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any
 
 from ..errors import TransientError, UserError, did_you_mean
 from ..hub import hub_errors
@@ -32,7 +33,7 @@ class DataFile:
     """An fsspec file system, or None for this machine's."""
 
     @contextmanager
-    def open(self) -> Iterator[tuple[BinaryIO, int]]:
+    def open(self) -> Iterator[tuple[Any, int]]:
         """The file as stored, and its size."""
         if self.filesystem:
             with self.filesystem.open(self.path, "rb") as remote:
@@ -159,6 +160,8 @@ def _hub_files(source: Source) -> list[DataFile]:
     import datasets
     from huggingface_hub import HfFileSystem
 
+    if "torch" in sys.modules and sys.modules["torch"] is None:
+        del sys.modules["torch"]  # `leave_torch_unloaded` put it; datasets takes it for torch
     datasets.disable_progress_bars()
     name = source.location
     try:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,8 @@ TextOf = Callable[[np.ndarray], str]
 """Reads the document of a one-entry index."""
 
 
-class Division(NamedTuple):
+@dataclass(frozen=True)
+class Division:
     index: np.ndarray
     dropped: Counter[str]
     shared_prompts: dict[str, int]
@@ -45,16 +46,16 @@ def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextO
         size = getattr(settings, f"{split}_size")
         if size == 0 or getattr(settings, f"{split}_source") or not len(sizes):
             continue
-        is_count = size is not None and size >= 1
-        if is_count and size >= (left := np.count_nonzero(index["split"] == 0)):
+        count = int(size or 0)  # 0 for a share
+        if count and count >= (left := np.count_nonzero(index["split"] == 0)):
             raise UserError(
-                f"data.{split}_size is {size:.0f} rows, of {left} that are left. "
+                f"data.{split}_size is {count} rows, of {left} that are left. "
                 "Lower it, or give a share such as 0.05."
             )
         most = MOST_CHARACTERS if kind == "text" else MOST_CHATS
         share = min(most, DEFAULT_SHARE * sizes.sum()) if size is None else size * sizes.sum()
-        target = max(1, round(size if is_count else share))
-        unit = "chat" if is_count else kind
+        target = count or max(1, round(share))
+        unit = "chat" if count else kind
         index = _hold_out(index, SPLITS.index(split), target, unit, settings.split_seed, text_of)
     return Division(index, +dropped, shared)
 
