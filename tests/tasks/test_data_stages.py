@@ -23,14 +23,13 @@ from tests.workspaces import make_workspace
 
 # A stage's own command, with every batch a shard, which kills itself in the third.
 KILLED = """
-import itertools, os, sys
-from fournee.tasks.__main__ import main
+import itertools, os, runpy
 from fournee.training.data import ledger, tokenizing
 
 ledger.SHARD_BYTES, tokenizing._BATCH_BYTES = 1, 30_000
 calls, note = itertools.count(1), ledger.Ledger.note
 ledger.Ledger.note = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 3 else note(*a)
-main(sys.argv[1:])
+runpy.run_module("fournee.tasks", run_name="__main__")
 """
 CARD = """---
 configs:
