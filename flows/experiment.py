@@ -16,13 +16,13 @@ from prefect.states import Cancelled, Completed, Failed
 
 from ..tasks.messages import log_to_console
 from ..tasks.request import Request, read_request, recorded
+from ..tasks.stopping import stopping_at_once
 from ..tasks.workspace import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from . import remote
 from .artifacts import publish_summary, relaying
 from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
 from .repro import reproduce
-from .signals import stopping_at_once
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from ..tasks.layout import Layout
 from ..tasks.locks import holding
 from ..tasks.request import Request, read_request, recorded
 from ..tasks.stages import STAGES
+from ..tasks.stopping import stopping_at_once
 from ..tasks.workspace import enter_workspace
 from ..training.errors import UserError, did_you_mean
 from . import remote
 from .repro import Staleness
 from .server import prefect_server
-from .signals import stopping_at_once
 
 log = logging.getLogger(__name__)
 

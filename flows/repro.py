@@ -17,10 +17,10 @@ from ..tasks.attempt import last_attempt
 from ..tasks.layout import Layout
 from ..tasks.locks import holding
 from ..tasks.stages import FLOW_VARIABLE, OVERRIDES_VARIABLE, RESUME_VARIABLE
+from ..tasks.stopping import StopRequest, deferring_stop
 from ..training.errors import FourneeError, Stopped, TransientError, UserError
 from ..training.telemetry import turn_telemetry_off
 from .debris import clear_debris
-from .signals import StopRequest, deferring_stop
 
 if TYPE_CHECKING:
     from dvc.repo import Repo
@@ -65,8 +65,8 @@ class Staleness:
         try:
             stage = self._pipeline.stages[address]
             return stage.changed_stage() or any(file.status() for file in stage.deps + stage.outs)
-        except (DvcException, KeyError, OSError):  # running it mends the fault, or explains it
-            return True
+        except (DvcException, KeyError, OSError, ValueError):
+            return True  # running it mends the fault, or explains it
 
 
 def reproduce(

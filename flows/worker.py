@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from ..tasks.stopping import deferring_stop, stopping_at_once
 from ..training.errors import FourneeError, Stopped, UserError
 from .server import prefect_server
-from .signals import deferring_stop, stopping_at_once
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,10 +47,15 @@ class Contents:
         )
 
     def _find(self, named: str) -> dict[str, Path]:
-        path = self._root / Path(named).expanduser()
+        path = self._root / at_home(named)
+        if path.is_dir() and self._root.resolve().is_relative_to(path.resolve()):
+            raise UserError(
+                f"{named} holds the workspace, whose files change with every run. Name the files "
+                "with a glob, such as *.jsonl, or give them a folder of their own."
+            )
         if path.is_file():
             return {path.name: path}
-        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(Path(named).expanduser())
+        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else at_home(named)
         matches = glob.glob(pattern, root_dir=self._root, recursive=True)  # noqa: PTH207
         if not matches:
             raise UserError(_missing(named, path))
@@ -76,6 +82,11 @@ class Contents:
         return fresh
 
 
+def at_home(named: str) -> str:
+    """`named` with `~` spelt out. Unlike pathlib, this leaves the `~draft` of no user as it is."""
+    return str(Path(os.path.expanduser(named)))  # noqa: PTH111
+
+
 def _stamp(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
@@ -91,6 +102,8 @@ def _hash(path: Path, advance: Callable[[float], None]) -> str:
 
 
 def _missing(named: str, path: Path) -> str:
+    if "://" in named:
+        return f"{named} is a URL. Download the file and name it, or give a Hub id as owner/name."
     if glob.has_magic(named):
         return f"No file matches {named}. Paths start at the folder of params.yaml."
     neighbours = path.parent.iterdir() if path.parent.is_dir() else []

@@ -12,6 +12,13 @@ from ..training.errors import UserError
 _MAX_DEPTH = 32
 _MAX_VALUES = 200_000  # anchors multiply: a few lines can spell billions of values
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{4}-\d\d?-\d\d?([Tt]|\s+)\d\d?:\d\d:\d\d\S*(\s+\S+)?")
+_USUAL_FAULTS = {  # what a line that does not parse looks like, and why it does not
+    r"^ *\t": "is indented with a tab. Use spaces.",
+    r"^```": "is a Markdown fence. Remove it, and the one at the end.",
+    r"^(<{7}|={7}|>{7})": "is left from a merge conflict. Resolve it.",
+    r"^---": "starts a second YAML document. Remove the line.",
+}
+_NO_BREAK_SPACE = re.compile(r"^ *([\w.-]+:)?\xa0", re.MULTILINE)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -47,7 +54,16 @@ def read_document(path: Path) -> Node:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path.name} line {line} is not UTF-8. Save the file as UTF-8.") from None
-    return _Reader(path.name, in_file=True).parse(text)
+    try:
+        return _Reader(path.name, in_file=True).parse(text)
+    except UserError:
+        if not (found := _NO_BREAK_SPACE.search(text)):
+            raise
+        line = text.count("\n", 0, found.start()) + 1
+        raise UserError(
+            f"{path.name} line {line} has a no-break space, as text copied from a web page does. "
+            "Type a plain space there."
+        ) from None
 
 
 def parse_value(text: str, where: str) -> Node:
@@ -87,8 +103,14 @@ class _Reader:
     def _explain(self, error: yaml.MarkedYAMLError, text: str) -> UserError:
         mark = error.problem_mark or error.context_mark
         index = mark.line if mark else 0
-        if re.match(r" *\t", "".join(text.split("\n")[index : index + 1])):
-            return UserError(f"{self._line(index)} is indented with a tab. Use spaces.")
+        line = "".join(text.split("\n")[index : index + 1])
+        for symptom, cause in _USUAL_FAULTS.items():
+            if re.search(symptom, line):
+                return UserError(f"{self._line(index)} {cause}")
+        if "escape" in str(error.problem):
+            return UserError(
+                f"{self._line(index)} has a backslash inside double quotes. Use single quotes."
+            )
         context = f" {error.context}" if error.context else ""
         if self._in_file and error.context_mark and error.context_mark.line != index:
             context += f" from line {error.context_mark.line + 1}"
@@ -120,6 +142,8 @@ class _Reader:
             where = self._at(key)
             if not isinstance(key, yaml.ScalarNode):
                 raise UserError(f"{where}: a key must be a word. Quote text that starts with `{{`.")
+            if key.value.startswith("\xa0"):
+                raise UserError(f"{where} is indented with no-break spaces. Use plain ones.")
             if key.value in own:
                 raise UserError(
                     f"{where}: {key.value} is given twice (first in {own[key.value].where}). "

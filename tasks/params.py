@@ -98,7 +98,7 @@ class Params:
             raise UserError(f"{own.where}: {circle}, which is a circle. Remove one `extends`.")
         entries = dict(own.entries(name))
         extends = entries.pop("extends", None)
-        if extends is None:
+        if extends is None or extends.is_null:
             return Node(entries, own.where)
         parent = extends.value
         if not isinstance(parent, str) or (parent not in self.names and parent not in self.presets):

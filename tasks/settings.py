@@ -14,7 +14,7 @@ from ..training.settings.model import ModelSettings
 from ..training.settings.section import Section
 from ..training.stored import StoredRecord
 from .cache import discard_overwritten
-from .contents import Contents
+from .contents import Contents, at_home
 from .launched import editing_launched, read_launched
 from .layout import Layout
 from .origin import build_origin, check_ancestry, link_parents
@@ -117,7 +117,7 @@ def _locate(section: Any, key: str, root: Path, pins: _Pins) -> Any:
     """A model's or tokenizer's section, with a folder that exists or else with a Hub commit."""
     if not section.name:
         return section
-    name = str(Path(section.name).expanduser())
+    name = at_home(section.name)
     path = root / name
     if path.is_dir():
         if section.revision:

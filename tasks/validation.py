@@ -119,7 +119,7 @@ def _read(node: Node, annotation: Any, keys: Keys) -> Any:
     for key, entry in node.value.items():
         entry_type = _entry_type(kinds, key)
         if entry_type is None:
-            raise UserError(f"{entry.where}: {_unknown(key, section, keys)}")
+            raise UserError(f"{entry.where}: {_unknown(key, entry, section, keys)}")
         if not (entry.is_null and section and NoneType not in kinds_of(entry_type)):
             entries[key] = _read(entry, entry_type, (*keys, key))
     return entries
@@ -141,7 +141,7 @@ def _scalar(text: str, quoted: bool, kinds: list[Any]) -> Any:
     return meant if fits else text
 
 
-def _unknown(key: str, section: Any, keys: Keys) -> str:
+def _unknown(key: str, entry: Node, section: Any, keys: Keys) -> str:
     name = ".".join((*keys, key))
     close = did_you_mean(key, section.model_fields)
     same_word = [path for path in _paths(Experiment) if path.endswith(f".{key}")]
@@ -151,6 +151,10 @@ def _unknown(key: str, section: Any, keys: Keys) -> str:
         advice = f" Did you mean {' or '.join(same_word[:3])}?"
     elif ":" in key:
         advice = " Put a space after the colon."
+    elif entry.value == "" and not close:
+        advice = " Inside braces a comma ends a value: quote text, and write 0.5 or [1, 2]."
+    elif "." in key and key.partition(".")[0] in section.model_fields:
+        advice = " Dots are for --set. Here, write {}: {{{}: ...}}.".format(*key.split(".", 1))
     else:
         advice = close or f" The settings here are {', '.join(section.model_fields)}."
     return f"{name} is not a setting.{advice}"
@@ -183,8 +187,21 @@ def _explain(details: ErrorDetails, node: Node, keys: Keys) -> str:
     if details["type"] == "model_type":
         example = next(iter(next(filter(is_section, kinds_at(keys)), Experiment).model_fields))
         problem = f"it should be a group of settings, such as {{{example}: ...}}"
+    elif details["type"] in ("missing", "tuple_type"):
+        problem = "it should be a pair, such as [0.9, 0.95]"
     problem = re.sub(r"^(Input|String)", "it", problem).partition(", unable to")[0]
     if not isinstance(node.value, str):
         return f"{name}: {problem}." if name else f"{problem}."
+    return f"{name} is {node.value[:80]!r}: {problem}.{_advise(details, node.value, keys)}"
+
+
+def _advise(details: ErrorDetails, text: str, keys: Keys) -> str:
+    section = next(filter(is_section, kinds_at(keys[:-1])), None)
+    if details["type"] == "string_pattern_mismatch" and section:
+        return f" The setting is: {section.model_fields[keys[-1]].description}"
+    if details["type"] == "float_parsing" and re.fullmatch(r"\d+(\.\d+)? ?%", text):
+        return f" Write the share as {float(text.rstrip(' %')) / 100:g}."
     choices = re.findall(r"'([^']*)'", str(details.get("ctx", {}).get("expected", "")))
-    return f"{name} is {node.value[:80]!r}: {problem}.{did_you_mean(node.value, choices)}"
+    if not choices and text.lower() in ("auto", "default", "none"):
+        return " For the default, leave it out or write null."
+    return did_you_mean(text.lower(), choices)

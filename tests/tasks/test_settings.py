@@ -111,6 +111,9 @@ def test_a_hub_model_keeps_the_commit_of_its_first_use(workspace, monkeypatch):
     [
         ("data.source=chat.jsonl", "chat.jsonl does not exist. Did you mean chats.jsonl?"),
         ("data.source=*.csv", "No file matches *.csv"),
+        ("data.source=.", "holds the workspace"),
+        ("data.source=https://example.invalid/a.csv", "is a URL"),
+        ("model.name=~no-such-user/model", "does not exist"),
         ("generate.file=tests.jsonl", "generate: tests.jsonl does not exist"),
         ("model.name=./modle", "the folder modle does not exist. Did you mean model?"),
         ("model.name=examples", "has no config.json"),

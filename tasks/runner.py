@@ -1,0 +1,140 @@
+"""One stage in a process of its own: its lock, its log, its signals and the record of its end."""
+
+import errno
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from ..training import progress
+from ..training.errors import FourneeError, Stopped, UserError
+from ..training.telemetry import turn_telemetry_off
+from .attempt import Attempt
+from .layout import Layout
+from .locks import holding
+from .messages import log_to_console, log_to_file
+from .params import check_name
+from .resolved import load_job
+from .stages import FLOW_VARIABLE, PREPARATIONS, STAGES
+from .stopping import StopRequest, deferring_stop, stopping_at_once
+
+log = logging.getLogger(__name__)
+
+_WITHOUT_TORCH = ("download", "tokenizer", "tokenize")  # transformers would import it for them
+
+
+def main(arguments: list[str]) -> int:
+    turn_telemetry_off()
+    rank = os.environ.get("RANK")
+    log_to_console(logging.INFO if rank in (None, "0") else logging.WARNING)
+    try:
+        if len(arguments) != 2 or arguments[0] not in (*PREPARATIONS, *STAGES):
+            raise UserError(f"Give a stage ({', '.join(STAGES)}) and an experiment's name.")
+        stage, name = arguments
+        check_name(name)
+        layout = Layout(Path.cwd(), name)
+        if rank in (None, "0"):
+            log_to_file(layout.log)
+        if rank is not None:
+            _run_as_rank(stage, layout)
+            return 0
+        _stop_when_orphaned()
+        if stage == "origin":  # it can run inside the settings stage, which holds the lock
+            _run(stage, layout)
+            return 0
+        waiting = f"Waiting for an earlier stage of {name} to end."
+        with holding(layout.lock("stage"), waiting), deferring_stop() as stop:
+            return _run_and_record(stage, layout, stop)
+    except FourneeError as error:
+        log.error("%s", error)
+        return 1
+
+
+def _load(stage: str) -> ModuleType:
+    """Imports make no garbage, yet the collector's search for it costs 3 of torch's 8 seconds."""
+    gc.disable()
+    try:
+        if stage in _WITHOUT_TORCH:
+            from ..training.data.tokenizer import leave_torch_unloaded
+
+            leave_torch_unloaded()
+        return import_module(f".{stage}", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _run(stage: str, layout: Layout) -> None:
+    job = layout if stage in PREPARATIONS else load_job(layout.root, layout.name)
+    try:
+        _load(stage).run(job)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"The disk filled up in the {stage} stage. Free some space (`fournee remove` does), "
+            "and run the same command again."
+        ) from error
+
+
+def _run_as_rank(stage: str, layout: Layout) -> None:
+    """One of the processes that a stage, or the user's own torchrun, has started."""
+    _show_progress(Attempt(stage=stage), layout)
+    _run(stage, layout)
+
+
+def _run_and_record(stage: str, layout: Layout, stop: StopRequest) -> int:
+    attempt = Attempt(stage=stage)
+    attempt.write(layout.attempt)
+    _show_progress(attempt, layout)
+    if stage in STAGES:
+        log.info("%s: running", stage)
+    try:
+        with stopping_at_once():  # training puts a handler of its own on top, which saves first
+            stop.raise_if_requested()
+            _run(stage, layout)
+    except FourneeError as error:
+        failure = error
+    except Exception as error:
+        log.exception("The %s stage failed in a way that Fournée did not expect.", stage)
+        failure = FourneeError(
+            f"The {stage} stage failed with {type(error).__name__}: {error}. "
+            f"The traceback is in {layout.log.relative_to(layout.root)}."
+        )
+    else:
+        Attempt(stage=stage, ending="finished").write(layout.attempt)
+        return 0
+    try:
+        Attempt.read(layout.attempt).ended_by(failure).write(layout.attempt)
+    except OSError:
+        raise failure from None
+    # The flow reads the record, and has the last word: the user should hear it once.
+    level = logging.INFO if isinstance(failure, Stopped) else logging.ERROR
+    log.log(level, "%s", failure, extra={"drawn": FLOW_VARIABLE in os.environ})
+    return 1
+
+
+def _show_progress(attempt: Attempt, layout: Layout) -> None:
+    def write(snapshot: progress.Snapshot) -> None:
+        with suppress(OSError):  # a full disk is for the stage itself to report
+            attempt.model_copy(update={"progress": snapshot}).write(layout.attempt)
+
+    progress.listeners.append(write)
+
+
+def _stop_when_orphaned() -> None:
+    """If DVC or the flow is killed, nobody will collect this stage's result: save and go."""
+    parent = int(os.environ.get(FLOW_VARIABLE) or os.getppid())
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

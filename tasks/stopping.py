@@ -1,0 +1,93 @@
+"""Ctrl-C, SIGTERM, Prefect's cancel and Slurm's warning all mean the same: save and stop."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..training.errors import Stopped
+from .stages import STOP_SIGNALS
+
+_GRACE_SECONDS = 3.0
+
+
+@dataclass
+class StopRequest:
+    by: signal.Signals | None = None
+
+    @property
+    def requested(self) -> bool:
+        return self.by is not None
+
+    def raise_if_requested(self) -> None:
+        if self.by is not None:
+            raise Stopped(f"Stopped by {self.by.name}. The same command goes on.") from None
+
+
+@contextmanager
+def deferring_stop() -> Iterator[StopRequest]:
+    """Only take note of a signal, for work that must not be cut short."""
+    request = StopRequest()
+    with _handling(lambda received: setattr(request, "by", request.by or received)):
+        yield request
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """Raise Stopped at a signal, for waits and for work that leaves nothing half done.
+
+    It is raised wherever Python happens to be, and a library may swallow it there or wrap it in an
+    error of its own. So the signal is repeated until the block ends, and any error becomes Stopped.
+    """
+    request, ended = StopRequest(), threading.Event()
+    calm_until, report = 0.0, sys.unraisablehook
+
+    def react(received: signal.Signals) -> None:
+        nonlocal calm_until
+        if time.monotonic() >= calm_until:  # a stop often comes twice: from terminal and flow
+            request.by, calm_until = request.by or received, time.monotonic() + _GRACE_SECONDS
+            request.raise_if_requested()
+
+    def remind() -> None:
+        while not ended.wait(0.5):
+            if request.by and time.monotonic() >= calm_until:
+                os.kill(os.getpid(), request.by)
+
+    def report_others(unraisable: Any) -> None:
+        if not isinstance(unraisable.exc_value, Stopped):
+            report(unraisable)
+
+    reminder = threading.Thread(target=remind, daemon=True)
+    with _handling(react):
+        try:
+            sys.unraisablehook = report_others
+            reminder.start()
+            yield
+        except Exception as error:
+            if not isinstance(error, Stopped):
+                request.raise_if_requested()
+            raise
+        finally:
+            calm_until, sys.unraisablehook = float("inf"), report
+            ended.set()
+
+
+@contextmanager
+def _handling(react: Callable[[signal.Signals], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {
+        number: signal.signal(number, lambda number, _: react(signal.Signals(number)))
+        for number in STOP_SIGNALS
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
