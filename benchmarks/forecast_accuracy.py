@@ -8,6 +8,7 @@ Run it on an idle machine. What is done is kept in WORKSPACE, so cases can be ru
 import argparse
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +22,7 @@ from fournee.training.records import RunSummary
 
 BUDGET = "budget"
 BUDGET_SECONDS = 180
+PROCESS_SECONDS = "process-seconds.txt"  # the train stage as seen from outside
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_LLAMA = {
     "hidden_size": 192,
@@ -74,8 +76,9 @@ def report(layouts: list[Layout]) -> None:
         print(f"Median error of {key}: {median(map(abs, found)):.1%}")
     for layout in layouts:
         if layout.name == BUDGET:
-            share = RunSummary.read(layout.summary).seconds / BUDGET_SECONDS
-            print(f"The budget of {BUDGET_SECONDS} s was used to {share:.1%}.")
+            used = RunSummary.read(layout.summary).seconds
+            whole = (layout.outputs / PROCESS_SECONDS).read_text()
+            print(f"Of a budget of {BUDGET_SECONDS} s: {used:.1f} s, and {whole} s by the process.")
 
 
 def main() -> None:
@@ -96,7 +99,10 @@ def main() -> None:
         if not layout.tokens.exists():
             run_stages(layout, "settings", "download", "tokenizer", "tokenize")
         if not (arguments.prepare or layout.summary.exists()):
-            run_stages(layout, "dry_run", "train")
+            run_stages(layout, "dry_run")
+            began = time.monotonic()
+            run_stages(layout, "train")
+            (layout.outputs / PROCESS_SECONDS).write_text(f"{time.monotonic() - began:.1f}")
     if done := [Layout(root, name) for name in experiments if Layout(root, name).summary.exists()]:
         report(done)
 

@@ -47,6 +47,8 @@ class Trackio:
             auto_log_cpu=tracking.system,
             auto_log_gpu=None if tracking.system else False,
         )
+        if tracking.system:  # its own first sample comes after 10 s, which a short run never sees
+            trackio.log_cpu(self._run)
 
     def last_step(self) -> int:
         return self._run._next_step - 1  # the only place that knows it for a Space too
@@ -94,7 +96,7 @@ class WeightsAndBiases:
 
     def last_step(self) -> int:
         if self._mark is None:
-            return self._run.starting_step - 1
+            return self._run.step - 1
         return int(self._mark.read_text()) if self._mark.exists() else -1
 
     def plot(self, point: Point) -> None:

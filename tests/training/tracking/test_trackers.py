@@ -107,6 +107,7 @@ def test_a_real_run_sends_everything_and_its_weights_do_not_change(dashboard, tm
     assert sum(histogram["values"]) == 2 * 32 * 64
     assert dashboard.query("SELECT title FROM alerts") == [("loss below 5.7",)]
     assert len(dashboard.query("SELECT * FROM artifact_versions")) == 2
+    assert dashboard.query("SELECT * FROM system_metrics")
     ((config,),) = dashboard.query("SELECT config FROM configs")
     assert json.loads(config)["tracking"]["every"] == 4
 
