@@ -1,10 +1,11 @@
 """The fault drill: whatever befalls the pipeline, it must end with the weights of an unbroken run.
 
-    python -m benchmarks.fault_drill FOLDER [--seed 0] [--short] [--minutes M]
+    python -m benchmarks.fault_drill FOLDER [--seed 0] [--part PART] [--minutes M]
 
-It needs `minio` on PATH and, unless it is --short, root for a disk to fill. It stops at the first
-broken promise, and leaves that workspace in FOLDER.
-With --minutes it pauses after about that long; the same command goes on.
+PART is kills, faults (all but the kills), all, or short: four kills and one damaged file. The drill
+needs `minio` on PATH, and the faults need root for a disk to fill. It stops at the first broken
+promise, and leaves that workspace in FOLDER. With --minutes it pauses after about that long; the
+same command goes on.
 """
 
 import argparse
@@ -30,7 +31,12 @@ from tests.s3_server import S3Server
 from .drill import faults, kills
 from .drill.scene import BUCKET, REPO, STEPS, DrillFailure, PrefectServer, Scene
 
-RUNS = 4  # of 25 kills each
+KILLED_RUNS = {
+    "all": [kills.FULL_RUN] * 4,
+    "kills": [kills.FULL_RUN] * 4,
+    "faults": [],
+    "short": [kills.SHORT_RUN],
+}
 HARMS = ("remove", "truncate", "flip a bit of")
 
 
@@ -45,7 +51,7 @@ class Ledger(StoredRecord):
     """drill.json: how far the drill has come."""
 
     seed: int
-    short: bool
+    part: str
     weights: str = ""  # the digest of the unbroken run's
     files: list[str] = []  # of one checkpoint
     cpu_seconds: dict[str, float] = {}  # of each stage
@@ -60,17 +66,19 @@ class Drill:
 
     def cases(self) -> Iterator[Callable[[], Outcome]]:
         """In an order that the seed alone decides, so that a count says where to go on."""
-        seed, short = self.ledger.seed, self.ledger.short
+        seed, part = self.ledger.seed, self.ledger.part
         yield self._run_unbroken
         draw = random.Random(seed)
-        for _ in range(1 if short else RUNS):
-            for kill in kills.plan_run(draw, kills.SHORT_RUN if short else kills.FULL_RUN):
+        for moments in KILLED_RUNS[part]:
+            for kill in kills.plan_run(draw, moments):
                 yield partial(self._kill, kill)
             yield self._finish_killed_run
+        if part == "kills":
+            return
         harms = [(file, harm) for file in self.ledger.files for harm in HARMS]
-        for file, harm in [draw.choice(harms)] if short else harms:
+        for file, harm in [draw.choice(harms)] if part == "short" else harms:
             yield partial(self._suffer, f"{harm} {file}", faults.harm_checkpoint, file, harm, seed)
-        if short:
+        if part == "short":
             return
         for moment in ("tokenize", "a save", "the export"):
             yield partial(self._suffer, f"fill the disk in {moment}", faults.fill_disk, moment)
@@ -100,7 +108,8 @@ class Drill:
 
         scene.new_machine(scene.folder / "work", f"unbroken-{self.ledger.run}")
         self.note(run=self.ledger.run + 1)
-        scene.start(*faults.UNTIL_TRAINED if self.ledger.short else ())
+        # Only the hundred kills need to know how long the later stages take.
+        scene.start(*() if self.ledger.part in ("all", "kills") else faults.UNTIL_TRAINED)
         scene.wait_for(measure, pause=0.05)
         weights = scene.finish()
         files = sorted(path.name for path in scene.checkpoints()[-1].iterdir())
@@ -171,16 +180,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--short", action="store_true", help="four kills and one damaged file")
+    parser.add_argument("--part", choices=list(KILLED_RUNS), default="all")
     parser.add_argument("--minutes", type=float, default=float("inf"))
     given = parser.parse_args()
     folder, deadline = given.folder.resolve(), time.monotonic() + 60 * given.minutes
-    ledger = Ledger(seed=given.seed, short=given.short)
+    ledger = Ledger(seed=given.seed, part=given.part)
     if (folder / "drill.json").exists():
         ledger = Ledger.read(folder / "drill.json")
     elif folder.exists() and any(folder.iterdir()):
         parser.error(f"{folder} holds other files, and the drill deletes as it goes.")
-    if (ledger.seed, ledger.short) != (given.seed, given.short):
+    if (ledger.seed, ledger.part) != (given.seed, given.part):
         parser.error(f"{folder} holds another drill. Name a new folder.")
     ledger.write(folder / "drill.json")
     turn_telemetry_off()

@@ -70,9 +70,7 @@ def one_node_slurm(folder: Path) -> Iterator[None]:
         wait_until((folder / "munge.socket").exists, seconds=30)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(
-            lambda: ask("sinfo", "--noheader", "--partition=main", "-o%T") == "idle", seconds=60
-        )
+        wait_until(lambda: "idle" in ask("sinfo"), seconds=60)
         stack.callback(wait_until, lambda: not ask("squeue", "--noheader"), seconds=60)
         stack.callback(ask, "scancel", "--partition=main")
         yield

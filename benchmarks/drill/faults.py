@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from .scene import QUICK, STEPS, DrillFailure, Scene
+from .scene import NAME, QUICK, STEPS, DrillFailure, Scene
 
 UNTIL_TRAINED = ("--until", "train")
 
@@ -45,9 +45,12 @@ def harm_checkpoint(scene: Scene, file: str, harm: str, seed: int) -> tuple[str,
     elif harm == "flip a bit of":
         content[at] ^= 1
         (newest / file).write_bytes(content)
-    digest = scene.finish(*UNTIL_TRAINED)
+    # The stage alone, which halves the cost: nothing else reads a checkpoint.
+    stage = scene.workspace.run("python", "-m", "fournee.tasks", "train", NAME, check=False)
+    scene.log.write_text(stage.stderr)
     _expect(scene, f"{newest.name} is damaged")
-    return digest, "named and passed over"
+    _expect(scene, "Exported step")
+    return scene.digest(), "named and passed over"
 
 
 def fill_disk(scene: Scene, moment: str) -> tuple[str, str]:

@@ -177,6 +177,9 @@ class Scene:
         self.start(*options)
         if status := self.end():
             raise DrillFailure(f"The pipeline ended with {status}:\n{self.log.read_text()[-3000:]}")
+        return self.digest()
+
+    def digest(self) -> str:
         return hashlib.sha256(self.workspace.weights()).hexdigest()
 
     def stage(self) -> tuple[str, psutil.Process] | None:
