@@ -14,6 +14,7 @@ def read_dossier(job: Job) -> Dossier:
     layout = job.layout
     return Dossier(
         name=layout.name,
+        parent=job.parent,
         settings=job.settings,
         data=DataSummary.read(layout.tokens / "summary.json"),
         summary=RunSummary.read(layout.summary),

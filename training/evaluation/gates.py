@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..errors import did_you_mean
-from ..generation.results import Generations
+from ..generation.results import Generations, Round
 from ..settings.evaluation import GateSettings
 from .metrics import Metrics
 
@@ -49,19 +49,30 @@ def _default_gates(
 ) -> Iterator[Gate]:
     if metrics.loss is not None:
         finite = math.isfinite(metrics.loss)
-        yield Gate("finite_loss", finite, f"held-out loss is {metrics.loss:.4g}", publishing)
+        finding = f"held-out loss is {'finite' if finite else metrics.loss}"
+        yield Gate("finite_loss", finite, finding, publishing)
     if settings.beats_base is not False:
-        yield _beats_base(metrics, binds=publishing or settings.beats_base is True)
+        binds, rounds = publishing or settings.beats_base is True, generations.rounds
+        yield _higher_reward(rounds, binds) if len(rounds) > 1 else _lower_loss(metrics, binds)
     if settings.min_tests != 0:
         yield _enough_tests(settings, generations, publishing or settings.min_tests is not None)
 
 
-def _beats_base(metrics: Metrics, binds: bool) -> Gate:
+def _lower_loss(metrics: Metrics, binds: bool) -> Gate:
     loss, base = metrics.loss, metrics.base_loss
     if loss is None or base is None:
         return Gate("beats_base", False, "no data was held out, so no loss was measured", binds)
     finding = f"held-out loss is {loss:.4g}, against the base model's {base:.4g}"
     return Gate("beats_base", loss <= base, finding, binds)
+
+
+def _higher_reward(rounds: list[Round], binds: bool) -> Gate:
+    """A round holds out only the model's own answers, so its loss says little."""
+    first, last = rounds[0].mean_reward, rounds[-1].mean_reward
+    if first is None or last is None:
+        return Gate("beats_base", False, "no sampled answer was valid", binds)
+    finding = f"mean reward is {last:.4g}, against {first:.4g} before the rounds"
+    return Gate("beats_base", last >= first, finding, binds)
 
 
 def _enough_tests(settings: GateSettings, generations: Generations, binds: bool) -> Gate:

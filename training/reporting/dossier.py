@@ -26,6 +26,7 @@ _SHORTEST_SECRET = 8  # a shorter value, such as "1", would match by accident
 @dataclass(frozen=True)
 class Dossier:
     name: str
+    parent: str | None
     settings: Experiment
     data: DataSummary
     summary: RunSummary
@@ -51,7 +52,7 @@ class Dossier:
         if model.from_scratch:
             design = f"depth {model.depth}" if model.depth else model.family or model.name or ""
             return f"random weights ({_without_folders(design)})"
-        return _without_folders(model.name or model.experiment or "")
+        return self.parent or _without_folders(model.name or "")
 
     def chosen_settings(self) -> dict[str, Any]:
         """By dotted key: what the user set, and the training defaults that followed from it."""

@@ -31,7 +31,8 @@ def percent(share: float | None) -> str:
 def change(value: float | None, start: float | None) -> str:
     if value is None or not start or not math.isfinite(value / start):
         return _NOTHING
-    return f"{value / start - 1:+.0%}".replace("-", "−")
+    share = value / start - 1
+    return f"{share:+.{1 if abs(share) < 0.1 or -1 < share < -0.99 else 0}%}".replace("-", "−")
 
 
 FILTERS: dict[str, Callable[..., str]] = {"dollars": money} | {

@@ -145,7 +145,9 @@ class GateSettings(Section):
     affects = ("report", "push")
 
     beats_base: bool | None = setting(
-        None, "Held-out loss must be no higher than the starting model's. On by default."
+        None,
+        "Held-out loss must be no higher than the starting model's (after `rounds`, mean reward "
+        "no lower). On by default.",
     )
     min_tests: float | None = setting(
         None,

@@ -4,7 +4,7 @@ import pytest
 
 from fournee.training.evaluation.gates import judge
 from fournee.training.evaluation.metrics import Metrics, Score
-from fournee.training.generation.results import Generations
+from fournee.training.generation.results import Generations, Round
 from fournee.training.settings.evaluation import EvaluateSettings, GateSettings
 
 SOUND = {"loss": 1.0, "base_loss": 2.0, "perplexity": 2.7, "bits_per_byte": 0.9, "core": 0.2}
@@ -55,6 +55,15 @@ def test_gates_can_be_switched_off_apart_from_a_finite_loss():
     off = {"beats_base": False, "min_tests": 0}
     assert blocking(off, loss=9.0, passed=0) == []
     assert blocking(off | {"max_loss": 5}, loss=math.nan) == ["finite_loss", "max_loss"]
+
+
+@pytest.mark.parametrize(("last", "passes"), [(0.6, True), (0.4, False), (None, False)])
+def test_after_rounds_the_reward_decides_and_not_the_loss_on_the_model_s_own_answers(last, passes):
+    counts = dict.fromkeys(("number", "sampled", "valid", "distinct", "kept"), 1)
+    rounds = [Round(**counts, mean_reward=r, kept_reward=1, best=[]) for r in (0.5, 0.9, last)]
+    tests = Generations(total=1, passed=1, rounds=rounds)
+    verdict = judge(GateSettings(), Metrics(loss=2, base_loss=1), tests, publishing=True)
+    assert [gate.name for gate in verdict.blocking] == ([] if passes else ["beats_base"])
 
 
 def test_a_benchmark_that_scores_low_or_never_ran_fails_its_gate():
