@@ -1,5 +1,6 @@
 """The loss on held-out data, in memory that does not grow with the data."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from ..data.store import TokenStore
 from ..parallel.world import World
+from ..progress import Progress
 from .cutting import Limits
 from .examples import Examples, examples_of
 from .language import LanguageObjective
@@ -43,7 +45,9 @@ def held_out_loss(
     objective = LanguageObjective(model).train(model.training)
     choose_path(objective, [examples.get(int(index)) for index in indices[:2]], precision)
     limits = Limits(tokens=1024 if model.device.type == "cpu" else 8192)
-    nats = summed_loss(objective, examples, indices, limits, precision, World(model.device))
+    with Progress("Held-out loss", int(examples.sizes[indices].sum()), "tokens") as progress:
+        world = World(model.device)
+        nats = summed_loss(objective, examples, indices, limits, precision, world, progress.advance)
     spelled = 0
     if token_bytes is not None:
         samples = (examples.get(int(index)) for index in indices)
@@ -68,6 +72,7 @@ def summed_loss(
     limits: Limits,
     precision: Precision,
     world: World,
+    advance: Callable[[int], None] = lambda tokens: None,
 ) -> float:
     was_training = objective.training
     objective.eval()
@@ -79,5 +84,6 @@ def summed_loss(
             with objective.engaged(), precision.autocast():
                 loss = objective(batch)
             summed += loss if micro.sizes else 0
+            advance(sum(micro.sizes))
     objective.train(was_training)
     return world.sum([summed.item()])[0]

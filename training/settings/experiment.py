@@ -53,6 +53,11 @@ class Experiment(Section):
             raise ValueError("train.dollars needs a price: set cost.per_hour")
         if self.train.schedule == "plateau" and self.validation.every == "never":
             raise ValueError("train.schedule: plateau needs validation: set validation.every")
+        if self.tokenizer.vocab_size and not self.model.from_scratch:
+            raise ValueError(
+                "a new tokenizer does not fit pretrained weights: drop tokenizer.vocab_size, or "
+                "set model.weights: random"
+            )
         self.gates.refuse_unmeasured(self.evaluate)
         return self
 
