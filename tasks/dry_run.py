@@ -4,8 +4,9 @@ import logging
 import shutil
 import time
 from functools import partial
+from pathlib import Path
 
-from ..training.checkpoints.folder import list_checkpoints
+from ..training.checkpoints.folder import discard, list_checkpoints
 from ..training.engine.assembly import conditions
 from ..training.engine.observers import Narrator, named_callback
 from ..training.engine.recipe import count_steps
@@ -66,7 +67,7 @@ def _measure(site: Site, import_seconds: float) -> Rehearsal:
     # started already, or the user's callbacks would miss them.
     kept = not (budgeted or recipe.callbacks or list_checkpoints(site.folder))
     if site.world.leads:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear(scratch)
     kept = site.patient.follow(kept)
     steps = rehearsal_steps(total)
     trial = site.new_run(engine, total, [Narrator("Dry run", steps)], None if kept else scratch)
@@ -90,8 +91,14 @@ def _measure(site: Site, import_seconds: float) -> Rehearsal:
         }
     finally:
         if site.world.leads:
-            shutil.rmtree(scratch, ignore_errors=True)
+            _clear(scratch)
     return rehearsal.model_copy(update=measured)
+
+
+def _clear(scratch: Path) -> None:
+    for checkpoint in list_checkpoints(scratch):
+        discard(checkpoint)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _plan(site: Site, rehearsal: Rehearsal) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..parallel.world import World
 from .cutting import Limits, cut
@@ -69,7 +70,8 @@ class Loader:
                 [self.examples.get(int(indices[p]), int(passes[p])) for p in chosen]
             )
             if self.world.device.type == "cuda":
-                batch = map_tensors(batch, lambda tensor: tensor.pin_memory(self.world.device))
+                with torch.cuda.device(self.world.device):  # or a thread would open the first GPU
+                    batch = map_tensors(batch, torch.Tensor.pin_memory)
             micro_batches.append(MicroBatch(batch, [sizes[place] for place in places]))
         weight = int(self.examples.weights[indices].sum())
         return StepBatch(micro_batches, len(indices), sum(sizes), weight)
