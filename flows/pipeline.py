@@ -10,7 +10,7 @@ from ..tasks.layout import Layout
 from ..tasks.locks import holding
 from ..tasks.request import Request, read_request, recorded
 from ..tasks.stages import STAGES
-from ..tasks.stopping import stopping_at_once
+from ..tasks.stopping import deferring_stop, stopping_at_once
 from ..tasks.workspace import enter_workspace
 from ..training.errors import UserError, did_you_mean
 from . import remote
@@ -48,10 +48,11 @@ def run_experiment(
                 remote.push(request.layout.root, target, request.resolution.settings.storage)
                 log.info("%s is up to date.", target)
                 return target
-            with prefect_server():
+            with prefect_server(), deferring_stop() as stop:  # Prefect's start must not be cut
                 from .experiment import run_flow
 
                 run_flow(target, request.overrides, until, checkpoint)
+            stop.raise_if_requested()
     return target
 
 

@@ -22,7 +22,7 @@ from .messages import log_to_console, log_to_file
 from .params import check_name
 from .resolved import load_job
 from .stages import FLOW_VARIABLE, PREPARATIONS, STAGES
-from .stopping import StopRequest, deferring_stop, stopping_at_once
+from .stopping import deferring_stop, stopping_at_once
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ def main(arguments: list[str]) -> int:
             _run(stage, layout)
             return 0
         waiting = f"Waiting for an earlier stage of {name} to end."
-        with holding(layout.lock("stage"), waiting), deferring_stop() as stop:
-            return _run_and_record(stage, layout, stop)
+        with holding(layout.lock("stage"), waiting), deferring_stop():
+            return _run_and_record(stage, layout)
     except FourneeError as error:
         log.error("%s", error)
         return 1
@@ -89,7 +89,7 @@ def _run_as_rank(stage: str, layout: Layout) -> None:
     _run(stage, layout)
 
 
-def _run_and_record(stage: str, layout: Layout, stop: StopRequest) -> int:
+def _run_and_record(stage: str, layout: Layout) -> int:
     attempt = Attempt(stage=stage)
     attempt.write(layout.attempt)
     _show_progress(attempt, layout)
@@ -97,7 +97,6 @@ def _run_and_record(stage: str, layout: Layout, stop: StopRequest) -> int:
         log.info("%s: running", stage)
     try:
         with stopping_at_once():  # training puts a handler of its own on top, which saves first
-            stop.raise_if_requested()
             _run(stage, layout)
     except FourneeError as error:
         failure = error

@@ -29,12 +29,19 @@ class StopRequest:
             raise Stopped(f"Stopped by {self.by.name}. The same command goes on.") from None
 
 
+_deferred: list[StopRequest] = []
+
+
 @contextmanager
 def deferring_stop() -> Iterator[StopRequest]:
-    """Only take note of a signal, for work that must not be cut short."""
+    """Only take note of a signal. A `stopping_at_once` further in acts on it as it begins."""
     request = StopRequest()
-    with _handling(lambda received: setattr(request, "by", request.by or received)):
-        yield request
+    _deferred.append(request)
+    try:
+        with _handling(lambda received: setattr(request, "by", request.by or received)):
+            yield request
+    finally:
+        _deferred.pop()
 
 
 @contextmanager
@@ -67,6 +74,8 @@ def stopping_at_once() -> Iterator[None]:
         try:
             sys.unraisablehook = report_others
             reminder.start()
+            for earlier in _deferred:
+                earlier.raise_if_requested()
             yield
         except Exception as error:
             if not isinstance(error, Stopped):

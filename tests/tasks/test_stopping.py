@@ -30,6 +30,8 @@ def test_a_deferred_stop_waits_and_the_earlier_handler_comes_back():
     with deferring_stop() as stop:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(Stopped), stopping_at_once():
+            pytest.fail("the work began")
     assert signal.getsignal(signal.SIGINT) is before
     with pytest.raises(Stopped, match="SIGINT"):
         stop.raise_if_requested()
