@@ -79,6 +79,7 @@ def _measure(site: Site, import_seconds: float) -> Rehearsal:
                 steps,
                 lambda *_: stopped if signals else None,
                 timing_seconds(site.job.settings),
+                kept,
             )
             if site.world.max([len(signals)])[0]:
                 raise stopped

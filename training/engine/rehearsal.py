@@ -23,10 +23,13 @@ def rehearsal_steps(total_steps: int) -> int:
     return min(total_steps, _MOST_STEPS, max(_FEWEST_STEPS, total_steps // 4))
 
 
-def rehearse(run: Run, steps: int, should_stop: StopCheck, least_seconds: float = 0) -> Rehearsal:
+def rehearse(
+    run: Run, steps: int, should_stop: StopCheck, least_seconds: float = 0, kept: bool = True
+) -> Rehearsal:
     """Leaves the run at a checkpoint that training can go on from. The export is the caller's.
 
-    It takes more than `steps` if those last less than `least_seconds`.
+    It takes more than `steps` if those last less than `least_seconds`. If they are `kept`,
+    training will read their checkpoint and warm up a second time.
     """
     engine, ledger = run.engine, run.ledger
     between = _train(run, steps, should_stop, least_seconds)
@@ -43,7 +46,7 @@ def rehearse(run: Run, steps: int, should_stop: StopCheck, least_seconds: float 
         method=engine.method,
         steps=done[warming:],
         between_seconds=between,
-        startup_seconds=warm_up + validation_warm_up + read_seconds,
+        startup_seconds=warm_up + validation_warm_up + (read_seconds + warm_up if kept else 0),
         validation_seconds=validation_seconds,
         save_seconds=save_seconds,
         export_seconds=0.0,

@@ -20,6 +20,9 @@ class Interval:
     def parse(cls, every: int | str, steps_per_pass: float, total_steps: int) -> "Interval":
         if every == "never":
             return cls()
+        if every == "auto":  # a run of many passes can overfit long before its first fifth ends
+            each_pass = max(steps_per_pass, total_steps / 25, 100)
+            return cls(steps=max(1, round(min(total_steps / 5, each_pass))))
         amount, unit = _split(every)
         if unit in ("minute", "hour"):
             return cls(seconds=amount * (60 if unit == "minute" else 3600))
@@ -36,13 +39,15 @@ def _split(every: object) -> tuple[float, str]:
     text = str(every).strip().lower()
     match = _SPELLING.fullmatch(f"{text} steps" if text.isdigit() else text)
     if not match or float(match[1]) == 0:
-        raise ValueError('write a number of steps, "2 passes", "30 minutes", "10%" or "never"')
+        raise ValueError('write a number of steps, "2 passes", "30 minutes", "10%", auto or never')
     return float(match[1]), match[2]
 
 
 def _normalise(every: object) -> int | str:
     if str(every).lower() in ("never", "no", "off", "false", "0"):
         return "never"
+    if every == "auto":
+        return "auto"
     amount, unit = _split(every)
     return max(1, round(amount)) if unit == "step" else str(every).strip().lower()
 

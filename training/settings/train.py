@@ -134,7 +134,9 @@ class ValidationSettings(Section):
     affects = ("train",)
 
     every: Every = setting(
-        "20%", 'How often: steps, "1 pass", "30 minutes", "20%" of the run, or "never".'
+        "auto",
+        'How often: steps, "1 pass", "30 minutes", "20%" of the run, or "never". auto is five '
+        "times, or up to 25 in a long run of many passes.",
     )
     tokens: int | None = setting(
         None,

@@ -130,6 +130,11 @@ def test_intervals_are_read_as_written(written, meant):
     assert Interval.parse(CheckpointSettings(every=written).every, 12.5, 200) == meant
 
 
+def test_a_long_run_of_many_passes_is_validated_more_often_by_default():
+    runs = [(10, 40), (6000, 8000), (300, 3000), (80, 8000)]
+    assert [Interval.parse("auto", *run).steps for run in runs] == [8, 1600, 300, 320]
+
+
 @pytest.mark.slow
 def test_the_engine_imports_without_the_pipelines_libraries():
     absent = "prefect dvc datasets trackio peft s3fs optuna submitit openpyxl orjson xxhash"
