@@ -11,6 +11,7 @@ from ..settings.interval import Interval
 
 _STALL = 3.0  # a step this many times slower than the median was a late compile or a hiccup
 _MOST_STALLS = 2  # more are the way of the machine, and will go on
+_DASHBOARD_SECONDS = 1.0  # what importing its client takes
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
     samples = order_of(train, rehearsal.samples).samples_until(steps)
     flops = rehearsal.flops * samples / rehearsal.samples
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
-    between = steps * rehearsal.between_seconds
+    logging = steps * rehearsal.between_seconds + _dashboard_seconds(settings, rehearsal)
 
     steps_per_pass = rehearsal.samples / train.batch_size
     validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
@@ -82,12 +83,18 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
         training_seconds=training,
         validation_seconds=validation,
         saving_seconds=saves * rehearsal.save_seconds,
-        overhead_seconds=rehearsal.startup_seconds + between + rehearsal.export_seconds,
+        overhead_seconds=rehearsal.startup_seconds + logging + rehearsal.export_seconds,
     )
 
 
 def settled(settings: Experiment, rehearsal: Rehearsal) -> Recipe:
     return settle(settings.train, settings.model, rehearsal.tokens / rehearsal.samples)
+
+
+def _dashboard_seconds(settings: Experiment, rehearsal: Rehearsal) -> float:
+    """The dry run starts no dashboard. On a CPU, one takes training's own cores as it starts."""
+    dashboards = settings.tracking.trackio + (settings.tracking.wandb != "off")
+    return dashboards * _DASHBOARD_SECONDS if rehearsal.method.placement.device == "cpu" else 0.0
 
 
 def _times_within(interval: Interval, steps: int, seconds: float) -> int:

@@ -22,7 +22,7 @@ def test_a_run_is_the_sum_of_its_steps_validations_saves_and_overhead(tmp_path):
 
     assert plan.validations == len([0, 20, 40, 60, 80, 100])
     assert plan.saves == len([20, 30, 40, 60, 80, 90, 100])
-    assert plan.seconds == pytest.approx(100 + 6 * 2 + 7 * 0.5 + 7 + 3)
+    assert plan.seconds == pytest.approx(100 + 6 * 2 + 7 * 0.5 + 7 + 3 + 1)  # 1 for Trackio
     assert plan.dollars == pytest.approx(plan.seconds / 100)
     assert (plan.passes, plan.tokens, plan.mfu) == pytest.approx((0.1, 100_000, 0.1))
     assert plan.seconds_range[0] < plan.seconds < plan.seconds_range[1]
