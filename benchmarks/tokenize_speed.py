@@ -2,9 +2,9 @@
 
     python benchmarks/tokenize_speed.py FILE... [--rows 80000 800000] [--sample 5000]
 
-The chats in FILE are repeated, each under a number of its own so that none is a duplicate. Neither
-side keeps anything from one row to the next but the tokenizer's own cache of 10,000 words. Our
-times are whole processes, start-up included; TRL's leave its imports out. The last line is JSON.
+The chats in FILE are repeated. Repeats alone would flatter our cache of words, so one word in ten
+gets an ending that it has never had. Our times are whole processes, start-up included; TRL's leave
+out its imports and the loading of the file. The last line printed is JSON.
 """
 
 import argparse
@@ -14,8 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle, islice
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from fournee.training.data.tokenizer import load_tokenizer
 from fournee.training.settings.data import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MARK = "\ue000"
 MAX_LENGTH = 1024  # TRL's default
 # TRL can only mask with generation markers, which this model's template lacks. Both sides get this.
 TEMPLATE = (
@@ -46,11 +48,19 @@ def read_chats(files: list[str]) -> list[list[dict[str, Any]]]:
     return [chats[at] for at in np.random.default_rng(0).permutation(len(chats))]
 
 
+def marked(turn: dict[str, Any]) -> dict[str, Any]:
+    words = turn["content"].split(" ")
+    words[::10] = [word + MARK for word in words[::10]]
+    return turn | {"content": " ".join(words)}
+
+
 def write_rows(path: Path, chats: list[list[dict[str, Any]]], rows: int) -> Path:
+    """An ending is three letters, and follows from how often the chats have come round."""
+    templates = [json.dumps({"messages": list(map(marked, c))}, ensure_ascii=False) for c in chats]
+    endings = ("".join(letters) for letters in product(ascii_lowercase, repeat=3))
+    lines = (template.replace(MARK, ending) for ending in endings for template in templates)
     with path.open("w", encoding="utf-8") as file:
-        for number, (first, *rest) in enumerate(islice(cycle(chats), rows)):
-            numbered = first | {"content": f"{number}. {first['content']}"}
-            file.write(json.dumps({"messages": [numbered, *rest]}, ensure_ascii=False) + "\n")
+        file.writelines(f"{line}\n" for line in islice(lines, rows))
     return path
 
 

@@ -1,8 +1,9 @@
 """From rows to token ids, and the mask of those that are learnt."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from .rows import Row
 from .store import Kind, Sample
 from .tokenizer import WRITABLE, starts_with_bos
 from .turns import read_turns
+from .words import WordCache
 
 _MARKUP = re.compile(r"</?(think|tools?|tool_call|tool_response)>")  # an answer may write these
 
@@ -65,6 +67,10 @@ class Encoder:
             guarded |= self._dialect.stops
         self._guard = Guard(self._backend, guarded)
 
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache.of(self._backend)
+
     def encode(
         self, batches: Iterable[list[Row]], settings: DataSettings
     ) -> Iterator[list[Encoded | BadRow]]:
@@ -104,7 +110,9 @@ class Encoder:
             return self._guard.encode(text)[1].tolist()
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def _encode_texts(self, texts: list[str]) -> list[Encoding]:
+    def _encode_texts(self, texts: list[str]) -> Sequence[Encoding | np.ndarray]:
+        if self._words:
+            return self._words.encode(texts)
         if self._kind == "text":  # no positions are needed, and keeping them costs time
             return self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return self._backend.encode_batch(texts, add_special_tokens=False)
@@ -125,28 +133,40 @@ class Encoder:
         return _Draft(row, text, spans, notes, is_guarded)
 
     def _finish(
-        self, drafts: list[_Draft | BadRow], encodings: list[Encoding]
+        self, drafts: list[_Draft | BadRow], encoded: Sequence[Encoding | np.ndarray]
     ) -> list[Encoded | BadRow]:
-        ready = iter(encodings)
+        ready = iter(encoded)
         return [
             self._sample(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts
         ]
 
-    def _sample(self, draft: _Draft, ready: Iterator[Encoding]) -> Encoded | BadRow:
-        if draft.is_guarded:
-            try:
-                encoding, ids = self._guard.encode(draft.text)
-            except RowError as error:
-                return BadRow(draft.row.where, str(error), draft.row.content)
-        else:
-            encoding = next(ready)
-            ids = np.array(encoding.ids, np.int64)
+    def _sample(self, draft: _Draft, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
+        try:
+            ids, answers = self._located(draft, None if draft.is_guarded else next(ready))
+        except RowError as error:
+            return BadRow(draft.row.where, str(error), draft.row.content)
         if self._kind == "text":
             ids = np.concatenate([np.array(self._opening, np.int64), ids, [self._separator]])
         mask = np.full(len(ids), draft.spans is None)
-        for start, end in draft.spans or ():
-            mask[_tokens_over(encoding, start, end)] = True
+        for answer in answers:
+            mask[answer] = True
         return Encoded(draft.row, Sample(ids, mask), draft.notes)
+
+    def _located(
+        self, draft: _Draft, encoded: Encoding | np.ndarray | None
+    ) -> tuple[np.ndarray, list[slice]]:
+        """The draft's ids, and where its answers are among them."""
+        if isinstance(encoded, np.ndarray):
+            assert self._words
+            answers = self._words.tokens_over(draft.text, encoded, draft.spans or [])
+            if answers is not None:
+                return encoded, answers
+            encoded = self._backend.encode(draft.text, add_special_tokens=False)
+        if encoded is None:
+            encoding, ids = self._guard.encode(draft.text)
+        else:
+            encoding, ids = encoded, np.array(encoded.ids, np.int64)
+        return ids, [_tokens_over(encoding, *span) for span in draft.spans or ()]
 
 
 def _bare(tokenizer: Any) -> Tokenizer:

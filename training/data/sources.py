@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -95,7 +96,7 @@ def _local_files(source: Source) -> list[DataFile]:
         raise UserError("data.source: the only URLs read are s3:// ones. Download the file first.")
     if source.revision:
         raise UserError(f"data.revision is for Hub data sets, and {source.location} is local.")
-    path = Path(source.location).expanduser()
+    path = Path(os.path.expanduser(source.location))  # noqa: PTH111 (Path's fails on ~a.csv)
     if path.is_dir():
         found = [str(file) for file in path.rglob("*") if file.is_file()]
         return _chosen(found, str(path), source)

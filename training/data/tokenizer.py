@@ -40,7 +40,7 @@ def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
     """The tokenizer in a folder or, given a Hub id, in that repository."""
     from transformers import AutoTokenizer
 
-    name = str(Path(folder).expanduser()) if str(folder).startswith("~") else str(folder)
+    name = os.path.expanduser(folder)  # noqa: PTH111 (a Hub id is no path)
     try:
         with hub_errors(f"The model {name}"):
             tokenizer = AutoTokenizer.from_pretrained(

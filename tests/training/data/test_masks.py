@@ -3,6 +3,7 @@ import random
 from itertools import groupby
 
 import pytest
+from tokenizers import normalizers
 
 from fournee.training.data.encoding import Encoder
 from fournee.training.data.rows import Row
@@ -95,6 +96,16 @@ def test_masks_hold_for_a_sentencepiece_tokenizer():
         assert fitted.ids(chat) == fitted.official_ids(chat)
         assert fitted.supervised(chat) == [turn["content"] + "</s>" for turn in chat[1::2]]
     assert fitted.ids([user("a</s>"), assistant("b")]).count(fitted.tokenizer.eos_token_id) == 1
+
+
+def test_masks_hold_where_the_tokenizer_normalises_the_text():
+    def normalising(template):
+        tokenizer = tokenizer_with(template)
+        tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+        return tokenizer
+
+    chat = [user("e\u0301" * 9), assistant("e\u0301te\u0301")]
+    assert Fitted(CHATML, normalising).supervised(chat) == ["été<|im_end|>"]
 
 
 def test_the_mask_is_that_of_generation_markers_where_a_template_has_them():
