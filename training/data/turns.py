@@ -131,4 +131,7 @@ def _call(call: Any, what: str) -> dict[str, Any]:
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+    for key in keys:
+        if fields.get(key) is not None:
+            return fields[key]
+    return None

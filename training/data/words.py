@@ -6,8 +6,7 @@ of its parts, end to end, are the ids of the whole.
 
 import json
 import re
-from array import array
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from tokenizers import Tokenizer
 _WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s++")  # ends at a space after no whitespace
 _MOST_WORDS = 400_000  # about 70 MB
 _MOST_CHARACTERS = 8_000_000  # for scripts without spaces, whose "words" are sentences
+_TOGETHER = 100
 _PROBE = (
     "It's  a test,\n of 12345 67 words. \n\n\tL'été: « déjà » ! 日本 語 e\u0301 (a) 's . \r\n x  "
 )
@@ -54,9 +54,10 @@ class WordCache:
         if len(self._known) > _MOST_WORDS or self._characters > _MOST_CHARACTERS:
             self._known, self._characters = {}, 0
         known, cut = self._known, list(map(_WORD.findall, texts))
-        new = list(set(chain.from_iterable(cut)).difference(known))
-        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
-        known.update(zip(new, (array("I", each.ids).tobytes() for each in encodings), strict=True))
+        new = set(chain.from_iterable(cut)).difference(known)
+        self._learn_together([word for word in new if word[0] == " " and not word[-1].isspace()])
+        rest = list(new.difference(known))
+        known.update(zip(rest, (ids.tobytes() for ids in self._ids(rest)), strict=True))
         self._characters += sum(map(len, new))
         return [np.frombuffer(b"".join(map(known.__getitem__, words)), np.uint32) for words in cut]
 
@@ -77,3 +78,18 @@ class WordCache:
             slice(ends.searchsorted(start, "right"), ends.searchsorted(stop) + 1)
             for start, stop in zip(edges[:-1:2], edges[1::2], strict=True)
         ]
+
+    def _learn_together(self, words: list[str]) -> None:
+        """Each text costs the tokenizer as much as several words, so these go in as few texts."""
+        groups = [words[at : at + _TOGETHER] for at in range(0, len(words), _TOGETHER)]
+        for group, ids in zip(groups, self._ids(list(map("".join, groups))), strict=True):
+            starts = np.append(0, self._sizes[ids].cumsum())
+            edges = np.cumsum([0, *map(len, map(str.encode, group))])
+            at = starts.searchsorted(edges)
+            if starts[-1] == edges[-1] and (starts[at] == edges).all():
+                packed, cuts = ids.tobytes(), pairwise((at * ids.itemsize).tolist())
+                self._known.update(zip(group, [packed[a:b] for a, b in cuts], strict=True))
+
+    def _ids(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from ...errors import UserError
 from ..guard import any_of
@@ -29,23 +30,28 @@ class Template:
     """Renders as `apply_chat_template` does, with less work for each call."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.source: str = tokenizer.get_chat_template()
+        self._source: str = tokenizer.get_chat_template()
         self._tokens: dict[str, Any] = tokenizer.special_tokens_map
+
+    @cached_property
+    def _compiled(self) -> tuple[Any, dict[str, Any]]:
+        """In transformers' sandbox. Its own way in copies every chat, which takes most time."""
+        compiled = _compile_jinja_template(self._source)
+        return compiled, {**compiled.globals, **self._tokens, "documents": None}
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """`prompt` adds the opening of the assistant's next turn."""
-        chats: Any = [messages]
+        turns = [
+            {"thinking": turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn
+            for turn in messages
+        ]
+        given = {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
         try:
-            texts, _ = render_jinja_template(
-                chats,
-                tools,
-                chat_template=self.source,
-                add_generation_prompt=prompt,
-                **self._tokens,
-            )
+            compiled, constants = self._compiled
+            context = compiled.new_context(constants | given, shared=True)
+            return "".join(compiled.root_render_func(context))
         except Exception as error:  # a template is a program, and can fail as any can
             raise RowError(f"the chat template fails on it ({str(error)[:200]})") from error
-        return texts[0]
 
     def attempt(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         try:
