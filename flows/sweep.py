@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -125,7 +126,7 @@ def _finished(run: PastRun, design: Design, trial: optuna.Trial, values: dict[st
     if design.objective == "validation_loss":
         steps, losses = zip(*((v.step, v.loss) for v in run.history.validations), strict=True)
         for mark in range(1, _MARKS):
-            trial.report(float(np.interp(steps[-1] * mark / _MARKS, steps, losses)), mark)
+            _report(trial, float(np.interp(steps[-1] * mark / _MARKS, steps, losses)), mark)
     return _trial(run, values, state="finished", score=score)
 
 
@@ -145,8 +146,13 @@ def _trails(sweep: Sweep, trial: optuna.Trial, name: str, overrides: list[str]) 
             run_experiment(sweep.design.experiment, [*overrides, window], "train", as_name=name)
     for record in read_journal(folder).validations:
         if record.step == step:
-            trial.report(record.loss, max(1, round(_MARKS * step / plan.steps)))
+            _report(trial, record.loss, max(1, round(_MARKS * step / plan.steps)))
     return trial.should_prune()
+
+
+def _report(trial: optuna.Trial, loss: float, mark: int) -> None:
+    with warnings.catch_warnings(action="ignore"):  # of a mark given when it was judged, or killed
+        trial.report(loss, mark)
 
 
 def _trial(run: PastRun, values: dict[str, str], **outcome: object) -> Trial:

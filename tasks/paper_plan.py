@@ -1,10 +1,13 @@
 """`fournee plan --gpu`: from params.yaml to a plan on paper. It changes nothing on the way."""
 
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..training import hub
 from ..training.errors import FourneeError
 from ..training.planning.data_size import DataSize
 from ..training.planning.paper import Rental, plan_on_paper
@@ -26,11 +29,25 @@ def paper_plan(root: Path, name: str, overrides: Sequence[str], rental: Rental) 
     while origin.model.experiment:
         origin = params.load(origin.model.experiment)
 
-    from ..training.models.shape import shape_of  # imports torch, so mistakes are found first
-
     model = origin.model.model_copy(update={"lora": settings.model.lora})
-    shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
+    if model.name and not Path(model.name).expanduser().is_dir():
+        hub.pin(model.name, model.revision, "model")  # fails at once; transformers would retry
+    with _no_collection():
+        from ..training.models.shape import shape_of  # imports torch, so mistakes are found first
+
+        shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
     return plan_on_paper(settings, shape, _data_size(settings, origin), rental)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector's search for garbage is a third of the time that torch takes to import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _vocabulary(settings: Experiment) -> int | None:

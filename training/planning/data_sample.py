@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, BinaryIO
+
+from pyarrow import parquet
 
 from ..data.cleaning import Kept, clean_rows
 from ..data.encoding import Encoded, Encoder
@@ -46,17 +48,28 @@ def _read_head(source: Source) -> _Head:
     files, rows, taken, share = list_files(source), [], 0, 0.0
     for file, weight in zip(files, _weights(files), strict=True):
         with remote_errors(source), file.open() as (stored, size):
-            for outcome in clean_rows(stored, file.name, source):
+            position = 0
+            for seen, outcome in enumerate(clean_rows(stored, file.name, source)):
+                # Readers read ahead. Only as one fetches more is all that it had used up.
+                used, position = position, stored.tell()
+                if taken > _BYTES_READ and position != used:
+                    read = share + weight * _share_read(stored, used / max(size, 1), seen)
+                    total = len(rows) / read
+                    return _Head(rows, min(total, source.limit.rows or total))
                 if isinstance(outcome, Kept):
                     rows.append(outcome.row)
                     taken += len(outcome.content)
-                if taken > _BYTES_READ:
-                    total = len(rows) / (share + weight * max(stored.tell(), 1) / max(size, 1))
-                    return _Head(rows, min(total, source.limit.rows or total))
         share += weight
     if not rows:
         raise UserError(f"{source.location} has no usable row. `fournee preview` shows why.")
     return _Head(rows, min(len(rows), source.limit.rows or len(rows)))
+
+
+def _share_read(stored: BinaryIO, by_place: float, records: int) -> float:
+    """Parquet is read column by column, so the place in the file says nothing."""
+    stored.seek(0)
+    is_parquet = stored.read(4) == b"PAR1"
+    return records / parquet.read_metadata(stored).num_rows if is_parquet else by_place
 
 
 def _weights(files: list[DataFile]) -> list[float]:

@@ -1,0 +1,49 @@
+import csv
+import gzip
+import json
+import random
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from fournee.training.planning import data_sample
+from fournee.training.settings.data import DataSettings
+
+ROWS = 8000
+
+
+@pytest.fixture(scope="module")
+def rows():
+    draw = random.Random(0)
+    return [
+        {"prompt": draw.randbytes(100).hex(), "completion": draw.randbytes(300).hex()}
+        for _ in range(ROWS)
+    ]
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        parquet.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
+    else:
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        path.write_bytes(gzip.compress(lines, 1) if path.suffix == ".gz" else lines)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["a.jsonl"], ["a.jsonl.gz"], ["a.json"], ["a.csv"], ["a.parquet"], ["a.parquet", "b.parquet"]],
+)
+def test_the_size_of_a_source_is_told_from_its_head(tmp_path, monkeypatch, rows, names):
+    monkeypatch.setattr(data_sample, "_BYTES_READ", 2**21)
+    for name in names:
+        write(tmp_path / name, rows)
+    whole = DataSettings(source=str(tmp_path), validation_size=0, test_size=0)
+    size = data_sample.sampled_size(whole, tokenizer=None)
+    assert size.samples == pytest.approx(ROWS * len(names), rel=0.05)
+    assert size.tokens / size.samples == pytest.approx(800 / 4, rel=0.01)
