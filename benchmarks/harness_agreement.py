@@ -16,10 +16,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from lm_eval.evaluator import simple_evaluate
-from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from fournee.training.evaluation.benchmarks import Response, respond
+from fournee.training.evaluation.harness import as_harness_model
 from fournee.training.evaluation.questions import read_benchmarks
 from fournee.training.models.folders import load
 from fournee.training.settings.evaluation import BenchmarkSettings, EvaluateSettings
@@ -51,7 +51,7 @@ def theirs(model: Any, tokenizer: Any, file: Path) -> list[dict[str, Any]]:
         "metric_list": [{"metric": "acc"}],
     }
     report: Any = simple_evaluate(
-        model=HFLM(pretrained=model, tokenizer=tokenizer, batch_size=8),
+        model=as_harness_model(model, tokenizer),
         tasks=[task],
         task_manager=TaskManager(include_defaults=False),
         bootstrap_iters=0,

@@ -74,5 +74,5 @@ def test_any_checkpoint_can_be_evaluated_alone(workspace):
     assert loss("--checkpoint", "20") > before["loss"]
     assert workspace.read("outputs/tiny/evaluations/step-20.json")["loss"] > before["loss"]
     assert workspace.read(METRICS) == before
-    with pytest.raises(UserError, match=r"no checkpoint step-7\. tiny has step-20, step-40"):
+    with pytest.raises(UserError, match=r"no checkpoint step-7\. tiny has .*step-20, .*step-40"):
         choose_checkpoint(workspace.job(), "step-7")

@@ -37,7 +37,7 @@ def test_the_report_tells_the_whole_run_and_needs_nothing_else(workspace):
     page = Page(workspace)
     for part in ("Ready to publish", "6 of 6", ANSWER, "Forecast against actual", "chats.jsonl"):
         assert part in page.text
-    assert "polyline" in page.tags
+    assert "One test that now passes" in page.text and "polyline" in page.tags
     assert not {"script", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert "url(" not in page.text and "@import" not in page.text
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import did_you_mean
 from ..generation.results import Generations, Round
+from ..reporting.figures import number
 from ..settings.evaluation import GateSettings
 from .metrics import Metrics
 
@@ -62,7 +63,7 @@ def _lower_loss(metrics: Metrics, binds: bool) -> Gate:
     loss, base = metrics.loss, metrics.base_loss
     if loss is None or base is None:
         return Gate("beats_base", False, "no data was held out, so no loss was measured", binds)
-    finding = f"held-out loss is {loss:.4g}, against the base model's {base:.4g}"
+    finding = f"held-out loss is {number(loss)}; the base model's is {number(base)}"
     return Gate("beats_base", loss <= base, finding, binds)
 
 
@@ -71,7 +72,7 @@ def _higher_reward(rounds: list[Round], binds: bool) -> Gate:
     first, last = rounds[0].mean_reward, rounds[-1].mean_reward
     if first is None or last is None:
         return Gate("beats_base", False, "no sampled answer was valid", binds)
-    finding = f"mean reward is {last:.4g}, against {first:.4g} before the rounds"
+    finding = f"mean reward is {number(last)}; it was {number(first)} before the rounds"
     return Gate("beats_base", last >= first, finding, binds)
 
 
@@ -107,5 +108,5 @@ def _limit(name: str, what: str, value: float | None, limit: float) -> Gate:
         return Gate(name, False, f"{what} was not measured")
     within, word = (operator.le, "most") if name.startswith("max") else (operator.ge, "least")
     return Gate(
-        name, within(value, limit), f"{what} is {value:.4g}; it must be at {word} {limit:g}"
+        name, within(value, limit), f"{what} is {number(value)}; it must be at {word} {limit:g}"
     )

@@ -28,12 +28,10 @@ def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> di
     """Each task's first metric as its score. A tag stands for each of its tasks."""
     refuse_unknown_tasks(settings)
     from lm_eval.evaluator import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
 
-    batch_size = "auto" if model.device.type == "cuda" else 4
     with hub_errors("the data of evaluate.harness"), redirect_stdout(sys.stderr):
         report: Any = simple_evaluate(
-            model=HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size),
+            model=as_harness_model(model, tokenizer),
             tasks=list(settings.harness),
             task_manager=_catalogue(settings.harness_folder),
             limit=settings.items,
@@ -42,6 +40,14 @@ def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> di
         )
     scores = {name: _score(result) for name, result in report["results"].items()}
     return {name: score for name, score in scores.items() if score}
+
+
+def as_harness_model(model: Any, tokenizer: Any) -> Any:
+    from lm_eval.models.huggingface import HFLM
+
+    batch_size = "auto" if model.device.type == "cuda" else 8
+    wrap: Any = HFLM  # its registering decorator hides the constructor's parameters
+    return wrap(pretrained=model, tokenizer=tokenizer, batch_size=batch_size)
 
 
 def _score(result: dict[str, Any]) -> Score | None:

@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from ..errors import FourneeError, UserError, did_you_mean
 from ..evaluation.listings import parse_rows
@@ -39,7 +38,7 @@ class Scorer:
         value, identity = returned if is_pair else (returned, answer.strip())
         if value is None:
             return None
-        if not isinstance(value, Real) and not hasattr(value, "__float__"):
+        if not isinstance(value, SupportsFloat):
             raise UserError(
                 f"{self.name} returned {returned!r:.80}. Return a number, a pair of a number and "
                 "the answer's canonical form, or None for an invalid answer."

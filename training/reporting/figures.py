@@ -9,11 +9,13 @@ _NOTHING = "–"
 
 
 def number(value: float | None) -> str:
-    """Four significant digits."""
+    """Four significant digits, or fewer for a value near zero."""
     if value is None:
         return _NOTHING
     if 1e3 <= abs(value) < 1e7:
         return f"{value:,.0f}"
+    if 1e-6 <= abs(value) < 1e-3:
+        return f"{value:.{1 - math.floor(math.log10(abs(value)))}f}"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1 else f"{value:.4g}"
 
 
@@ -31,8 +33,8 @@ def percent(share: float | None) -> str:
 def change(value: float | None, start: float | None) -> str:
     if value is None or not start or not math.isfinite(value / start):
         return _NOTHING
-    share = value / start - 1
-    return f"{share:+.{1 if abs(share) < 0.1 or -1 < share < -0.99 else 0}%}".replace("-", "−")
+    hundredths = round(100 * (value / start - 1))
+    return f"{hundredths:+}%".replace("-", "−") if hundredths else "0%"
 
 
 FILTERS: dict[str, Callable[..., str]] = {"dollars": money} | {

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from importlib.metadata import version
 from markupsafe import Markup
 
 from ..diagnosis.doctor import diagnose
-from ..generation.results import Round
+from ..generation.results import Outcome, Round
 from ..planning.plan import Plan
 from ..planning.units import duration, money, size
 from ..records import History, RunSummary
@@ -21,6 +22,8 @@ from .page import page, render
 
 _MOST_TESTS = 50
 _MOST_EVENTS = 100
+_SHOWCASE_CHARACTERS = 400
+_LOG_SCALE_RATIO = 300  # past this, a linear axis would show most of the run as a flat line
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ def report_page(run: Dossier, history: History, plan: Plan) -> str:
         run=run,
         plan=plan,
         tests=tests,
+        showcase=_showcase(run.generations.tests),
         events=history.events[-_MOST_EVENTS:],
         earlier_events=max(0, len(history.events) - _MOST_EVENTS),
         diagnosis=diagnose(history, run.summary, run.settings, run.name),
@@ -66,10 +70,22 @@ def curves_table(history: History) -> str:
     return text.getvalue()
 
 
+def _showcase(tests: list[Outcome]) -> Outcome | None:
+    """The first test that training has mended, and that is short enough to take in at a glance."""
+    for test in tests:
+        is_short = len(test.prompt + test.base.text + test.tuned.text) <= _SHOWCASE_CHARACTERS
+        if is_short and test.tuned.passed and not (test.base.passed or test.seen_in_training):
+            return test
+    return None
+
+
 def _loss_chart(history: History) -> Markup:
     training = Series("training", [(record.step, record.loss) for record in history.steps])
     points = [(record.step, record.loss) for record in history.validations]
-    return line_chart("Loss", [training, Series("validation", points, dots=len(points) <= 40)])
+    validation = Series("validation", points, dots=len(points) <= 40)
+    losses = [loss for _, loss in (*training.points, *points) if 0 < loss < math.inf]
+    log_y = bool(losses) and max(losses) > _LOG_SCALE_RATIO * min(losses)
+    return line_chart("Loss (log scale)" if log_y else "Loss", [training, validation], log_y=log_y)
 
 
 def _small_charts(history: History) -> list[Markup]:
