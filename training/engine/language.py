@@ -29,6 +29,8 @@ class LanguageObjective(Objective):
         self.neftune = neftune
         self.shape = ModelShape.of(model)
         self.head = Head.of(self.causal.config.get_text_config())
+        # Left unset, as in GPT-2, this means the same and prints a warning.
+        self.causal.loss_type = getattr(self.causal, "loss_type", None) or "ForCausalLM"
         self.kernel: Kernel | None = None
         self.share_prefix = False
         self.last_attention: PackedAttention | None = None
