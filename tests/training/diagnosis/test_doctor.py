@@ -75,7 +75,7 @@ def test_overfitting_is_named(tmp_path, held_out):
 def test_a_slow_loader_is_named(tmp_path, held_out):
     class SlowDisk(TokenStore):
         def __getitem__(self, index):
-            time.sleep(0.04)
+            time.sleep(0.06)
             return super().__getitem__(index)
 
     counting(tmp_path / "slow", 100, seed=0)
