@@ -58,6 +58,7 @@ def main() -> None:
     repeats = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        os.environ.pop("PREFECT_API_URL", None)
         os.environ |= {"PREFECT_HOME": f"{scratch}/prefect", "TRACKIO_DIR": f"{scratch}/trackio"}
         save_tiny_model(folder / "model")
         write_chats(folder / "chats.jsonl")

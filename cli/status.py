@@ -33,7 +33,8 @@ def status(
         state = (one.state, _COLOURS.get(one.state, "yellow"))
         console.print(Text.assemble((one.name, "bold"), ": ", state), soft_wrap=True)
         for label, text in _details(one):
-            console.print(f"  {label:<13}{text}", soft_wrap=True)
+            lines = ("\n" + " " * 15).join(text.splitlines())
+            console.print(f"  {label:<13}{lines}", soft_wrap=True)
 
 
 def _details(one: "Status") -> list[tuple[str, str]]:

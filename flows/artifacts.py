@@ -14,6 +14,7 @@ from prefect.artifacts import (
     create_progress_artifact,
     update_progress_artifact,
 )
+from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 
 from ..tasks.attempt import last_attempt
@@ -48,6 +49,23 @@ def relaying(layout: Layout, stage: str) -> Iterator[None]:
         done.set()
         for relay in relays:
             relay.join(_PATIENCE_SECONDS)
+
+
+class _ToPrefect(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(MissingContextError):  # from a thread that is no part of the run
+            get_run_logger().log(record.levelno, "%s", record.getMessage())
+
+
+@contextmanager
+def showing_own_log() -> Iterator[None]:
+    """Pass on what the flow itself says: that it waits for another run, or will try again."""
+    package, handler = logging.getLogger("fournee"), _ToPrefect()
+    package.addHandler(handler)
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
 
 
 def publish_summary(layout: Layout) -> None:

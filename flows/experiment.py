@@ -20,7 +20,7 @@ from ..tasks.stopping import stopping_at_once
 from ..tasks.workspace import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from . import remote
-from .artifacts import publish_summary, relaying
+from .artifacts import publish_summary, relaying, showing_own_log
 from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
 from .repro import reproduce
 
@@ -54,7 +54,7 @@ def fournee(
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()
         ]
     try:
-        with stopping_at_once():
+        with stopping_at_once(), showing_own_log():
             request = _check(experiment, overrides or [], name)
             stages = stages_until(until)
             checkpoint = find_checkpoint(request, resume, stages) if resume else None

@@ -105,6 +105,7 @@ def _call_dvc(
 ) -> None:
     from dvc.exceptions import DvcException
     from dvc.lock import LockError
+    from dvc.repo.reproduce import reproduce as dvc_reproduce
     from dvc.stage.exceptions import StageCmdFailedError
 
     waiting = False
@@ -112,7 +113,7 @@ def _call_dvc(
         try:
             with open_repo(layout.root) as repo:
                 target = f"{layout.root / 'dvc.yaml'}:{stage}@{layout.name}"
-                repo.reproduce(target, single_item=True, force=force, run_env=variables)
+                dvc_reproduce(repo, target, single_item=True, force=force, run_env=variables)
             return
         except DvcException as error:
             if isinstance(error.__cause__, StageCmdFailedError):  # the stage's own ending

@@ -129,7 +129,10 @@ def _await_server(folder: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while not _answers():
         if not is_held(folder / "alive") or time.monotonic() > deadline:
-            raise TransientError(f"The Prefect server did not start. See {folder / 'log'}.")
+            raise TransientError(
+                f"The Prefect server did not start. See {folder / 'log'}. If its database is at "
+                "fault, set PREFECT_HOME to a new folder: only the UI's history stays behind."
+            )
         time.sleep(0.2)
 
 

@@ -21,6 +21,12 @@ class _Console(logging.Handler):
             pass  # the terminal has gone, and training still has to save
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # a full disk is for the stage to report
+            super().handleError(record)
+
+
 def log_to_console(level: int = logging.INFO) -> None:
     if not any(isinstance(handler, _Console) for handler in _PACKAGE.handlers):
         _PACKAGE.addHandler(_Console())
@@ -30,6 +36,6 @@ def log_to_console(level: int = logging.INFO) -> None:
 
 def log_to_file(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%FT%T"))
     _PACKAGE.addHandler(handler)

@@ -105,7 +105,11 @@ class Params:
             said = f"{parent}, which" if isinstance(parent, str) else "something that"
             raise UserError(
                 f"{extends.where}: {name} extends {said} is no experiment or preset."
-                + self._offer(str(parent))
+                + (
+                    self._offer(str(parent))
+                    if is_preset or name in self.experiments
+                    else f" Put that back, or run `fournee remove {name}`."
+                )
             )
         from_preset = parent in self.presets and (
             parent == name or is_preset or parent not in self.experiments

@@ -54,6 +54,9 @@ def main(arguments: list[str]) -> int:
     except FourneeError as error:
         log.error("%s", error)
         return 1
+    except OSError as error:  # from its own lock, log or record
+        log.error("%s", _full_disk(error, arguments[0]))
+        return 1
 
 
 def _load(stage: str) -> ModuleType:
@@ -75,12 +78,17 @@ def _run(stage: str, layout: Layout) -> None:
     try:
         _load(stage).run(job)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise UserError(
-            f"The disk filled up in the {stage} stage. Free some space (`fournee remove` does), "
-            "and run the same command again."
-        ) from error
+        raise _full_disk(error, stage) from error
+
+
+def _full_disk(error: OSError, stage: str) -> UserError:
+    """Raises `error` itself if it has another cause."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        raise error
+    return UserError(
+        f"The disk filled up in the {stage} stage. Free some space (`fournee remove` does), "
+        "and run the same command again."
+    )
 
 
 def _run_as_rank(stage: str, layout: Layout) -> None:

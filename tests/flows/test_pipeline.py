@@ -29,7 +29,7 @@ from fournee.training.engine.callbacks import Callback
 
 class Dawdle(Callback):
     def on_step_end(self, record):
-        time.sleep(0.4)
+        time.sleep(1)
 """
 
 
@@ -122,7 +122,7 @@ def test_a_new_prompt_does_not_retrain_and_its_failed_gate_leaves_the_report(
     assert run["state_name"] == states["push@tiny"] == "Failed"
     assert (states["train@tiny"], states["generate@tiny"]) == ("Cached", "Completed")
     logs = ask(prefect_server, "logs", logs={"flow_run_id": {"any_": [run["id"]]}})
-    assert "generate: running" in [line["message"] for line in logs]
+    assert {"train: cached", "generate: running"} <= {line["message"] for line in logs}
     artifacts = ask(prefect_server, "artifacts", artifacts={"flow_run_id": {"any_": [run["id"]]}})
     assert "summary-tiny" in [artifact["key"] for artifact in artifacts]
 

@@ -87,6 +87,14 @@ def test_a_parent_is_linked_for_dvc_even_if_it_is_a_preset(root):
     assert set(experiment_names(root)) == {"tiny", "child", "quick"}
 
 
+def test_a_launched_experiment_whose_recipe_is_gone_says_how_to_forget_it(root):
+    launch(root, "quick", "train.lr=1", as_name="mine")
+    params = root / "params.yaml"
+    params.write_text(params.read_text().replace("quick", "renamed"))
+    with pytest.raises(UserError, match="fournee remove mine"):
+        load_experiment(root, "mine")
+
+
 def test_a_damaged_record_says_what_to_do(root):
     (root / "launched.yaml").write_text("<<<<<<< HEAD\nlaunched: [")
     with pytest.raises(UserError, match="Restore it from git, or delete it"):
