@@ -13,6 +13,7 @@ import hashlib
 import os
 import random
 import shutil
+import signal
 import sys
 import time
 from collections import Counter
@@ -192,6 +193,7 @@ def main() -> int:
     if (ledger.seed, ledger.part) != (given.seed, given.part):
         parser.error(f"{folder} holds another drill. Name a new folder.")
     ledger.write(folder / "drill.json")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped too
     turn_telemetry_off()
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HOME": str(folder / "huggingface")}
     with staged(folder) as scene:

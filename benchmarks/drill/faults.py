@@ -46,8 +46,9 @@ def harm_checkpoint(scene: Scene, file: str, harm: str, seed: int) -> tuple[str,
         content[at] ^= 1
         (newest / file).write_bytes(content)
     # The stage alone, which halves the cost: nothing else reads a checkpoint.
-    stage = scene.workspace.run("python", "-m", "fournee.tasks", "train", NAME, check=False)
-    scene.log.write_text(stage.stderr)
+    for stage in ("settings", "train"):
+        ran = scene.workspace.run("python", "-m", "fournee.tasks", stage, NAME, check=False)
+        scene.log.write_text(ran.stderr)
     _expect(scene, f"{newest.name} is damaged")
     _expect(scene, "Exported step")
     return scene.digest(), "named and passed over"
@@ -65,10 +66,11 @@ def fill_disk(scene: Scene, moment: str) -> tuple[str, str]:
         _fill(disk)
         if scene.end() == 0:
             raise DrillFailure("The disk filled too late to be noticed.")
-        if "Traceback" in (said := scene.log.read_text()):
-            raise DrillFailure(f"A full disk gave a traceback:\n{said[-3000:]}")
+        said = scene.log.read_text()
+        if "Traceback" in said or "Trying again" in said or "Free some" not in said:
+            raise DrillFailure(f"A full disk should give one clear error:\n{said[-3000:]}")
         (disk / "ballast").unlink()
-        return scene.finish(*UNTIL_TRAINED), f"it had said: {said.splitlines()[-1]}"
+        return scene.finish(*UNTIL_TRAINED), "one clear error, and the same command went on"
 
 
 def lose_s3(scene: Scene, how: str) -> tuple[str, str]:
