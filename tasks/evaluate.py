@@ -17,7 +17,7 @@ from ..training.reporting.figures import number
 from .contenders import base_model, checkpoint_model, trained_model
 from .dossier import export_digest
 from .job import Job
-from .training_run import run_folder
+from .past_runs import run_folder
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def choose_checkpoint(job: Job, named: str | None) -> Path:
     """A checkpoint by its path or its step, or else the run's newest."""
     if named and (Path(named) / "checkpoint.json").is_file():
         return Path(named).resolve()
-    saved = {path.name: path for path in list_checkpoints(run_folder(job))}
+    saved = {path.name: path for path in list_checkpoints(run_folder(job.layout))}
     wanted = re.sub(r"^(?=\d+$)", "step-", named or next(reversed(saved), ""))
     if wanted not in saved:
         missing = f"There is no checkpoint {named}. " if named else ""

@@ -30,7 +30,7 @@ from ..training.records import Placement
 from ..training.stored import StoredRecord
 from .job import Job
 from .mirror import mirrored
-from .resolved import stage_identity
+from .past_runs import run_folder
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,6 @@ class Length(StoredRecord):
     """Fixed once training starts, so that a budget's schedule is the same after any resume."""
 
     steps: int
-
-
-def run_folder(job: Job) -> Path:
-    return job.layout.checkpoints / stage_identity(job.layout, "train")[:12]
 
 
 def model_at(job: Job, checkpoint: Path) -> Any:
@@ -73,7 +69,7 @@ class Site:
     ) -> None:
         self.job, self.placement, self.world, self.mirror = job, placement, world, mirror
         self.patient = world.side_channel(_LONGEST_WAIT_SECONDS)
-        self.folder = run_folder(job)
+        self.folder = run_folder(job.layout)
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
         settings = job.settings

@@ -11,7 +11,7 @@ from ...training.settings.slurm import SlurmSettings
 from ..evaluate import evaluate_checkpoint
 from ..job import Job
 from ..messages import log_to_console
-from ..training_run import run_folder
+from ..past_runs import run_folder
 from .slurm import submit
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class CheckpointJobs:
     def __init__(self, job: Job, slurm: SlurmSettings) -> None:
-        self._job, self._folder = job, run_folder(job)
+        self._job, self._folder = job, run_folder(job.layout)
         self._seen = set(list_checkpoints(self._folder))
         gpus = min(1, slurm.gpus_per_node)
         cores = slurm.cpus_per_node and max(1, slurm.cpus_per_node // max(1, slurm.gpus_per_node))

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from fournee.tasks import download, dry_run, tokenize, tokenizer, train
-from fournee.tasks.training_run import run_folder
+from fournee.tasks.past_runs import run_folder
 from fournee.training import FourneeError
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from fournee.training.errors import Paused, Stopped
@@ -46,7 +46,7 @@ def unbroken(workspace):
 
 
 def saved(job):
-    return [step_of(path) for path in list_checkpoints(run_folder(job))]
+    return [step_of(path) for path in list_checkpoints(run_folder(job.layout))]
 
 
 def test_training_goes_on_from_the_dry_run_and_is_measured_as_it_was_forecast(workspace):

@@ -64,7 +64,7 @@ class Replicated(Whole):
             module,
             bucket_cap_mb=placement.bucket_mb,
             find_unused_parameters=hardware.find_unused_parameters,
-            broadcast_buffers=hardware.broadcast_buffers,
+            forward_sync_buffers=hardware.broadcast_buffers,
             gradient_as_bucket_view=True,
         )
 
@@ -75,7 +75,9 @@ class Replicated(Whole):
 
     def abandon_step(self) -> None:
         super().abandon_step()
-        # Devices stopped at different micro-batches, so they may disagree on this.
+        # Devices stopped at different places: one that had come to the last backward pass would
+        # reduce on its next, alone.
+        self.ddp.reducer._reset_state()
         self.ddp.require_forward_param_sync = True
 
 

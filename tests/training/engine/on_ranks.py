@@ -32,7 +32,7 @@ def train(root, name, hardware, settings, fault=None, folder=None):
         folder=root / (folder or name) / "run",
         checkpoint={"every": 3},
         validation={"every": 3},
-        hardware={"device": "cpu", **hardware},
+        hardware={"device": "cpu", "timeout_seconds": 180, **hardware},
         **settings,
     )
     trainer.train()
