@@ -71,7 +71,7 @@ def run(name: str, folder: Path) -> Outcome:
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     ended = subprocess.run(
-        [sys.executable, "-m", "speed.contenders", name, folder],
+        [sys.executable, "-m", "speed", name, folder],
         env=os.environ | one_gpu | {"PYTHONPATH": path.rstrip(os.pathsep)},
         capture_output=True,
         text=True,

@@ -1,4 +1,4 @@
-"""The trainers that are compared. Each runs in a process of its own: CONTENDER FOLDER."""
+"""The trainers that are compared."""
 
 import sys
 import time
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from fournee.training import Callback, ModelShape, Trainer
+from fournee.training.allocator import keep_freed_memory
 from fournee.training.data.store import TokenStore, write_store
-from fournee.training.engine.memory import keep_freed_memory, peak_memory
+from fournee.training.engine.memory import peak_memory
 from fournee.training.engine.order import Order
 from fournee.training.planning.memory import activation_bytes
 from fournee.training.records import StepRecord
@@ -154,7 +155,3 @@ ABLATIONS: dict[str, Contender] = {
     "no packing, and the model's own head": partial(fournee, micro_batch_size=1, fast_path=False),
     "no allocator settings": partial(_without, "engine.assembly.keep_freed_memory", lambda: None),
 }
-
-if __name__ == "__main__":
-    contender, place = (CONTENDERS | ABLATIONS)[sys.argv[1]], Path(sys.argv[2])
-    contender(Workload.read(place / "workload.json"), place).write(place / "outcome.json")

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..allocator import keep_freed_memory
 from ..errors import UserError
+from ..models.shape import ModelShape
 from ..parallel.world import World
 from ..parallel.wrapping import spread
 from ..planning.devices import peak_flops
@@ -22,7 +24,7 @@ from .examples import Examples
 from .fitting import Fitting, first_limits, nothing_fits
 from .language import LanguageObjective
 from .loader import Loader, StepBatch
-from .memory import is_out_of_memory, keep_freed_memory
+from .memory import is_out_of_memory
 from .objective import Objective
 from .optimizers import OptimizerChoice, build_optimizers
 from .path_choice import choose_path
@@ -85,6 +87,9 @@ class Engine:
             may_recompute=hardware.activation_checkpointing != "off",
             notes=folder and folder / f"limits-{conditions(hardware, placement)}.json",
         )
+        # Counted now, as an export merges an adapter away.
+        size = shape or ModelShape.of_any(objective.model)
+        self._parameters, self._trainable = size.parameters, size.trainable
         one_device = peak_flops(placement.device_name, self.precision.name) if shape else None
         self._peak_flops = one_device and one_device * world.size
 
@@ -94,7 +99,6 @@ class Engine:
 
     @property
     def method(self) -> Method:
-        parameters = list(self.model.parameters())
         return Method(
             placement=self.placement,
             precision=self.precision.name,
@@ -102,8 +106,8 @@ class Engine:
             padded_because=self.objective.padded_because,
             attention=self.objective.attention,
             micro_batch_tokens=self.fitting.limits.tokens,
-            parameters=sum(parameter.numel() for parameter in parameters),
-            trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+            parameters=self._parameters,
+            trainable_parameters=self._trainable,
             peak_flops=self._peak_flops,
         )
 
@@ -139,7 +143,7 @@ class Engine:
         assembled = self.parallel.assemble()
         return assembled and assembled.model
 
-    def _choose_path(self, objective: LanguageObjective) -> Any:
+    def _choose_path(self, objective: LanguageObjective) -> ModelShape:
         if self.settings.hardware.fast_path:
             first = [self.examples.get(index) for index in range(min(2, len(self.examples)))]
             choose_path(objective, first, self.precision)

@@ -1,8 +1,6 @@
 """How much memory there is, how much a run has used, and when it has run out."""
 
-import ctypes
 import os
-import platform
 import resource
 import sys
 from pathlib import Path
@@ -33,15 +31,6 @@ def free_host_memory() -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     cpu_allocator = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return cpu_allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and every step then faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
 
 
 def _kernel_figure(file: str, key: str) -> int:
