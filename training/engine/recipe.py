@@ -1,5 +1,8 @@
 """The defaults that depend on other settings, and the length of a run in steps."""
 
+# Recipe narrows the types of optional settings.
+# pyright: reportIncompatibleVariableOverride=false, reportGeneralTypeIssues=false
+
 import math
 
 from ..errors import UserError
@@ -13,7 +16,6 @@ CHINCHILLA_TOKENS_PER_PARAMETER = 20
 class Recipe(TrainSettings):
     """Training settings with nothing left to a default."""
 
-    # pyright: reportIncompatibleVariableOverride=false, reportGeneralTypeIssues=false
     batch_size: int
     lr: float
     betas: tuple[float, float]

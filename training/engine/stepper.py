@@ -61,7 +61,8 @@ class Stepper:
     def update(self, gradients: Gradients, clip: float, rate_factor: float) -> None:
         shrink = min(1.0, clip / (gradients.norm + 1e-6)) if clip else 1.0
         if (factor := shrink / gradients.scale) != 1:
-            torch._foreach_mul_([shards.local(each) for each in self._all_gradients()], factor)
+            gradients_here = [shards.local(each) for each in self._all_gradients()]
+            torch._foreach_mul_(gradients_here, factor)  # pyright: ignore[reportPrivateImportUsage]
         self.optimizers.step(rate_factor)
 
     def _accumulate(self, micro_batches: list[MicroBatch], limits: Limits, factor: float) -> Tensor:

@@ -33,7 +33,8 @@ class World:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if placement.devices == 1:
             if placement.offload and not dist.is_initialized():  # offloading is FSDP's work
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+                store = dist.HashStore()  # pyright: ignore[reportPrivateImportUsage]
+                dist.init_process_group(backend, store=store, rank=0, world_size=1)
             return cls(device)
         timeout = timedelta(seconds=timeout_seconds)
         if not dist.is_initialized():
