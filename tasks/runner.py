@@ -120,6 +120,7 @@ def _run_and_record(stage: str, layout: Layout) -> int:
     try:
         Attempt.read(layout.attempt).ended_by(failure).write(layout.attempt)
     except OSError:
+        layout.attempt.unlink(missing_ok=True)  # or the flow would take it for a kill, and retry
         raise failure from None
     # The flow reads the record, and has the last word: the user should hear it once.
     level = logging.INFO if isinstance(failure, Stopped) else logging.ERROR
