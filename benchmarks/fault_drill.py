@@ -170,7 +170,8 @@ def staged(folder: Path) -> Iterator[Scene]:
 def summarise(ledger: Ledger) -> str:
     killed = [outcome for outcome in ledger.outcomes if outcome.stage]
     lines = [f"{len(killed)} kills, seed {ledger.seed}"]
-    for title, key in (("stage", "stage"), ("moment", "note"), ("victim", "victim")):
+    groupings = {"stage": "stage", "moment": "note", "victim": "victim"} if killed else {}
+    for title, key in groupings.items():
         counts = Counter(getattr(outcome, key) for outcome in killed)
         lines.append(f"  by {title}: " + ", ".join(f"{k} {n}" for k, n in counts.items()))
     lines += [f"{o.fault}: {o.note}" for o in ledger.outcomes if not o.stage]

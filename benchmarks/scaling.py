@@ -8,6 +8,7 @@ that a drift of the machine favours none.
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 from pathlib import Path
@@ -58,6 +59,7 @@ def main() -> None:
     folder = given.folder.resolve()
     if not folder.exists():
         prepare(folder)
+    os.chdir(folder)  # paths in settings start at the workspace
     workspace = Workspace(folder, {"OMP_NUM_THREADS": "1"})
     speeds: dict[str, list[float]] = {name: [] for name in HARDWARE}
     for _ in range(given.repeats):
