@@ -4,11 +4,13 @@
 
 It needs root, and Debian's slurmctld, slurmd, slurm-client and munge. The daemons live in a network
 namespace of their own, so nothing outside can reach them. Training on two sharded ranks is
-pre-empted by an urgent job, and later gets the signal that warns of the time limit.
+pre-empted by an urgent job, and later gets the signal that warns of the time limit. Then an
+endless run is killed on the login node, started again, and stopped with Ctrl-C.
 """
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -16,8 +18,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fournee.tasks.layout import Layout
+from fournee.tasks.training_run import Length
 from fournee.training.records import History
-from tests.workspaces import ending, shared_prefect_server, wait_until
+from tests.workspaces import Workspace, ending, shared_prefect_server, wait_until
 
 from .ranks import SLOW, Deviation, small_workspace, steps_done
 
@@ -48,6 +52,7 @@ HARDWARE = {
     "strategy": "full",
     "slurm": {"gpus_per_node": 0, "hours": 0.5, "evaluate_checkpoints": True},
 }
+ENDLESS = {"train": {"steps": 10_000}, "hardware": {"slurm": {"gpus_per_node": 0}}}
 
 
 @contextmanager
@@ -80,30 +85,57 @@ def ask(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
+def await_step(run: subprocess.Popen[str], layout: Layout, step: int) -> None:
+    wait_until(lambda: run.poll() is not None or steps_done(layout) >= step, seconds=600)
+
+
+def preempt_and_warn(workspace: Workspace) -> None:
+    layout = workspace.layout("queued")
+    workspace.fournee("run", "tiny", "--until", "train")
+    with ending(
+        workspace.start("fournee", "run", "queued", "--until", "train", stderr=None)
+    ) as run:
+        await_step(run, layout, 3)
+        ask("sbatch", "--partition=urgent", "-c4", f"--output={os.devnull}", "--wrap=true")
+        await_step(run, layout, 25)
+        ask("scancel", "--signal=USR2", "--name=fournee-queued-train")
+        if run.wait():
+            raise SystemExit("The run failed.")
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    print(*(event.message for event in History.read(layout.history).events))
+    print("Evaluated:", *sorted(path.stem for path in layout.outputs.glob("evaluations/*")))
+    print(ask("sinfo", "--version"), Deviation.between(workspace, "queued", "tiny"))
+
+
+def kill_and_interrupt(workspace: Workspace) -> None:
+    layout, stage = (
+        workspace.layout("endless"),
+        ("python", "-m", "fournee.tasks", "train", "endless"),
+    )
+    workspace.dvc("repro", "tokenize@endless")
+    Length(steps=ENDLESS["train"]["steps"]).write(layout.length)
+    with ending(workspace.start(*stage, stderr=None)) as run:
+        await_step(run, layout, 3)
+    with ending(workspace.start(*stage, stderr=None)) as run:
+        wait_until(lambda: run.poll() is not None or any(layout.checkpoints.glob("*/step-*")))
+        await_step(run, layout, steps_done(layout) + 3)
+        run.send_signal(signal.SIGINT)
+        run.wait()
+    print("Saved at the stops:", *sorted(path.name for path in layout.checkpoints.glob("*/step-*")))
+
+
 def main(folder: Path) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # With loopback alone, the C library takes IPv4 to be missing and resolves no address.
     subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
-    rarely_saved = SLOW | {"checkpoint": {"every": 1000}}  # so each stop has to save for itself
+    rarely_saved = SLOW | {"checkpoint": {"every": 10_000}}  # so each stop has to save for itself
     workspace = small_workspace(
-        folder / "workspace", tiny=rarely_saved, queued={"hardware": HARDWARE}
+        folder / "workspace", tiny=rarely_saved, queued={"hardware": HARDWARE}, endless=ENDLESS
     )
-    layout = workspace.layout("queued")
     with one_node_slurm(folder / "slurm"), shared_prefect_server():
-        workspace.fournee("run", "tiny", "--until", "train")
-        command = ("fournee", "run", "queued", "--until", "train")
-        with ending(workspace.start(*command, stderr=None)) as run:
-            wait_until(lambda: run.poll() is not None or steps_done(layout) >= 3, seconds=600)
-            ask("sbatch", "--partition=urgent", "-c4", f"--output={os.devnull}", "--wrap=true")
-            wait_until(lambda: run.poll() is not None or steps_done(layout) >= 25, seconds=600)
-            ask("scancel", "--signal=USR2", "--name=fournee-queued-train")
-            if run.wait():
-                raise SystemExit("The run failed.")
-        wait_until(lambda: not ask("squeue", "--noheader"))
+        preempt_and_warn(workspace)
+        kill_and_interrupt(workspace)
         print(ask("squeue", "--states=all", "--Format=JobID:6,Name:36,State:12,RestartCnt"))
-    print(ask("sinfo", "--version"), Deviation.between(workspace, "queued", "tiny"))
-    print(*(event.message for event in History.read(layout.history).events))
-    print("Evaluated:", *sorted(path.stem for path in layout.outputs.glob("evaluations/*")))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ HARDWARE = {
 
 def prepare(folder: Path) -> None:
     workspace = small_workspace(folder, tiny=EXPERIMENT)
-    tiny_model(**SHAPE).save_pretrained(folder / "model")
+    tiny_model("llama", **SHAPE).save_pretrained(folder / "model")
     for stage in ("settings", "download", "tokenizer", "tokenize"):
         workspace.run("python", "-m", "fournee.tasks", stage, "tiny")
     Length(steps=STEPS).write(workspace.layout().length)

@@ -81,9 +81,10 @@ def _register(root: Path, url: str) -> Path:
     if config["remote"].get(REMOTE, {}).get("url") != url:
         has_default = "remote" in config["core"]
         with config.edit("local") as local:
-            local["remote"].setdefault(REMOTE, {})["url"] = url
+            sections: Any = local
+            sections["remote"].setdefault(REMOTE, {})["url"] = url
             if not has_default:
-                local["core"]["remote"] = REMOTE
+                sections["core"]["remote"] = REMOTE
     return Path(config["cache"].get("dir") or root / ".dvc" / "cache")
 
 
