@@ -9,6 +9,7 @@ from typing import Any
 from ..training import hub
 from ..training.data.sources import pinned
 from ..training.errors import FourneeError, UserError, did_you_mean
+from ..training.models.families import refuse_unknown_family
 from ..training.settings.experiment import Experiment
 from ..training.settings.model import ModelSettings
 from ..training.settings.section import Section
@@ -71,6 +72,8 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     """Find every mistake that can be found cheaply. Nothing is recorded yet."""
     settings = params.load(name, overrides)
     check_ancestry(params, name)
+    if settings.model.family:
+        refuse_unknown_family(settings.model.family)
     contents, pins = Contents(root), _Pins(read_launched(root).pins)
     digests = _digest_local_files(settings, contents)
     data = pinned(settings.data, lambda repo, revision: pins.commit(repo, revision, "dataset"))

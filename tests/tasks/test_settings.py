@@ -119,6 +119,7 @@ def test_a_hub_model_keeps_the_commit_of_its_first_use(workspace, monkeypatch):
         ("model.name=examples", "has no config.json"),
         ("model.name=model/config.json", "is a file"),
         ("model.revision=main", "is a folder"),
+        ("model.family=lama", "Did you mean llama?"),
     ],
 )
 def test_a_missing_file_is_refused_before_any_work(workspace, override, message):

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from ..errors import UserError, did_you_mean
 from ..hub import hub_errors
 from ..settings.model import ModelSettings
+from .families import unknown_family
 
 _HEAD_WIDTH = 128
 _DEPTH_VOCABULARY = 32768
@@ -23,8 +24,7 @@ def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int |
     else:
         family = settings.family or "nanochat"
         if family not in CONFIG_MAPPING:
-            hint = did_you_mean(family, CONFIG_MAPPING.keys())
-            raise UserError(f"model.family: transformers has no model type {family!r}.{hint}")
+            raise unknown_family(family, list(CONFIG_MAPPING.keys()))
         _refuse_unknown(changes, AutoConfig.for_model(family))
         fitted = {"vocab_size": vocab_size, "max_position_embeddings": max_length}
         values = _by_depth(settings) | {key: value for key, value in fitted.items() if value}
