@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from ..settings.model import ModelSettings
-from .lora import has_adapter, without_adapter_shell
+from .lora import has_adapter, merge_adapter, without_adapter_shell
 
 
 def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
@@ -17,9 +17,7 @@ def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
         model.peft_config["default"].revision = settings.revision
         return model
     if has_adapter(model):
-        if getattr(model, "is_loaded_in_4bit", False):
-            without_adapter_shell(model).dequantize()
-        model = model.cpu().float().merge_and_unload()
+        model = merge_adapter(model)
     for parameter in model.parameters():
         parameter.grad, parameter.data = None, parameter.data.to(dtype)
     return model

@@ -46,6 +46,18 @@ def without_adapter_shell(model: Any) -> Any:
     return model.get_base_model() if has_adapter(model) else model
 
 
+def merge_adapter(model: Any) -> Any:
+    """A plain fp32 model on the CPU. peft would round a merge into 4-bit weights back to 4 bits."""
+    if not getattr(model, "is_loaded_in_4bit", False):
+        return model.cpu().float().merge_and_unload()
+    modules = model.cpu().get_base_model().named_modules()
+    adapters = {name: module for name, module in modules if hasattr(module, "get_delta_weight")}
+    plain = model.unload().dequantize().float()
+    for name, adapter in adapters.items():
+        plain.get_submodule(name).weight.data += adapter.get_delta_weight("default").detach()
+    return plain
+
+
 def four_bit_loading(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """The arguments with which `from_pretrained` loads QLoRA's frozen weights."""
     require_bitsandbytes("model.lora.quantize")
