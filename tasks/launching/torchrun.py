@@ -84,14 +84,16 @@ def run_ranks(
             elastic_launch(config, sys.executable)(*_RANK_COMMAND, order.stage, order.name)
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
-                _report_for(rank, failure, order.endings(path), signals)
+                _report_for(rank, failure, order, order.endings(path), signals)
         except DistError:
             message = f"A machine left the rendezvous at {config.rdzv_endpoint}."
             Ending(kind=TransientError.__name__, message=message, second_hand=True).write(report)
     return signals
 
 
-def _report_for(rank: int, failure: ProcessFailure, endings: Path, signals: list[int]) -> None:
+def _report_for(
+    rank: int, failure: ProcessFailure, order: Order, endings: Path, signals: list[int]
+) -> None:
     """Speak for a rank that ended without a word."""
     report = endings / f"rank-{rank}.json"
     if report.exists():
@@ -101,11 +103,20 @@ def _report_for(rank: int, failure: ProcessFailure, endings: Path, signals: list
     elif failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
         message = f"Rank {rank} was ended by SIGTERM."
         ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
+    elif failure.exitcode == -signal.SIGKILL and _grace_has_run_out(endings):  # torchrun's too
+        limit = f"hardware.timeout_seconds ({order.timeout_seconds:g})"
+        message = f"Rank {rank} was silent for {limit}."
+        ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
     elif failure.exitcode < 0:
         ending = Ending.of(TransientError(f"Rank {rank} was killed by {failure.signal_name()}."))
     else:
         ending = Ending.of(TransientError(f"Rank {rank} failed with status {failure.exitcode}."))
     ending.write(report)
+
+
+def _grace_has_run_out(endings: Path) -> bool:
+    ages = (time.time() - report.stat().st_mtime for report in endings.glob("rank-*.json"))
+    return max(ages, default=0) >= GRACE_SECONDS
 
 
 def _ask_ranks_to_stop(order: Order) -> None:
