@@ -4,12 +4,12 @@ import base64
 import hashlib
 import json
 import re
-import threading
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import yaml
+
+from tests.loopback import serving
 
 WRITER, READER, USER = "hf_dummywriter0000000000", "hf_dummyreader0000000000", "baker"
 
@@ -45,14 +45,8 @@ class Hub(ThreadingHTTPServer):
         return {"HF_ENDPOINT": self.url, "HF_TOKEN": token, "HF_HUB_DISABLE_XET": "1"}
 
 
-@contextmanager
 def running_hub():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+    return serving(Hub())
 
 
 class Handler(BaseHTTPRequestHandler):

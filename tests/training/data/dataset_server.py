@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.loopback import serving
 
 REPO = "baker/orders"
 
@@ -20,14 +20,8 @@ class DatasetHub(ThreadingHTTPServer):
         self.fetched = set()
 
 
-@contextmanager
 def serving_dataset(commits, refs):
-    with DatasetHub(commits, refs) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+    return serving(DatasetHub(commits, refs))
 
 
 class Handler(BaseHTTPRequestHandler):
