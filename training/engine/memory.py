@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from ..planning.devices import container_memory_limit
+
 
 def peak_memory(device: torch.device) -> int:
     """On a CPU, the most that this process has held."""
@@ -22,9 +24,8 @@ def free_host_memory() -> int:
     """What can still be allocated, within a container's limit if there is one."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     free = _kernel_figure("/proc/meminfo", "MemAvailable") or installed // 2
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(free, int(text) - _kernel_figure("/proc/self/status", "VmRSS"))
+    if (limit := container_memory_limit()) is not None:
+        return min(free, limit - _kernel_figure("/proc/self/status", "VmRSS"))
     return free
 
 

@@ -132,7 +132,11 @@ def _machine_memory() -> int:
     """The machine's memory, or its container's limit where that is lower."""
     import psutil
 
-    total = psutil.virtual_memory().total
+    total, limit = psutil.virtual_memory().total, container_memory_limit()
+    return total if limit is None else min(total, limit)
+
+
+def container_memory_limit() -> int | None:
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
-    return min(total, int(text)) if text.isdigit() else total
+    return int(text) if text.isdigit() else None
