@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
+from ..fastpath.products import fastest_products
 from ..models.layers import Layers
 
 
@@ -41,7 +42,7 @@ class Objective(nn.Module):
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         """Hold this over a forward pass and its backward pass. Outside, the model is as it came."""
-        with self.layers.wrapped(recompute):
+        with self.layers.wrapped(recompute), fastest_products():
             yield
 
 

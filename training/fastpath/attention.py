@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from . import blockwise
 from .packing import Boundaries
+from .products import prefers_onednn
 
 IMPLEMENTATION = "fournee_packed"
 
@@ -56,6 +58,15 @@ def flash_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: O
         window_size=(options.window - 1, 0) if options.window else (-1, -1),
         softcap=options.softcap or 0.0,
     )
+
+
+def in_blocks(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
+    longest = int(bounds.lengths.max())
+    plain = not (options.softcap or options.dropout) and (options.window or longest) >= longest
+    if not plain or longest <= blockwise.BLOCK:
+        return per_sample(q, k, v, bounds, options)
+    samples = zip(*(x.split(bounds.lengths.tolist()) for x in (q, k, v)), strict=True)
+    return torch.cat([blockwise.attend(q, k, v, options.scale) for q, k, v in samples])
 
 
 def per_sample(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
@@ -102,6 +113,8 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
         kernels["PyTorch variable-length flash attention"] = torch_varlen
         if find_spec("flash_attn"):
             kernels["FlashAttention"] = flash_varlen
+    if device.type == "cpu" and dtype == torch.float32 and prefers_onednn():
+        kernels["blockwise matrix products"] = in_blocks
     return kernels | {"per-sample SDPA": per_sample}
 
 

@@ -117,14 +117,17 @@ def _measure_cpu(threads: int) -> float:
     """The best of a few fp32 matrix products; the best is the one that nothing interrupted."""
     import torch
 
+    from ..fastpath.products import fastest_products
+
     rows, size = 256 * threads, 512
     left, right = torch.ones(rows, size), torch.ones(size, size)
     product = torch.empty(rows, size)
     fastest = float("inf")
-    for _ in range(20):
-        start = time.perf_counter()
-        torch.mm(left, right, out=product)
-        fastest = min(fastest, time.perf_counter() - start)
+    with fastest_products():
+        for _ in range(20):
+            start = time.perf_counter()
+            torch.mm(left, right, out=product)
+            fastest = min(fastest, time.perf_counter() - start)
     return 2 * rows * size * size / fastest
 
 

@@ -10,7 +10,7 @@ from fournee.training.engine.language import LanguageObjective
 from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
 from fournee.training.engine.validation import held_out_loss
-from fournee.training.fastpath import attention, head
+from fournee.training.fastpath import attention, blockwise, head, products
 from fournee.training.fastpath.packing import pack
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings
@@ -68,6 +68,31 @@ def test_loss_and_gradients_match_one_sample_at_a_time(family, hardware, store):
 def test_logit_scales_head_biases_and_caps_are_kept(family, changes, store, monkeypatch):
     monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 10_000)
     assert assert_matches_reference(lively(family, **changes), store, {"device": "cpu"}).fast_path
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attention_in_blocks_gives_the_same_gradients_on_any_cpu(family, store, monkeypatch):
+    monkeypatch.setattr(attention, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(blockwise, "BLOCK", 7)
+    method = assert_matches_reference(lively(family), store, {"device": "cpu"})
+    assert method.attention == "blockwise matrix products"
+
+
+def test_the_fastest_products_round_no_more_than_fp32_does():
+    left, right = torch.randn(2, 300, 576, generator=torch.Generator().manual_seed(0))
+    with products.fastest_products():
+        found = [left @ right.T, left.T @ right, left.view(3, 100, -1) @ right.view(3, 100, -1).mT]
+    left, right = left.double(), right.double()
+    exact = [left @ right.T, left.T @ right, left.view(3, 100, -1) @ right.view(3, 100, -1).mT]
+    torch.testing.assert_close(found, exact, atol=1e-3, rtol=0, check_dtype=False)  # bf16: 0.3
+
+
+def test_a_failed_step_leaves_the_precision_of_products_as_it_was(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with pytest.raises(KeyboardInterrupt), LanguageObjective(lively()).engaged():
+        raise KeyboardInterrupt
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 def test_lora_keeps_the_fast_path(store):

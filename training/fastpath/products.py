@@ -1,0 +1,43 @@
+"""Which library multiplies fp32 matrices on a CPU.
+
+PyTorch gives them to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, but
+is only called once PyTorch may round to bf16. It takes that leave only on a processor with AMX,
+and otherwise computes in full fp32.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def fastest_products() -> AbstractContextManager[None]:
+    return _through_onednn() if prefers_onednn() else nullcontext()
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Nothing here is timed, so that a resumed run adds in the same order."""
+    cpu = torch.cpu.get_capabilities()
+    suited = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_bw") and not cpu.get("amx_tile")
+    return bool(suited) and torch.backends.mkldnn.is_available() and _keeps_every_bit()
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    matmul: Any = torch.backends.mkldnn.matmul  # pyright: ignore[reportAttributeAccessIssue]
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _keeps_every_bit() -> bool:
+    """In case a later oneDNN does round: a product with the identity must change nothing."""
+    identity = torch.eye(256, dtype=torch.float32, device="cpu")
+    full = torch.full_like(identity, 1 + 2**-23)
+    with _through_onednn(), torch.autocast("cpu", enabled=False):
+        return torch.equal(full @ identity, full) and torch.equal(identity @ full.T, full)
