@@ -14,6 +14,7 @@ from ..data.store import Sample
 from ..fastpath.attention import IMPLEMENTATION, Kernel, PackedAttention
 from ..fastpath.head import Head
 from ..fastpath.packing import Pack, pack
+from ..models.layers import Forwards, swapped
 from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
 from .objective import Batch, Objective
@@ -32,6 +33,7 @@ class LanguageObjective(Objective):
         # Left unset, as in GPT-2, this means the same and prints a warning.
         self.causal.loss_type = getattr(self.causal, "loss_type", None) or "ForCausalLM"
         self.kernel: Kernel | None = None
+        self.lean: Forwards = {}
         self.share_prefix = False
         self.last_attention: PackedAttention | None = None
 
@@ -58,6 +60,7 @@ class LanguageObjective(Objective):
     def compile_layers(self) -> None:
         super().compile_layers()
         self.head.compile()
+        self.lean = {}  # the compiler chooses for itself what to keep
 
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
@@ -65,7 +68,7 @@ class LanguageObjective(Objective):
         own = config._attn_implementation
         config._attn_implementation = IMPLEMENTATION if self.kernel else own
         try:
-            with super().engaged(recompute):
+            with super().engaged(recompute), swapped(self.lean):
                 yield
         finally:
             config._attn_implementation = own

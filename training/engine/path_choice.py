@@ -9,6 +9,7 @@ from torch import nn
 
 from ..data.store import Sample
 from ..fastpath.attention import kernels_for
+from ..fastpath.lean import lean_forwards
 from .language import LanguageObjective
 from .objective import map_tensors
 from .precision import Precision
@@ -26,6 +27,8 @@ def choose_path(objective: LanguageObjective, first: list[Sample], precision: Pr
     was_training = objective.training
     samples = [_trial_sample(sample, _TRIAL_LENGTH - 7 * n) for n, sample in enumerate(first[:2])]
     expected = _loss(objective.eval(), samples, precision)
+    if precision.device.type == "cpu" and precision.dtype == torch.float32:
+        objective.lean = lean_forwards(objective.model)
     for name, objective.kernel in kernels_for(precision.device, precision.dtype).items():
         objective.padded_because = _mismatch(objective, samples, expected, precision)
         if not objective.padded_because:
@@ -34,7 +37,7 @@ def choose_path(objective: LanguageObjective, first: list[Sample], precision: Pr
             break
         log.debug("%s was passed over: %s", name, objective.padded_because)
     else:
-        objective.kernel = None
+        objective.kernel, objective.lean = None, {}
     objective.train(was_training)
 
 

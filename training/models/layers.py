@@ -1,13 +1,15 @@
 """A model's repeated layers: the unit of compilation, recomputation and sharding."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
@@ -26,18 +28,22 @@ class Layers:
         """Layers share their code, so one compilation with dynamic shapes serves them all."""
         self._compiled = [torch.compile(layer.forward, dynamic=True) for layer in self.modules]
 
-    @contextmanager
-    def wrapped(self, recompute: bool) -> Iterator[None]:
-        """Swaps `forward`, not `__call__`, which keeps FSDP's hooks out of the recomputation."""
+    def wrapped(self, recompute: bool) -> AbstractContextManager[None]:
         if not torch.is_grad_enabled() or not (recompute or self._compiled):
-            yield
-            return
+            return nullcontext()
         forwards = self._compiled or [layer.forward for layer in self.modules]
-        for layer, forward in zip(self.modules, forwards, strict=True):
-            recomputed = partial(checkpoint, forward, use_reentrant=False)
-            layer.forward = recomputed if recompute else forward
-        try:
-            yield
-        finally:
-            for layer in self.modules:
-                del layer.forward
+        if recompute:
+            forwards = [partial(checkpoint, forward, use_reentrant=False) for forward in forwards]
+        return swapped(dict(zip(self.modules, forwards, strict=True)))
+
+
+@contextmanager
+def swapped(forwards: Forwards) -> Iterator[None]:
+    """Swaps `forward`, not `__call__`, which keeps FSDP's hooks out of a recomputation."""
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del module.forward

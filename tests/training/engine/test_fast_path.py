@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
 from fournee.training.engine.validation import held_out_loss
 from fournee.training.fastpath import attention, blockwise, head, products
+from fournee.training.fastpath.lean import lean_forwards
 from fournee.training.fastpath.packing import pack
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings
@@ -93,6 +96,26 @@ def test_a_failed_step_leaves_the_precision_of_products_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt), LanguageObjective(lively()).engaged():
         raise KeyboardInterrupt
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
+def test_every_norm_and_feed_forward_block_of_a_known_family_is_lean(family):
+    model = lively(family)
+    parts = {part for name, part in model.named_modules() if name.endswith(("norm", "mlp"))}
+    assert lean_forwards(model).keys() == parts
+
+
+@pytest.mark.parametrize("changes", [{"mlp_bias": True}, {"hidden_act": "gelu"}])
+def test_another_feed_forward_block_keeps_its_own_code_and_the_fast_path(changes, store):
+    assert assert_matches_reference(lively(**changes), store, {"device": "cpu"}).fast_path
+
+
+def test_training_leaves_each_module_the_forward_that_it_came_with(store):
+    model = lively()
+    norm = model.model.norm
+    norm.forward = own = partial(type(norm).forward, norm)
+    Trainer(model, store, steps=1, hardware={"device": "cpu"}).train()
+    assert [vars(part)["forward"] for part in model.modules() if "forward" in vars(part)] == [own]
 
 
 def test_lora_keeps_the_fast_path(store):
