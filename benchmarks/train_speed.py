@@ -107,11 +107,12 @@ def report(rounds: list[Round], peak: float, other_load: float, tolerance: float
     gap = max(float(np.abs(losses[name] / losses[ours] - 1).max()) for name in runs)
     figures = {"tokens_per_second": tokens.sum() / seconds[ours].sum()}
     if runs.keys() == CONTENDERS.keys():
-        _, default, tuned, with_allocator = CONTENDERS
+        _, default, tuned, with_allocator, *_ = CONTENDERS
         figures |= {
             "vs_trl_default": lead[default],
             "vs_trl_tuned": lead[tuned],
             "vs_trl_tuned_with_allocator": lead[with_allocator],
+            "vs_fastest_trl": min(lead[name] for name in runs if name != ours),
             "memory_vs_trl_default": memory[ours] / memory[default],
         }
     figures |= {

@@ -1,8 +1,8 @@
 """The trainers that are compared."""
 
-import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +17,7 @@ from fournee.training.allocator import keep_freed_memory
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.engine.memory import peak_memory
 from fournee.training.engine.order import Order
+from fournee.training.fastpath.products import fastest_products, prefers_onednn
 from fournee.training.planning.memory import activation_bytes
 from fournee.training.records import StepRecord
 from fournee.training.stored import StoredRecord
@@ -125,6 +126,11 @@ def trl(workload: Workload, folder: Path, tuned: bool = False, malloc: bool = Fa
     return watch.outcome([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
+def trl_with_all_our_settings(workload: Workload, folder: Path) -> Outcome:
+    with fastest_products():
+        return trl(workload, folder, tuned=True, malloc=True)
+
+
 def _tuning(model: Any, on_cpu: bool) -> dict[str, Any]:
     """No recomputation and no padding. Without flash attention, that takes one sample a pass."""
     choices: dict[str, Any] = {"activation_checkpointing": False, "at_once": 1}
@@ -136,8 +142,10 @@ def _tuning(model: Any, on_cpu: bool) -> dict[str, Any]:
     return choices
 
 
-def _without(target: str, stand_in: Any, workload: Workload, folder: Path) -> Outcome:
-    with patch(f"fournee.training.{target}", stand_in):
+def _without(stand_ins: dict[str, Any], workload: Workload, folder: Path) -> Outcome:
+    with ExitStack() as stack:
+        for target, stand_in in stand_ins.items():
+            stack.enter_context(patch(f"fournee.training.{target}", stand_in))
         return fournee(workload, folder)
 
 
@@ -150,8 +158,15 @@ CONTENDERS: dict[str, Contender] = {
 }
 ABLATIONS: dict[str, Contender] = {
     "Fournée": fournee,
-    "no shared prefix": partial(_without, "fastpath.packing._SHORTEST_SHARED_PREFIX", sys.maxsize),
+    "no shared prefix": partial(_without, {"fastpath.packing._SHORTEST_SHARED_PREFIX": 2**31}),
     "no packing": partial(fournee, micro_batch_size=1),
-    "no packing, and the model's own head": partial(fournee, micro_batch_size=1, fast_path=False),
-    "no allocator settings": partial(_without, "engine.assembly.keep_freed_memory", lambda: None),
+    "one sample a pass, no fast path": partial(fournee, micro_batch_size=1, fast_path=False),
+    "no lean layers": partial(_without, {"fastpath.lean._FAMILIES": ()}),
+    "no allocator settings": partial(_without, {"engine.assembly.keep_freed_memory": lambda: None}),
 }
+if prefers_onednn() and not torch.cuda.is_available():
+    _FUSED_ATTENTION = {"fastpath.attention.prefers_onednn": lambda: False}
+    _MKL = {"fastpath.products.prefers_onednn": lambda: False}
+    CONTENDERS["TRL, tuned, with our allocator settings and oneDNN"] = trl_with_all_our_settings
+    ABLATIONS["no blockwise attention"] = partial(_without, _FUSED_ATTENTION)
+    ABLATIONS["no blockwise attention, no oneDNN"] = partial(_without, _FUSED_ATTENTION | _MKL)

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from fournee.training.fastpath.products import fastest_products
+
 _SHAPES = {
     "cpu": [(2048, 2048, 2048), (1024, 576, 1536), (1024, 512, 512)],
     "cuda": [(8192, 8192, 8192), (16384, 2048, 11008)],
@@ -25,7 +27,8 @@ def describe(device: str) -> str:
 
 def matrix_peak(device: str) -> float:
     """FLOP/s of the fastest matrix product, in the precision that training uses."""
-    best = max(_product_rate(device, *shape) for shape in _SHAPES[device])
+    with fastest_products():
+        best = max(_product_rate(device, *shape) for shape in _SHAPES[device])
     torch.cuda.empty_cache()
     return best
 
