@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from ..fastpath.products import fastest_products
 from ..models.layers import Layers
+from ..models.lora import keep_four_bit_weights_trainable
 
 
 class Batch(NamedTuple):
@@ -30,6 +31,7 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        keep_four_bit_weights_trainable(model)
         self.model = model
         self.layers = Layers(model)
 

@@ -69,6 +69,14 @@ def four_bit_loading(dtype: torch.dtype, device: torch.device) -> dict[str, Any]
     return {"quantization_config": config, "device_map": {"": device}}
 
 
+def keep_four_bit_weights_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX-512 bf16, bitsandbytes would repack them for inference, and for good, in
+    the first pass that evaluates the model."""
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def require_bitsandbytes(key: str) -> None:
     if not find_spec("bitsandbytes"):
         raise UserError(f"{key} needs bitsandbytes. Install Fournée with its `quantize` extra.")

@@ -45,6 +45,20 @@ def test_a_lora_export_gives_the_adapters_logits(
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
+def test_evaluation_leaves_4_bit_weights_alone_on_a_cpu_with_bf16(
+    tiny_model_folder, tokenizer, tmp_path, monkeypatch
+):
+    modules = pytest.importorskip("bitsandbytes.nn.modules")
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: True)
+    settings = ModelSettings(name=str(tiny_model_folder), lora={"rank": 4, "quantize": True})
+    model = build_trainable(settings, tokenizer, 64, 0, torch.device("cpu"), torch.float32)
+    packed = [weight for weight in model.parameters() if weight.dtype == torch.uint8]
+    before = [weight.data.clone() for weight in packed]
+    Trainer(model, random_store(tmp_path), steps=1, hardware={"device": "cpu"}).train()
+    assert packed
+    assert all(map(torch.equal, (weight.data for weight in packed), before))
+
+
 def test_a_base_model_gets_a_template_and_its_export_stops(tmp_path):
     tokenizer = tiny_tokenizer(chat_template=None)
     tokenizer.eos_token = "<|endoftext|>"
