@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
-from ..fastpath.products import fastest_products
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
 
@@ -44,7 +43,7 @@ class Objective(nn.Module):
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         """Hold this over a forward pass and its backward pass. Outside, the model is as it came."""
-        with self.layers.wrapped(recompute), fastest_products():
+        with self.layers.wrapped(recompute):
             yield
 
 

@@ -96,5 +96,5 @@ def _trial_sample(sample: Sample, length: int) -> Sample:
 @torch.no_grad()
 def _loss(objective: LanguageObjective, samples: list[Sample], precision: Precision) -> float:
     batch = map_tensors(objective.collate(samples), lambda tensor: tensor.to(precision.device))
-    with objective.engaged(), precision.autocast():
+    with objective.engaged(), precision.products(), precision.autocast():
         return float(objective(batch))

@@ -1,12 +1,13 @@
 """The arithmetic of a run. Trained weights stay in fp32, where small updates are not lost."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..errors import UserError
+from ..fastpath.products import fastest_products
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Precision:
     def tolerance(self) -> float:
         """How far two correct ways to compute one loss may differ, relatively."""
         return 2e-5 if self.name == "fp32" else 1e-2
+
+    def products(self) -> AbstractContextManager[None]:
+        """For a forward pass and its backward pass. On a GPU the switch would gain nothing, and
+        make torch raise when its compiler asks for the precision."""
+        return fastest_products() if self.device.type == "cpu" else nullcontext()
 
     def autocast(self) -> AbstractContextManager[Any]:
         mixed = self.dtype != torch.float32

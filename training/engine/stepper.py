@@ -73,7 +73,11 @@ class Stepper:
             last = micro is micro_batches[-1]
             recompute = limits.recomputes(sum(micro.sizes))
             try:
-                with self.parallel.accumulating(last), self.objective.engaged(recompute):
+                with (
+                    self.parallel.accumulating(last),
+                    self.objective.engaged(recompute),
+                    self.precision.products(),
+                ):
                     loss = self._forward(micro)
                     # The last backward pass reduces, so this is the last moment to back out.
                     if last and not self.parallel.sharded:

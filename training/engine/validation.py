@@ -81,7 +81,7 @@ def summed_loss(
     for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
         for micro in loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches:
             batch = map_tensors(micro.batch, lambda t: t.to(world.device, non_blocking=True))
-            with objective.engaged(), precision.autocast():
+            with objective.engaged(), precision.products(), precision.autocast():
                 loss = objective(batch)
             summed += loss if micro.sizes else 0
             advance(sum(micro.sizes))

@@ -93,9 +93,16 @@ def test_the_fastest_products_round_no_more_than_fp32_does():
 def test_a_failed_step_leaves_the_precision_of_products_as_it_was(monkeypatch):
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     before = torch.backends.mkldnn.matmul.fp32_precision
-    with pytest.raises(KeyboardInterrupt), LanguageObjective(lively()).engaged():
+    with pytest.raises(KeyboardInterrupt), Precision("fp32", torch.device("cpu")).products():
         raise KeyboardInterrupt
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_a_gpu_run_leaves_the_cpus_products_alone(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    before = torch.get_float32_matmul_precision()
+    with Precision("bf16", torch.device("cuda")).products():
+        assert torch.get_float32_matmul_precision() == before
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
