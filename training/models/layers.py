@@ -40,10 +40,14 @@ class Layers:
 @contextmanager
 def swapped(forwards: Forwards) -> Iterator[None]:
     """Swaps `forward`, not `__call__`, which keeps FSDP's hooks out of a recomputation."""
+    own = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         module.forward = forward
     try:
         yield
     finally:
-        for module in forwards:
-            del module.forward
+        for module, forward in own.items():
+            if forward is None:
+                del module.forward
+            else:
+                module.forward = forward

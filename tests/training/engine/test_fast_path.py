@@ -125,6 +125,14 @@ def test_training_leaves_each_module_the_forward_that_it_came_with(store):
     assert [vars(part)["forward"] for part in model.modules() if "forward" in vars(part)] == [own]
 
 
+def test_recomputation_leaves_a_layer_the_forward_that_it_came_with(store):
+    model = lively()
+    layer = model.model.layers[0]
+    layer.forward = own = partial(type(layer).forward, layer)
+    Trainer(model, store, steps=1, hardware={"activation_checkpointing": "on"}).train()
+    assert layer.forward is own
+
+
 def test_lora_keeps_the_fast_path(store):
     model = add_adapter(lively(), LoraSettings(rank=2))
     for parameter in filter(lambda p: p.requires_grad, model.parameters()):
