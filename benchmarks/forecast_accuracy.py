@@ -15,8 +15,8 @@ from typing import Any
 
 import yaml
 
-from fournee.tasks.layout import Layout
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.layout import Layout
+from fournee.tasks.workspace.root import create_workspace
 from fournee.training.planning.plan import Plan
 from fournee.training.records import RunSummary
 

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fournee.tasks.layout import Layout
-from fournee.tasks.training_run import Length
+from fournee.tasks.runs.training import Length
+from fournee.tasks.workspace.layout import Layout
 from fournee.training.records import History
 from tests.workspaces import Workspace, ending, shared_prefect_server, wait_until
 

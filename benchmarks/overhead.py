@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from fournee.flows.server import prefect_server
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.root import create_workspace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.tiny import save_tiny_model, write_chats

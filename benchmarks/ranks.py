@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from safetensors.numpy import load_file
 
-from fournee.tasks.layout import Layout
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.layout import Layout
+from fournee.tasks.workspace.root import create_workspace
 from fournee.training.engine.journal import read_journal
 from fournee.training.records import History
 from fournee.training.telemetry import turn_telemetry_off

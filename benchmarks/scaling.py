@@ -13,7 +13,7 @@ import shutil
 import statistics
 from pathlib import Path
 
-from fournee.tasks.training_run import Length
+from fournee.tasks.runs.training import Length
 from fournee.training.records import History
 from tests.tiny import tiny_model
 from tests.workspaces import Workspace

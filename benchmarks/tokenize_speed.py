@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.root import create_workspace
 from fournee.training import load_tokens
 from fournee.training.data.cleaning import Kept
 from fournee.training.data.intake import Bookmark, read_source

@@ -54,7 +54,7 @@ for command in COMMANDS:
 
 @app.callback()
 def _before_any_command() -> None:
-    from ..tasks.messages import log_to_console
+    from ..tasks.logs import log_to_console
 
     turn_telemetry_off()
     log_to_console()

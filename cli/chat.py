@@ -19,9 +19,9 @@ def chat(
     seed: Annotated[int, typer.Option(min=0, help="Decides the draws.")] = 0,
 ) -> None:
     """Talk to an experiment's model. Each line of input is a turn."""
-    from ..tasks.chat import open_conversation
-    from ..tasks.resolved import load_job
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.commands.chat import open_conversation
+    from ..tasks.workspace.resolved import load_job
+    from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
     from .printing import say
 

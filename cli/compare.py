@@ -16,8 +16,8 @@ def compare(
     """Show the settings that differ between runs beside their results, and overlay their curves."""
     from pydantic_core import to_json
 
-    from ..tasks.past_runs import read_run
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.runs.past_runs import read_run
+    from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis import comparison
     from ..training.errors import UserError
     from ..training.files import write_atomically

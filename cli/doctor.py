@@ -13,8 +13,8 @@ def doctor(
     ] = False,
 ) -> None:
     """Name a run's most important problem, and the one change to try."""
-    from ..tasks.past_runs import read_run
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.runs.past_runs import read_run
+    from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.doctor import diagnose
 
     run = read_run(enter_workspace(), name)

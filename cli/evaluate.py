@@ -18,10 +18,10 @@ def evaluate(
 
     from rich.table import Table
 
-    from ..tasks.evaluate import choose_checkpoint, evaluate_checkpoint
-    from ..tasks.resolved import load_job
-    from ..tasks.workspace import enter_workspace
-    from ..training.reporting.figures import number
+    from ..tasks.stages.evaluate import choose_checkpoint, evaluate_checkpoint
+    from ..tasks.workspace.resolved import load_job
+    from ..tasks.workspace.root import enter_workspace
+    from ..training.units import number
     from .printing import console
 
     if checkpoint and Path(checkpoint).exists():

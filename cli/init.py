@@ -10,7 +10,7 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")] = Path(),
 ) -> None:
     """Make a workspace. Files that are already there are kept."""
-    from ..tasks.workspace import create_workspace
+    from ..tasks.workspace.root import create_workspace
     from .printing import say
 
     written, kept = create_workspace(folder.resolve())

@@ -9,12 +9,12 @@ def join(
     name: Annotated[str, typer.Argument(help="An experiment with hardware.nodes above 1.")],
 ) -> None:
     """Lend this machine's devices to a run that another machine leads in the same workspace."""
-    from ..tasks.layout import Layout
-    from ..tasks.params import Params
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.config.params import Params
+    from ..tasks.workspace.layout import Layout
+    from ..tasks.workspace.root import enter_workspace
 
     root = enter_workspace()
     Params.read(root).require(name)  # or it would wait for good
-    from ..tasks.launching import machines
+    from ..tasks.launch import machines
 
     machines.join(Layout(root, name))

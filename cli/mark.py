@@ -17,9 +17,9 @@ def mark(
     ] = None,
 ) -> None:
     """Mark a run, show its mark, or print its overrides as a preset to keep."""
-    from ..tasks.marks import as_preset, mark_of, set_mark
-    from ..tasks.resolved import load_job
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.workspace.marks import as_preset, mark_of, set_mark
+    from ..tasks.workspace.resolved import load_job
+    from ..tasks.workspace.root import enter_workspace
     from .printing import say
 
     root = enter_workspace()

@@ -24,14 +24,14 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print plan.json.")] = False,
 ) -> None:
     """Forecast a run's time, memory, disk and cost, from a dry run or on paper."""
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
     from ..training.planning.plan import Plan
     from ..training.planning.wording import describe
 
     root = enter_workspace()
     if gpu is not None:
-        from ..tasks.paper_plan import paper_plan
+        from ..tasks.commands.paper_plan import paper_plan
         from ..training.planning.devices import find_gpu
         from ..training.planning.paper import Rental
 
@@ -44,7 +44,7 @@ def plan(
         )
     else:
         from ..flows.pipeline import run_experiment
-        from ..tasks.layout import Layout
+        from ..tasks.workspace.layout import Layout
 
         made = Plan.read(Layout(root, run_experiment(name, overrides or (), "dry_run")).plan)
     print(made.model_dump_json(indent=2) if as_json else describe(made))

@@ -29,7 +29,7 @@ def preview(
     ] = False,
 ) -> None:
     """Show a file's rows as the model will see them, and what it will learn from them."""
-    from ..tasks.preview import preview_settings, preview_tokenizer
+    from ..tasks.commands.preview import preview_settings, preview_tokenizer
     from ..training.data.sources import list_files
     from ..training.data.tokenizer import leave_torch_unloaded
 

@@ -12,8 +12,8 @@ def remove(
     """Delete an experiment's model, checkpoints, data and cached results from this machine."""
     from rich.filesize import decimal
 
-    from ..flows import removal
-    from ..tasks.workspace import enter_workspace
+    from ..flows.dvc import removal
+    from ..tasks.workspace.root import enter_workspace
     from .printing import say
 
     root = enter_workspace()

@@ -16,7 +16,7 @@ def rounds(
 
     from ..flows.rounds import run_rounds
     from ..training.generation.results import Generations
-    from ..training.reporting.figures import count, number, percent
+    from ..training.units import count, number, percent
     from .printing import console, say
 
     last = run_rounds(name, overrides or ())

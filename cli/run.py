@@ -26,7 +26,7 @@ def run(
     from pathlib import Path
 
     from ..flows.pipeline import run_experiment
-    from ..tasks.layout import Layout
+    from ..tasks.workspace.layout import Layout
     from .printing import say
 
     layout = Layout(Path(), run_experiment(name, overrides or (), until, resume, as_name))

@@ -20,7 +20,7 @@ def status(
     from rich.text import Text
 
     from ..flows.status import survey
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.workspace.root import enter_workspace
     from .printing import console, say
 
     found = survey(enter_workspace(), names or [])

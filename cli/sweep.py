@@ -28,8 +28,8 @@ def sweep(
 ) -> None:
     """Search for the best settings. The same command goes on with a sweep that was cut short."""
     from ..flows.sweep import Sweep, run_sweep
-    from ..tasks.sweep_design import design_sweep
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.commands.sweep_design import design_sweep
+    from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
     from .columns import columns
     from .printing import say

@@ -12,6 +12,6 @@ def up(
 ) -> None:
     """Start a Prefect server and a worker on this machine, with the deployments registered."""
     from ..flows.worker import serve
-    from ..tasks.workspace import enter_workspace
+    from ..tasks.workspace.root import enter_workspace
 
     serve(enter_workspace(), port)

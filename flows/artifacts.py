@@ -17,8 +17,8 @@ from prefect.artifacts import (
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 
-from ..tasks.attempt import last_attempt
-from ..tasks.layout import Layout
+from ..tasks.workspace.attempt import last_attempt
+from ..tasks.workspace.layout import Layout
 
 _LOG_LINE = re.compile(r"\S+ (INFO|WARNING|ERROR|CRITICAL) (.*)")
 _PATIENCE_SECONDS = 5  # a server that is away must not hold a run up

@@ -14,15 +14,15 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed, Failed
 
-from ..tasks.messages import log_to_console
-from ..tasks.request import Request, read_request, recorded
+from ..tasks.logs import log_to_console
 from ..tasks.stopping import stopping_at_once
-from ..tasks.workspace import enter_workspace
+from ..tasks.workspace.request import Request, read_request, recorded
+from ..tasks.workspace.root import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
-from . import remote
 from .artifacts import publish_summary, relaying, showing_own_log
+from .dvc import remote
+from .dvc.repro import reproduce
 from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
-from .repro import reproduce
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..tasks.layout import Layout
-from ..tasks.locks import holding
-from ..tasks.request import Request, read_request, recorded
-from ..tasks.stages import STAGES
 from ..tasks.stopping import deferring_stop, stopping_at_once
-from ..tasks.workspace import enter_workspace
+from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.request import Request, read_request, recorded
+from ..tasks.workspace.root import enter_workspace
+from ..tasks.workspace.table import STAGES
 from ..training.errors import UserError, did_you_mean
-from . import remote
-from .repro import Staleness
+from ..training.locks import holding
+from .dvc import remote
+from .dvc.repro import Staleness
 from .server import prefect_server
 
 log = logging.getLogger(__name__)

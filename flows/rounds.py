@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..tasks.layout import Layout
-from ..tasks.params import load_experiment
-from ..tasks.workspace import enter_workspace
+from ..tasks.config.params import load_experiment
+from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.root import enter_workspace
 from ..training.errors import UserError
 from ..training.generation.results import Generations
 from ..training.settings.experiment import Experiment

@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..tasks.locks import holding, is_held
 from ..training.errors import TransientError, UserError
+from ..training.locks import holding, is_held
 from ..training.telemetry import turn_telemetry_off
 
 log = logging.getLogger(__name__)

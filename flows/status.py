@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Literal
 
-from ..tasks.attempt import Attempt, is_running, last_attempt
-from ..tasks.layout import Layout
-from ..tasks.locks import is_held
-from ..tasks.params import Params
-from ..tasks.settings import resolve
-from ..tasks.stages import STAGES
+from ..tasks.config.params import Params
+from ..tasks.workspace.attempt import Attempt, is_running, last_attempt
+from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.resolution import resolve
+from ..tasks.workspace.table import STAGES
 from ..training.errors import FourneeError, Paused, Stopped
+from ..training.locks import is_held
 from ..training.progress import Snapshot
 from ..training.stored import Record
-from .repro import Staleness
+from .dvc.repro import Staleness
 
 State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]
 

@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 import optuna
 
-from ..tasks.locks import holding
-from ..tasks.params import load_experiment
-from ..tasks.past_runs import read_run, run_folder
-from ..tasks.resolved import load_job
-from ..tasks.sweep_design import Design, claim
+from ..tasks.commands.sweep_design import Design, claim
+from ..tasks.config.params import load_experiment
+from ..tasks.runs.past_runs import read_run, run_folder
+from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.comparison import PastRun
 from ..training.diagnosis.sweep_results import SweepResults, Trial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
 from ..training.files import write_atomically
+from ..training.locks import holding
 from ..training.planning.plan import Plan
 from ..training.settings.interval import Interval
 from .pipeline import run_experiment

@@ -6,7 +6,7 @@ from pathlib import Path
 import optuna
 from optuna.trial import TrialState
 
-from ..tasks.sweep_design import Design, takes_whole_numbers
+from ..tasks.commands.sweep_design import Design, takes_whole_numbers
 from ..training.diagnosis.search_space import Dimension
 from ..training.diagnosis.sweep_results import Trial
 

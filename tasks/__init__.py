@@ -1,1 +1,1 @@
-"""One module a pipeline stage: settings and input files in, output files out."""
+"""The pipeline's stages, and the workspace that they run in."""

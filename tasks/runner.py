@@ -14,15 +14,15 @@ from types import ModuleType
 
 from ..training import progress
 from ..training.errors import FourneeError, Stopped, UserError
+from ..training.locks import holding
 from ..training.telemetry import turn_telemetry_off
-from .attempt import Attempt
-from .layout import Layout
-from .locks import holding
-from .messages import log_to_console, log_to_file
-from .params import check_name
-from .resolved import load_job
-from .stages import FLOW_VARIABLE, PREPARATIONS, STAGES
+from .config.params import check_name
+from .logs import log_to_console, log_to_file
 from .stopping import deferring_stop, stopping_at_once
+from .workspace.attempt import Attempt
+from .workspace.layout import Layout
+from .workspace.resolved import load_job
+from .workspace.table import FLOW_VARIABLE, PREPARATIONS, STAGES
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _load(stage: str) -> ModuleType:
             from ..training.data.tokenizer import leave_torch_unloaded
 
             leave_torch_unloaded()
-        return import_module(f".{stage}", __package__)
+        return import_module(f".stages.{stage}", __package__)
     finally:
         gc.freeze()
         gc.enable()

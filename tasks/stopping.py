@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..training.errors import Stopped
-from .stages import STOP_SIGNALS
+
+STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup, a lost terminal is no stop
+    STOP_SIGNALS += (signal.SIGHUP,)
 
 _GRACE_SECONDS = 3.0
 

@@ -8,7 +8,7 @@ from contextlib import chdir
 from functools import cache
 from pathlib import Path
 
-from fournee.tasks import origin
+from fournee.tasks.stages import origin
 from tests.tiny import chats, save_tiny_model
 from tests.workspaces import Workspace, make_workspace, merged
 
@@ -27,7 +27,7 @@ def run_stages(workspace, stages, overrides=(), name="tiny"):
         job = workspace.job(name, overrides)
         origin.run(job.layout)
         for stage in stages:
-            importlib.import_module(f"fournee.tasks.{stage}").run(job)
+            importlib.import_module(f"fournee.tasks.stages.{stage}").run(job)
     return job
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from fournee.training.engine.callbacks import Callback
+from fournee.training.callbacks import Callback
 
 CALLBACK = f"{__file__}:Saboteur"
 DAWDLER = f"{__file__}:Dawdler"

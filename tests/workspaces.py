@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 import yaml
 
-from fournee.tasks.attempt import last_attempt
-from fournee.tasks.layout import Layout
-from fournee.tasks.params import Params
-from fournee.tasks.resolved import load_job
-from fournee.tasks.settings import resolve
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.config.params import Params
+from fournee.tasks.workspace.attempt import last_attempt
+from fournee.tasks.workspace.layout import Layout
+from fournee.tasks.workspace.resolution import resolve
+from fournee.tasks.workspace.resolved import load_job
+from fournee.tasks.workspace.root import create_workspace
 
 BIN = Path(sys.executable).parent
 TINY = {

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .callbacks import Callback as Callback
     from .data.library import load_tokens as load_tokens
-    from .engine.callbacks import Callback as Callback
     from .errors import FourneeError as FourneeError
     from .models.folders import load as load
     from .models.folders import save as save
     from .models.shape import ModelShape as ModelShape
     from .planning.devices import detect_devices as detect_devices
-    from .planning.memory import estimate_memory as estimate_memory
+    from .planning.memory_estimate import estimate_memory as estimate_memory
     from .trainer import Trainer as Trainer
 
 _HOMES = {

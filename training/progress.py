@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Self
 
 from .stored import StoredRecord
+from .units import duration
 
 log = logging.getLogger(__name__)
 
@@ -103,11 +104,3 @@ class Progress:
         if self._live:
             sys.stderr.write(ERASE_LINE + line[: shutil.get_terminal_size().columns - 1])
             sys.stderr.flush()
-
-
-def duration(seconds: float) -> str:
-    """`seconds` in the units that a person would say: "45 s", "3 min 20 s", "2 h 05 min"."""
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60:02} min"
-    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"

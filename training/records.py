@@ -99,11 +99,11 @@ class RunSummary(StoredRecord):
     method: Method
 
 
-class Rehearsal(StoredRecord):
+class Profile(StoredRecord):
     """What the dry run measured on the real model, data and machine."""
 
     method: Method
-    conditions: str = ""  # a digest of what was measured on; a change calls for a new rehearsal
+    conditions: str = ""  # a digest of what was measured on; a change calls for a new profile
     steps: list[StepRecord]  # timed steps, with the warm-up left out
     between_seconds: float = 0.0  # from one step to the next: logs and callbacks
     startup_seconds: float  # loading the model and a checkpoint, and the warm-up

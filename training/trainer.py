@@ -10,9 +10,9 @@ from filelock import FileLock
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
+from .callbacks import Callback
 from .data.store import TokenStore
 from .engine.assembly import Engine, RunSettings
-from .engine.callbacks import Callback
 from .engine.examples import Indexable, examples_of
 from .engine.language import LanguageObjective
 from .engine.ledger import Ledger
@@ -20,12 +20,12 @@ from .engine.loop import Run
 from .engine.objective import CustomObjective, Objective
 from .engine.observers import Narrator, named_callback
 from .engine.optimizers import OptimizerChoice
-from .engine.recipe import count_steps, settle
 from .errors import UserError
 from .models.folders import save
 from .models.shape import ModelShape
 from .parallel.world import World
 from .planning.placement import place
+from .recipe import count_steps, settle
 from .records import History, RunSummary
 from .settings.hardware import HardwareSettings
 from .settings.keywords import section_of

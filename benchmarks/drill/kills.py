@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from fournee.tasks.stages import STAGES
+from fournee.tasks.workspace.table import STAGES
 
 from .scene import BUCKET, QUICK, Scene, has_ended
 

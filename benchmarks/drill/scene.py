@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from fournee.tasks.layout import Layout
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.layout import Layout
+from fournee.tasks.workspace.root import create_workspace
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from tests.hub_server import USER, Hub
 from tests.s3_server import S3Server, free_port

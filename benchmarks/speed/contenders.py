@@ -15,10 +15,10 @@ import torch
 from fournee.training import Callback, ModelShape, Trainer
 from fournee.training.allocator import keep_freed_memory
 from fournee.training.data.store import TokenStore, write_store
-from fournee.training.engine.memory import peak_memory
-from fournee.training.engine.order import Order
-from fournee.training.fastpath.products import fastest_products, prefers_onednn
-from fournee.training.planning.memory import activation_bytes
+from fournee.training.fastpath.cpu.products import fastest_products, prefers_onednn
+from fournee.training.memory import peak_memory
+from fournee.training.order import Order
+from fournee.training.planning.memory_estimate import activation_bytes
 from fournee.training.records import StepRecord
 from fournee.training.stored import StoredRecord
 
@@ -166,7 +166,7 @@ ABLATIONS: dict[str, Contender] = {
 }
 if prefers_onednn() and not torch.cuda.is_available():
     _FUSED_ATTENTION = {"fastpath.attention.prefers_onednn": lambda: False}
-    _MKL = {"fastpath.products.prefers_onednn": lambda: False}
+    _MKL = {"fastpath.cpu.products.prefers_onednn": lambda: False}
     CONTENDERS["TRL, tuned, with our allocator settings and oneDNN"] = trl_with_all_our_settings
     ABLATIONS["no blockwise attention"] = partial(_without, _FUSED_ATTENTION)
     ABLATIONS["no blockwise attention, no oneDNN"] = partial(_without, _FUSED_ATTENTION | _MKL)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fournee.cli.app import main
-from fournee.tasks.launched import read_launched
+from fournee.tasks.config.launched import read_launched
 from tests.workspaces import make_workspace
 
 
@@ -13,7 +13,7 @@ def fournee(tmp_path, tiny_model_folder, chats_file, monkeypatch, capsys):
     """Runs a command in this process, and returns its exit code and all that it printed."""
     make_workspace(tmp_path, tiny_model_folder, chats_file, broken={"train": {"lr": "[red]x"}})
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fournee.tasks.messages.log_to_console", lambda: None)
+    monkeypatch.setattr("fournee.tasks.logs.log_to_console", lambda: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["fournee", *arguments])

@@ -29,7 +29,7 @@ def workspace(tmp_path_factory):
 def fournee(workspace, monkeypatch, capsys):
     """Returns what a command prints, or its error if it `fails`."""
     monkeypatch.chdir(workspace.root)
-    monkeypatch.setattr("fournee.tasks.messages.log_to_console", lambda: None)
+    monkeypatch.setattr("fournee.tasks.logs.log_to_console", lambda: None)
 
     def run(line, fails=False):
         monkeypatch.setattr(sys, "argv", ["fournee", *shlex.split(line)])

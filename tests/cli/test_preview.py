@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
-from fournee.tasks.workspace import create_workspace
+from fournee.tasks.workspace.root import create_workspace
 from fournee.training import load_tokens
 from fournee.training.errors import UserError
 from tests.tiny import tiny_tokenizer
@@ -15,7 +15,7 @@ from tests.training.data.samples import WHOLE, assistant, numbered, user, write
 def preview(tmp_path, monkeypatch):
     tiny_tokenizer().save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fournee.tasks.messages.log_to_console", lambda: None)
+    monkeypatch.setattr("fournee.tasks.logs.log_to_console", lambda: None)
 
     def preview(content, *options, name="a.jsonl"):
         write(tmp_path / name, content)

@@ -10,9 +10,9 @@ import httpx
 import psutil
 import pytest
 
-from fournee.tasks.attempt import is_running, last_attempt
-from fournee.tasks.launched import read_launched
-from fournee.tasks.stages import STAGES
+from fournee.tasks.config.launched import read_launched
+from fournee.tasks.workspace.attempt import is_running, last_attempt
+from fournee.tasks.workspace.table import STAGES
 from tests.workspaces import Workspace, ending, make_workspace, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from fournee.flows.debris import clear_debris
-from fournee.tasks.locks import is_held
+from fournee.flows.dvc.debris import clear_debris
+from fournee.training.locks import is_held
 from tests.workspaces import ending, wait_until
 
 HOLD = (

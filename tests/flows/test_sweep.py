@@ -8,8 +8,8 @@ import pytest
 
 from fournee.flows.pipeline import stages_until
 from fournee.flows.sweep import Sweep, run_sweep
-from fournee.tasks.request import read_request, recorded
-from fournee.tasks.sweep_design import design_sweep
+from fournee.tasks.commands.sweep_design import design_sweep
+from fournee.tasks.workspace.request import read_request, recorded
 from fournee.training.errors import UserError
 from tests.finished import run_stages
 from tests.workspaces import ending, make_workspace, wait_until

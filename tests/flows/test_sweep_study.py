@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fournee.flows.sweep_study import Study
-from fournee.tasks.sweep_design import claim, design_sweep
+from fournee.tasks.commands.sweep_design import claim, design_sweep
 from fournee.training.diagnosis.sweep_results import Trial
 from fournee.training.errors import UserError
 

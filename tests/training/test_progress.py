@@ -3,7 +3,8 @@ import logging
 import pytest
 
 from fournee.training import progress
-from fournee.training.progress import Progress, duration
+from fournee.training.progress import Progress
+from fournee.training.units import duration
 
 
 @pytest.fixture
@@ -47,4 +48,4 @@ def test_only_the_first_rank_reports(heard, monkeypatch):
 
 
 def test_durations_read_as_a_person_would_say_them():
-    assert [duration(s) for s in (0.4, 59.6, 7500)] == ["0 s", "1 min 00 s", "2 h 05 min"]
+    assert [duration(s) for s in (0.4, 59.6, 7500)] == ["0.4 s", "60 s", "2.1 h"]

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..bucket import STORAGE_ERRORS, Bucket
-from ..engine.callbacks import Callback
+from ..callbacks import Callback
 from ..files import flush_to_disk, write_atomically
 from .folder import MANIFEST, Manifest, discard, find_damage, list_checkpoints, step_of
 

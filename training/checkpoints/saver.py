@@ -10,15 +10,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..engine.memory import free_host_memory
-from ..engine.state import STATE_FILE, RunState
 from ..errors import UserError
 from ..files import size_on_disk, write_atomically
+from ..memory import free_host_memory
 from ..parallel import shards
 from ..parallel.world import World
 from ..records import Event
 from ..settings.train import CheckpointSettings
 from . import folder as disk
+from .state import STATE_FILE, RunState
 from .tensors import Part, load_optimizers, load_weights, state_of, take_part, weights_of
 
 _SLOWEST_DISK_SECONDS = 3600  # how long devices wait for one that is reading or writing

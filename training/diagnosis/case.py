@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from ..engine.recipe import Recipe, settle
+from ..recipe import Recipe, settle
 from ..records import History, Method
 from ..settings.experiment import Experiment
 from ..settings.model import ModelSettings

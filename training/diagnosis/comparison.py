@@ -7,10 +7,9 @@ from typing import Any
 
 from markupsafe import Markup
 
+from .. import units
 from ..evaluation.metrics import Metrics
-from ..planning import units
-from ..records import History, Rehearsal, RunSummary
-from ..reporting import figures
+from ..records import History, Profile, RunSummary
 from ..reporting.charts import Series, line_chart
 from ..reporting.page import page, render
 from ..settings.experiment import Experiment
@@ -24,7 +23,7 @@ class PastRun:
     name: str
     settings: Experiment
     history: History
-    account: RunSummary | Rehearsal | None  # the last of them that the run has reached
+    account: RunSummary | Profile | None  # the last of them that the run has reached
     metrics: Metrics | None = None
     mark: str | None = None
 
@@ -62,12 +61,12 @@ class PastRun:
 _RESULTS = {
     "mark": ("Mark", str),
     "finished": ("Finished", lambda finished: "yes" if finished else "no"),
-    "steps": ("Steps", figures.count),
-    "validation_loss": ("Best validation loss", figures.number),
-    "loss": ("Held-out loss", figures.number),
-    "bits_per_byte": ("Bits per byte", figures.number),
-    "tokens_per_second": ("Tokens/s", figures.count),
-    "mfu": ("MFU", figures.percent),
+    "steps": ("Steps", units.count),
+    "validation_loss": ("Best validation loss", units.number),
+    "loss": ("Held-out loss", units.number),
+    "bits_per_byte": ("Bits per byte", units.number),
+    "tokens_per_second": ("Tokens/s", units.count),
+    "mfu": ("MFU", units.percent),
     "peak_memory_bytes": ("Peak memory", units.size),
     "seconds": ("Time", units.duration),
     "dollars": ("Cost", units.money),

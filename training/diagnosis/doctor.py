@@ -1,6 +1,6 @@
 """Name the most important problem of a run, from its record alone."""
 
-from ..records import History, Method, Placement, Rehearsal, RunSummary
+from ..records import History, Method, Placement, Profile, RunSummary
 from ..settings.experiment import Experiment
 from . import learning, speed
 from .case import Case, Diagnosis
@@ -19,9 +19,9 @@ _CHECKS = (
 
 
 def diagnose(
-    history: History, summary: RunSummary | Rehearsal | None, settings: Experiment, name: str
+    history: History, summary: RunSummary | Profile | None, settings: Experiment, name: str
 ) -> Diagnosis | None:
-    """None is a clean bill. A run that did not finish has its rehearsal in place of a summary,
+    """None is a clean bill. A run that did not finish has its profile in place of a summary,
     and one that failed in its dry run has neither."""
     if not history.steps:
         return None

@@ -1,7 +1,7 @@
 """Faults in where a run's time and memory went."""
 
 from ..planning.advice import OVERHEAD_SHARE, cheap_validation_interval
-from ..planning.units import duration
+from ..units import duration
 from .case import Case, Diagnosis
 
 _LEAST_BUSY = 0.7

@@ -4,7 +4,7 @@ from typing import Literal
 
 from markupsafe import Markup
 
-from ..reporting import figures
+from .. import units
 from ..reporting.charts import Series, line_chart
 from ..reporting.page import page, render
 from ..stored import Record, StoredRecord
@@ -51,7 +51,7 @@ class SweepResults(StoredRecord):
         """With a row of headings first."""
         keys = list(self.trials[0].values) if self.trials else []
         rows = [
-            [t.experiment, *t.values.values(), figures.number(t.score), f"{t.steps:,}", t.state]
+            [t.experiment, *t.values.values(), units.number(t.score), f"{t.steps:,}", t.state]
             for t in self.trials
         ]
         return [["Experiment", *keys, self.label, "Steps", "State"], *rows]

@@ -12,10 +12,12 @@ from torch import nn
 
 from ..allocator import keep_freed_memory
 from ..errors import UserError
+from ..memory import is_out_of_memory
 from ..models.shape import ModelShape
 from ..parallel.world import World
 from ..parallel.wrapping import spread
 from ..planning.devices import peak_flops
+from ..recipe import Recipe
 from ..records import Event, Method, Placement
 from ..settings.hardware import HardwareSettings
 from ..settings.train import CheckpointSettings, RepairSettings, ValidationSettings
@@ -24,12 +26,10 @@ from .examples import Examples
 from .fitting import Fitting, first_limits, nothing_fits
 from .language import LanguageObjective
 from .loader import Loader, StepBatch
-from .memory import is_out_of_memory
 from .objective import Objective
 from .optimizers import OptimizerChoice, build_optimizers
 from .path_choice import choose_path
 from .precision import Precision
-from .recipe import Recipe
 from .stepper import DoesNotFit, Gradients, Stepper
 
 

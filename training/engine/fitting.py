@@ -5,15 +5,15 @@ from pathlib import Path
 import torch
 
 from ..errors import TransientError, UserError
+from ..memory import free_host_memory
 from ..models.shape import ModelShape
-from ..planning.memory import activation_bytes
+from ..planning.memory_estimate import activation_bytes
 from ..planning.placement import Workload
+from ..recipe import Recipe
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
 from .cutting import Limits
-from .memory import free_host_memory
 from .precision import Precision
-from .recipe import Recipe
 from .stepper import DoesNotFit
 
 # On a CPU the budget depends on the model alone, so that every run adds in the same order.

@@ -3,10 +3,10 @@
 import math
 from statistics import median
 
+from ..checkpoints.state import RunState
 from ..errors import DivergedError
 from ..records import StepRecord
 from ..settings.train import RepairSettings
-from .state import RunState
 
 _RECENT_STEPS = 50
 _FEWEST_STEPS = 5  # the median of fewer says nothing

@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import nn
 
+from ..callbacks import Callback
 from ..checkpoints import folder as disk
 from ..checkpoints.saver import Saver
+from ..checkpoints.state import STATE_FILE, RunState
 from ..checkpoints.tensors import load_weights
 from ..errors import UserError
 from ..parallel.wrapping import named_tensors
 from ..records import Event, History, StepRecord, ValidationRecord
 from . import guard
 from .assembly import Engine
-from .callbacks import Callback
 from .journal import Entry, add_to_history, append_to_journal, read_journal, restart_journal
 from .observers import Observers
-from .state import STATE_FILE, RunState
 
 _HOOKS = {StepRecord: "on_step_end", ValidationRecord: "on_validation", Event: "on_event"}
 

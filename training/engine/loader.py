@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..order import Order
 from ..parallel.world import World
 from .cutting import Limits, cut
 from .examples import Examples
 from .objective import Batch, map_tensors
-from .order import Order
 
 
 @dataclass(frozen=True)

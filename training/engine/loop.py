@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..callbacks import RunView
+from ..checkpoints.state import RunState
 from ..errors import Paused, Stopped
+from ..memory import peak_memory
+from ..order import Order
+from ..recipe import order_of, validation_tokens
 from ..records import Event, RunSummary, StepRecord, ValidationRecord
 from ..settings.interval import Interval
 from . import guard
 from .assembly import Engine
-from .callbacks import RunView
 from .cutting import Limits
 from .ledger import Ledger
 from .loader import StepBatch
-from .memory import peak_memory
-from .order import Order
-from .recipe import order_of, validation_tokens
 from .schedule import batch_should_double, rate_factor
-from .state import RunState
 from .stepper import Gradients
 from .validation import subset, summed_loss
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from runpy import run_path
 from typing import Any
 
+from ..callbacks import Callback, RunView
 from ..errors import UserError
 from ..progress import Progress
 from ..records import Event, StepRecord, ValidationRecord
-from .callbacks import Callback, RunView
 
 log = logging.getLogger(__name__)
 

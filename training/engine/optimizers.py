@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from ..errors import UserError
 from ..models.lora import require_bitsandbytes
 from ..parallel.shards import is_sharded
+from ..recipe import Recipe
 from .muon import Muon
-from .recipe import Recipe
 
 OptimizerChoice = Optimizer | Callable[..., Optimizer] | None
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..data.store import Sample
 from ..fastpath.attention import kernels_for
-from ..fastpath.lean import lean_forwards
+from ..fastpath.cpu.lean import lean_forwards
 from .language import LanguageObjective
 from .objective import map_tensors
 from .precision import Precision

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import UserError
-from ..fastpath.products import fastest_products
+from ..fastpath.cpu.products import fastest_products
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 from statistics import fmean
 
+from ..recipe import Recipe
 from ..records import StepRecord, ValidationRecord
 from ..settings.train import GrowthSettings
-from .recipe import Recipe
 
 
 def rate_factor(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..memory import is_out_of_memory
 from ..parallel import shards
 from ..parallel.wrapping import Whole
 from .cutting import Limits
 from .loader import MicroBatch, StepBatch
-from .memory import is_out_of_memory
 from .objective import Objective, map_tensors
 from .optimizers import Optimizers
 from .precision import Precision

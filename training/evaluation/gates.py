@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from ..errors import did_you_mean
 from ..generation.results import Generations, Round
-from ..reporting.figures import number
 from ..settings.evaluation import GateSettings
+from ..units import number
 from .metrics import Metrics
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from . import blockwise
+from .cpu import blockwise
+from .cpu.products import prefers_onednn
 from .packing import Boundaries
-from .products import prefers_onednn
 
 IMPLEMENTATION = "fournee_packed"
 

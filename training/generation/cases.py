@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..data.reading.listings import as_typed, parse_rows
 from ..data.rows import prompt_hash, read_index, read_rows
 from ..errors import did_you_mean
-from ..evaluation.listings import as_typed, parse_rows
 from ..settings.evaluation import GenerateSettings, GenerationTest
 from .checks import refuse_unknown_language
 

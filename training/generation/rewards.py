@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+from ..data.reading.listings import parse_rows
 from ..errors import FourneeError, UserError, did_you_mean
-from ..evaluation.listings import parse_rows
 from ..settings.evaluation import GenerationTest
 from ..stored import Record
 

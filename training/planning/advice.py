@@ -3,25 +3,25 @@
 import math
 from collections.abc import Iterator
 
-from ..engine.recipe import Recipe
-from ..records import Method, Rehearsal
+from ..recipe import Recipe
+from ..records import Method, Profile
 from ..settings.experiment import Experiment
 from ..settings.model import ModelSettings
+from ..units import duration, money
 from .timeline import Timeline, settled
-from .units import duration, money
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
 _NOTICED_SECONDS = 10
 
 
-def warnings_for(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> list[str]:
-    train = settled(settings, rehearsal)
+def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[str]:
+    train = settled(settings, profile)
     return [
-        *_overheads(settings, rehearsal, run),
-        *_repetition(settings.model, run.samples / rehearsal.samples),
-        *_rate(train, settings.model, rehearsal.method),
+        *_overheads(settings, profile, run),
+        *_repetition(settings.model, run.samples / profile.samples),
+        *_rate(train, settings.model, profile.method),
         *_schedule(train, run.steps),
-        *_exposure(settings, rehearsal.method, run),
+        *_exposure(settings, profile.method, run),
     ]
 
 
@@ -56,12 +56,12 @@ def starts_blank(model: ModelSettings, parameters: int) -> bool:
     return model.from_scratch or parameters < 1e7
 
 
-def _overheads(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> Iterator[str]:
+def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterator[str]:
     share = run.validation_seconds / run.seconds
     if share > OVERHEAD_SHARE:
         # Fewer validations also mean fewer saves of a new best, so saving is not counted on.
         other = run.training_seconds + run.overhead_seconds
-        interval = cheap_validation_interval(run.steps, other, rehearsal.validation_seconds)
+        interval = cheap_validation_interval(run.steps, other, profile.validation_seconds)
         remedy = (
             f"validation.every: {interval} keeps it under {OVERHEAD_SHARE:.0%}."
             if interval
@@ -69,13 +69,13 @@ def _overheads(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> Ite
         )
         yield (
             f"Validation takes {share:.0%} of the run ({run.validations} times "
-            f"{duration(rehearsal.validation_seconds)}). {remedy}"
+            f"{duration(profile.validation_seconds)}). {remedy}"
         )
     share = run.saving_seconds / run.seconds
     if share > OVERHEAD_SHARE and run.saves > 2 and run.saving_seconds > _NOTICED_SECONDS:
         yield (
             f"Saving takes {share:.0%} of the run ({run.saves} times "
-            f"{duration(rehearsal.save_seconds)}). Lengthen checkpoint.every (now "
+            f"{duration(profile.save_seconds)}). Lengthen checkpoint.every (now "
             f"{settings.checkpoint.every}), or validation.every, since a new best is saved too."
         )
 

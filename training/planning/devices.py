@@ -4,7 +4,6 @@ import re
 import time
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from ..errors import UserError, did_you_mean
 
@@ -117,7 +116,7 @@ def _measure_cpu(threads: int) -> float:
     """The best of a few fp32 matrix products; the best is the one that nothing interrupted."""
     import torch
 
-    from ..fastpath.products import fastest_products
+    from ..fastpath.cpu.products import fastest_products
 
     rows, size = 256 * threads, 512
     left, right = torch.ones(rows, size), torch.ones(size, size)
@@ -135,11 +134,7 @@ def _machine_memory() -> int:
     """The machine's memory, or its container's limit where that is lower."""
     import psutil
 
+    from ..memory import container_memory_limit
+
     total, limit = psutil.virtual_memory().total, container_memory_limit()
     return total if limit is None else min(total, limit)
-
-
-def container_memory_limit() -> int | None:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.is_file() else ""
-    return int(text) if text.isdigit() else None

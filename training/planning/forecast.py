@@ -1,15 +1,15 @@
-"""From a rehearsal to the bill: the plan, the length that a budget buys, and refusals."""
+"""From a profile to the bill: the plan, the length that a budget buys, and refusals."""
 
 import math
 from bisect import bisect_right
 
 from ..errors import UserError
-from ..records import Rehearsal
+from ..records import Profile
 from ..settings.experiment import Experiment
+from ..units import duration, money, size
 from .advice import warnings_for
 from .plan import Plan
 from .timeline import StepCost, Timeline, timeline
-from .units import duration, money, size
 
 # The middle of "within a tenth of the budget, and never over it".
 BUDGET_SHARE = 0.95
@@ -20,23 +20,23 @@ _LONGEST_TIMING_SECONDS = 30
 _HISTORY_BYTES_A_STEP = 300  # in each checkpoint, and in the journal
 
 
-def forecast(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Plan:
-    run = timeline(settings, rehearsal, steps)
-    margin = min(0.9, math.hypot(_DRIFT, 2 * StepCost.fit(rehearsal.steps).error))
+def forecast(settings: Experiment, profile: Profile, steps: int) -> Plan:
+    run = timeline(settings, profile, steps)
+    margin = min(0.9, math.hypot(_DRIFT, 2 * StepCost.fit(profile.steps).error))
     low, high = run.seconds * (1 - margin), run.seconds * (1 + margin)
-    passes = run.samples / rehearsal.samples
-    peak = rehearsal.method.peak_flops
+    passes = run.samples / profile.samples
+    peak = profile.method.peak_flops
     return Plan(
         seconds=run.seconds,
-        peak_memory_bytes=rehearsal.peak_memory_bytes,
-        disk_bytes=_disk_bytes(settings, rehearsal, run),
+        peak_memory_bytes=profile.peak_memory_bytes,
+        disk_bytes=_disk_bytes(settings, profile, run),
         dollars=settings.cost.dollars(run.seconds),
         seconds_range=(low, high),
         dollars_range=(settings.cost.dollars(low), settings.cost.dollars(high)),
         steps=steps,
         passes=passes,
-        tokens=round(passes * rehearsal.tokens),
-        tokens_per_second=passes * rehearsal.tokens / run.training_seconds,
+        tokens=round(passes * profile.tokens),
+        tokens_per_second=passes * profile.tokens / run.training_seconds,
         mfu=run.flops / run.training_seconds / peak if peak else None,
         training_seconds=run.training_seconds,
         validation_seconds=run.validation_seconds,
@@ -44,17 +44,17 @@ def forecast(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Plan:
         overhead_seconds=run.overhead_seconds,
         validations=run.validations,
         saves=run.saves,
-        method=rehearsal.method,
-        warnings=warnings_for(settings, rehearsal, run),
+        method=profile.method,
+        warnings=warnings_for(settings, profile, run),
     )
 
 
-def steps_within_budget(settings: Experiment, rehearsal: Rehearsal) -> int:
+def steps_within_budget(settings: Experiment, profile: Profile) -> int:
     """The most steps that end inside `train.hours` or `train.dollars`, with room for error."""
     key, budget = "train.hours" if settings.train.hours else "train.dollars", _budget(settings)
 
     def seconds(steps: int) -> float:
-        return timeline(settings, rehearsal, steps).seconds
+        return timeline(settings, profile, steps).seconds
 
     steps = bisect_right(range(1, _MOST_STEPS), budget * BUDGET_SHARE, key=seconds)
     if steps == 0:
@@ -92,12 +92,12 @@ def _budget(settings: Experiment) -> float:
     return 3600 * (train.dollars / settings.cost.per_hour if train.dollars else train.hours or 0)
 
 
-def _disk_bytes(settings: Experiment, rehearsal: Rehearsal, run: Timeline) -> int:
+def _disk_bytes(settings: Experiment, profile: Profile, run: Timeline) -> int:
     """The kept checkpoints and an older best one, beside the next checkpoint or the export."""
     best = bool(run.validations) and settings.train.export == "best"
     history = run.steps * _HISTORY_BYTES_A_STEP
-    saves, each = run.saves + 1, rehearsal.checkpoint_bytes + history  # the dry run saves too
+    saves, each = run.saves + 1, profile.checkpoint_bytes + history  # the dry run saves too
     kept = min(saves, settings.checkpoint.keep + best)
     copies = run.saves if settings.tracking.artifacts else 0
-    last = max(each if saves > kept else 0, rehearsal.export_bytes)
+    last = max(each if saves > kept else 0, profile.export_bytes)
     return (kept + copies) * each + last + history

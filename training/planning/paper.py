@@ -1,18 +1,18 @@
-"""A plan for GPUs that are not here: a rehearsal made of arithmetic and stated assumptions."""
+"""A plan for GPUs that are not here: a profile made of arithmetic and stated assumptions."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..engine.recipe import count_steps, settle, validation_tokens
 from ..errors import UserError
-from ..records import Method, Rehearsal, StepRecord
+from ..recipe import count_steps, settle, validation_tokens
+from ..records import Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from .data_size import DataSize
 from .devices import Devices, Gpu, peak_flops
 from .forecast import forecast, steps_within_budget
-from .memory import optimizer_bytes
+from .memory_estimate import optimizer_bytes
 from .placement import BUSY_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
@@ -57,10 +57,10 @@ def plan_on_paper(
     """With no `data`, it is taken to be full blocks that never run out."""
     sketch = _Sketch(settings, shape, data or _endless(settings), rental)
     if settings.train.hours or settings.train.dollars:
-        steps = steps_within_budget(settings, sketch.rehearsal(steps=0))
+        steps = steps_within_budget(settings, sketch.profile(steps=0))
     else:
         steps = count_steps(sketch.train, sketch.data.samples, sketch.data.tokens, shape.parameters)
-    plan = forecast(settings, sketch.rehearsal(steps), steps)
+    plan = forecast(settings, sketch.profile(steps), steps)
     low, high = sketch.time_range(plan)
     return plan.model_copy(
         update={
@@ -111,7 +111,7 @@ class _Sketch:
         self.tokens, self.recomputes = self._micro_batch()
         self.mfu = rental.mfu or USUAL_MFU * math.prod(share for share, _ in self._slowdowns())
 
-    def rehearsal(self, steps: int) -> Rehearsal:
+    def profile(self, steps: int) -> Profile:
         shape, method = self.shape, self._method()
         flops_per_token = shape.flops_per_token(self.length)
         speed = self.mfu * (method.peak_flops or 0) / flops_per_token
@@ -124,7 +124,7 @@ class _Sketch:
         exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
         export = exported * (2 if self.precision == "bf16" else 4)
         step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=tokens / speed)
-        return Rehearsal(
+        return Profile(
             method=method,
             steps=[step],
             startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,

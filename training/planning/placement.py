@@ -8,9 +8,9 @@ from ..errors import UserError
 from ..records import Placement, Strategy
 from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
+from ..units import size
 from .devices import Devices, detect_devices
-from .memory import MemoryEstimate, activation_bytes, estimate_memory
-from .units import size
+from .memory_estimate import MemoryEstimate, activation_bytes, estimate_memory
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape

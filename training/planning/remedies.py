@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import UserError
 from ..settings.model import LoraSettings, ModelSettings
+from ..units import size
 from .devices import GPUS, Devices
 from .placement import USABLE_SHARE, Workload, choose
-from .units import size
 
 _SHORTEST_USEFUL_LENGTH = 512
 _MOST_DEVICES = 1024

@@ -1,11 +1,11 @@
-"""How a run's time adds up, from what a rehearsal measured of each part."""
+"""How a run's time adds up, from what a profile measured of each part."""
 
 import math
 from dataclasses import dataclass
 from statistics import fmean, linear_regression, median, stdev
 
-from ..engine.recipe import Recipe, order_of, settle
-from ..records import Rehearsal, StepRecord
+from ..recipe import Recipe, order_of, settle
+from ..records import Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.interval import Interval
 
@@ -56,21 +56,21 @@ class Timeline:
         return self.training_seconds + sum(parts)
 
 
-def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline:
-    train = settled(settings, rehearsal)
-    cost = StepCost.fit(rehearsal.steps)
-    samples = order_of(train, rehearsal.samples).samples_until(steps)
-    flops = rehearsal.flops * samples / rehearsal.samples
+def timeline(settings: Experiment, profile: Profile, steps: int) -> Timeline:
+    train = settled(settings, profile)
+    cost = StepCost.fit(profile.steps)
+    samples = order_of(train, profile.samples).samples_until(steps)
+    flops = profile.flops * samples / profile.samples
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
-    logging = steps * rehearsal.between_seconds + _dashboard_seconds(settings, rehearsal)
+    logging = steps * profile.between_seconds + _dashboard_seconds(settings, profile)
 
-    steps_per_pass = rehearsal.samples / train.batch_size
+    steps_per_pass = profile.samples / train.batch_size
     validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
     saving = Interval.parse(settings.checkpoint.every, steps_per_pass, steps)
     # One is made before the first step and one after the last.
-    validates = rehearsal.validation_seconds > 0 and validating != Interval()
+    validates = profile.validation_seconds > 0 and validating != Interval()
     validations = 2 + _times_within(validating, steps, training) if validates else 0
-    validation = validations * rehearsal.validation_seconds
+    validation = validations * profile.validation_seconds
     saves = (saving != Interval()) + _times_within(saving, steps, training + validation)
     if validates and train.export == "best":
         saves += _saves_for_a_new_best(validating, saving, steps, training)
@@ -82,19 +82,19 @@ def timeline(settings: Experiment, rehearsal: Rehearsal, steps: int) -> Timeline
         saves=saves,
         training_seconds=training,
         validation_seconds=validation,
-        saving_seconds=saves * rehearsal.save_seconds,
-        overhead_seconds=rehearsal.startup_seconds + logging + rehearsal.export_seconds,
+        saving_seconds=saves * profile.save_seconds,
+        overhead_seconds=profile.startup_seconds + logging + profile.export_seconds,
     )
 
 
-def settled(settings: Experiment, rehearsal: Rehearsal) -> Recipe:
-    return settle(settings.train, settings.model, rehearsal.tokens / rehearsal.samples)
+def settled(settings: Experiment, profile: Profile) -> Recipe:
+    return settle(settings.train, settings.model, profile.tokens / profile.samples)
 
 
-def _dashboard_seconds(settings: Experiment, rehearsal: Rehearsal) -> float:
+def _dashboard_seconds(settings: Experiment, profile: Profile) -> float:
     """The dry run starts no dashboard. On a CPU, one takes training's own cores as it starts."""
     dashboards = settings.tracking.trackio + (settings.tracking.wandb != "off")
-    return dashboards * _DASHBOARD_SECONDS if rehearsal.method.placement.device == "cpu" else 0.0
+    return dashboards * _DASHBOARD_SECONDS if profile.method.placement.device == "cpu" else 0.0
 
 
 def _times_within(interval: Interval, steps: int, seconds: float) -> int:

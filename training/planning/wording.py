@@ -3,8 +3,8 @@
 import textwrap
 
 from ..records import Method
+from ..units import duration, money, size
 from .plan import Plan
-from .units import duration, money, size
 
 
 def describe(plan: Plan) -> str:

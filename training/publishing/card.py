@@ -9,14 +9,13 @@ from typing import Any
 
 import yaml
 
-from ..planning.units import duration
-from ..reporting.dossier import Dossier, without_secrets
-from ..reporting.figures import count, number
+from ..reporting.results import Results, without_secrets
+from ..units import count, duration, number
 
 _RECIPE = ("model", "data", "tokenizer", "train", "validation", "evaluate", "rounds", "gates")
 
 
-def model_card(run: Dossier, export: Path) -> str:
+def model_card(run: Results, export: Path) -> str:
     repo = run.settings.push.repo or run.name
     parts = (
         f"---\n{_yaml(_metadata(run, export))}---",
@@ -33,7 +32,7 @@ def model_card(run: Dossier, export: Path) -> str:
     return without_secrets("\n\n".join(part for part in parts if part)) + "\n"
 
 
-def _metadata(run: Dossier, export: Path) -> dict[str, Any]:
+def _metadata(run: Results, export: Path) -> dict[str, Any]:
     model = run.settings.model
     is_adapter = (export / "adapter_config.json").exists()
     base = model.name if model.revision and not model.from_scratch else None
@@ -48,7 +47,7 @@ def _metadata(run: Dossier, export: Path) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def _usage(run: Dossier, repo: str) -> str:
+def _usage(run: Results, repo: str) -> str:
     prompt = '[{"role": "user", "content": "..."}]' if run.data.kind == "chat" else '"..."'
     return (
         "from transformers import pipeline\n\n"
@@ -57,7 +56,7 @@ def _usage(run: Dossier, repo: str) -> str:
     )
 
 
-def _results(run: Dossier) -> str:
+def _results(run: Results) -> str:
     tests = run.generations
     rows = [(what, number(old), number(new)) for what, old, new in run.metrics.side_by_side()]
     rows.append(
@@ -67,7 +66,7 @@ def _results(run: Dossier) -> str:
     return _table(("", "Base", "This model"), rows) + (gates and f"\n\nIts gates found:\n{gates}")
 
 
-def _data(run: Dossier) -> str:
+def _data(run: Results) -> str:
     sources = [(s.source, s.revision or "", s.feeds, count(s.rows)) for s in run.data.sources]
     splits = [(name, count(s.rows), count(s.tokens)) for name, s in run.data.splits.items()]
     return (
@@ -78,12 +77,12 @@ def _data(run: Dossier) -> str:
     )
 
 
-def _settings(run: Dossier) -> str:
+def _settings(run: Results) -> str:
     chosen = run.chosen_settings().items()
     return _yaml({key: value for key, value in chosen if key.partition(".")[0] in _RECIPE})
 
 
-def _lineage(run: Dossier, export: Path) -> str:
+def _lineage(run: Results, export: Path) -> str:
     summary, revision = run.summary, run.settings.model.revision
     placement = summary.method.placement
     rows = [

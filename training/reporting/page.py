@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from . import figures
+from ..units import change, count, duration, money, number, percent, size
 
 
 def page(title: str, body: Markup) -> str:
@@ -16,7 +16,7 @@ def page(title: str, body: Markup) -> str:
 
 
 def render(template: str, /, **values: Any) -> str:
-    """Fill a template of this folder. The functions of `figures` are its filters."""
+    """Fill a template of this folder. The functions of `units` are its filters."""
     return _environment().get_template(template).render(values)
 
 
@@ -30,5 +30,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(figures.FILTERS)
+    filters = (number, count, percent, change, duration, size)
+    environment.filters.update({write.__name__: write for write in filters}, dollars=money)
     return environment

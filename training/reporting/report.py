@@ -13,12 +13,11 @@ from markupsafe import Markup
 from ..diagnosis.doctor import diagnose
 from ..generation.results import Outcome, Round
 from ..planning.plan import Plan
-from ..planning.units import duration, money, size
 from ..records import History, RunSummary
+from ..units import change, count, duration, money, percent, size
 from .charts import Series, line_chart
-from .dossier import Dossier, without_secrets
-from .figures import change, count, percent
 from .page import page, render
+from .results import Results, without_secrets
 
 _MOST_TESTS = 50
 _MOST_EVENTS = 100
@@ -34,7 +33,7 @@ class _Comparison:
     difference: str
 
 
-def report_page(run: Dossier, history: History, plan: Plan) -> str:
+def report_page(run: Results, history: History, plan: Plan) -> str:
     tests = run.generations.tests
     if len(tests) > _MOST_TESTS:
         tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]

@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
-from ..engine.callbacks import Callback, RunView
+from ..callbacks import Callback, RunView
 from ..errors import UserError
 from ..records import Event, StepRecord, ValidationRecord
 from ..settings.experiment import Experiment

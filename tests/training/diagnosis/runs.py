@@ -5,7 +5,7 @@ import numpy as np
 from fournee.training.data.store import Sample, write_store
 from fournee.training.trainer import Trainer
 from tests.tiny import VOCABULARY, tiny_model
-from tests.training.planning.rehearsals import experiment
+from tests.training.planning.profiles import experiment
 
 
 def counting(folder, rows, seed, noise=0.2):

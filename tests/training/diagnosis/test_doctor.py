@@ -11,7 +11,7 @@ from fournee.training.data.store import TokenStore
 from fournee.training.diagnosis.doctor import diagnose
 from fournee.training.records import Event, History, Placement
 from tests.training.diagnosis.runs import counting, trained
-from tests.training.planning.rehearsals import METHOD, experiment, rehearsal, step
+from tests.training.planning.profiles import METHOD, experiment, profile, step
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_too_frequent_validation_is_named(data):
 def recorded(losses, events=(), method=METHOD, **sections):
     steps = [step(number, loss=loss) for number, loss in enumerate(losses, 1)]
     history = History(steps=steps, events=list(events))
-    return diagnose(history, rehearsal(method=method), experiment(**sections), "run")
+    return diagnose(history, profile(method=method), experiment(**sections), "run")
 
 
 FALLING = [3 - number / 50 for number in range(50)]

@@ -12,8 +12,9 @@ from fournee.training.engine.language import LanguageObjective
 from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
 from fournee.training.engine.validation import held_out_loss
-from fournee.training.fastpath import attention, blockwise, head, products
-from fournee.training.fastpath.lean import lean_forwards
+from fournee.training.fastpath import attention, head
+from fournee.training.fastpath.cpu import blockwise, products
+from fournee.training.fastpath.cpu.lean import lean_forwards
 from fournee.training.fastpath.packing import pack
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from fournee.training.data.store import Sample, write_store
 from fournee.training.engine.cutting import Limits, cut
 from fournee.training.engine.examples import Blocks
-from fournee.training.engine.recipe import count_steps, order_of, settle
 from fournee.training.engine.schedule import rate_factor
+from fournee.training.recipe import count_steps, order_of, settle
 from fournee.training.records import ValidationRecord
 from fournee.training.settings.interval import Interval
 from fournee.training.settings.model import ModelSettings

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fournee.tasks.params import Params
+from fournee.tasks.config.params import Params
 from fournee.training.models.configs import config_of
 from fournee.training.models.shape import shape_of
 

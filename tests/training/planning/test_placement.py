@@ -4,7 +4,7 @@ import torch
 from fournee.training.errors import UserError
 from fournee.training.models.shape import ModelShape
 from fournee.training.planning.devices import GPUS, Devices, detect_devices, find_gpu, peak_flops
-from fournee.training.planning.memory import activation_bytes, estimate_memory
+from fournee.training.planning.memory_estimate import activation_bytes, estimate_memory
 from fournee.training.planning.placement import Workload, choose, place
 from fournee.training.records import Placement
 from fournee.training.settings.hardware import HardwareSettings

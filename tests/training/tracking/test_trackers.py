@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from fournee.training.engine.callbacks import Callback, RunView
+from fournee.training.callbacks import Callback, RunView
 from fournee.training.errors import UserError
 from fournee.training.records import Event, History, ValidationRecord
 from fournee.training.settings.tracking import AlertSettings
@@ -17,7 +17,7 @@ from fournee.training.tracking.metrics import Thresholds, summarise
 from fournee.training.tracking.trackers import trackers
 from tests.tiny import tiny_tokenizer
 from tests.training.diagnosis.runs import counting, trained
-from tests.training.planning.rehearsals import METHOD, experiment, step
+from tests.training.planning.profiles import METHOD, experiment, step
 
 
 class Dashboard:

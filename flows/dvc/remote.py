@@ -1,0 +1,193 @@
+"""Keeps an experiment's data and outputs in `storage`, as a DVC remote.
+
+The files are moved here, not by `dvc push`, which would hold the workspace's lock for a whole
+upload and retry for minutes in an outage. The layout is DVC's, so its own commands work on it.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable
+from hashlib import file_digest, md5
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from ...tasks.runs.mirror import mirror_of
+from ...tasks.workspace.layout import Layout
+from ...training.bucket import STORAGE_ERRORS, Bucket
+from ...training.errors import TransientError
+from ...training.stored import StoredRecord
+
+log = logging.getLogger(__name__)
+
+REMOTE = "storage"
+TRANSFERS = 8
+
+
+class Inventory(StoredRecord):
+    """The cache files of each of an experiment's finished stages, its run-cache entry last.
+
+    A new machine has no dvc.lock to tell it which of the remote's files it needs.
+    """
+
+    stages: dict[str, list[str]] = {}
+
+
+def pull(root: Path, name: str, storage: str | None) -> None:
+    """Fill DVC's cache with what is done. Raises only for a wrong bucket or key."""
+    if storage is None:
+        return
+    bucket = Bucket.at(storage)
+    cache = _register(root, f"{bucket.url}/dvc")
+    try:
+        bucket.probe()
+        for stage, files in _inventory(bucket, name).stages.items():
+            missing = [file for file in files if not (cache / file).exists()]
+            if missing:
+                log.info("Fetching the outputs of %s from %s.", stage, storage)
+                _each(lambda file: _fetch(bucket / "dvc", file, cache), missing)
+    except TransientError as error:
+        log.warning("%s Going on from what this machine has.", error)
+
+
+def push(root: Path, name: str, storage: str | None) -> None:
+    """Upload the finished stages and any checkpoint that the mirror missed. Only warns."""
+    if storage is None:
+        return
+    bucket = Bucket.at(storage)
+    cache = _register(root, f"{bucket.url}/dvc")
+
+    def uploads() -> None:
+        _push_stages(bucket, name, _finished_stages(root, name, cache), cache)
+        _push_checkpoints(bucket, Layout(root, name))
+
+    try:
+        bucket.probe()
+        bucket.run_while_up(uploads)
+    except (*STORAGE_ERRORS, OSError, yaml.YAMLError) as error:
+        log.warning("%s The outputs are safe here, and a later run uploads them.", error)
+
+
+def _register(root: Path, url: str) -> Path:
+    """Name the remote in .dvc/config.local, for DVC's own commands. Returns DVC's cache folder."""
+    from dvc.config import Config
+
+    config = Config(str(root / ".dvc"))
+    if config["remote"].get(REMOTE, {}).get("url") != url:
+        has_default = "remote" in config["core"]
+        with config.edit("local") as local:
+            sections: Any = local
+            sections["remote"].setdefault(REMOTE, {})["url"] = url
+            if not has_default:
+                sections["core"]["remote"] = REMOTE
+    return Path(config["cache"].get("dir") or root / ".dvc" / "cache")
+
+
+def _inventory(bucket: Bucket, name: str) -> Inventory:
+    try:
+        found = Inventory.model_validate_json(bucket.read(f"experiments/{name}.json") or b"{}")
+    except ValidationError:
+        found = None
+    files = (file for files in found.stages.values() for file in files) if found else ()
+    if found is None or found.format > Inventory().format or not all(map(_is_cache_file, files)):
+        log.warning("Passing over %s/experiments/%s.json, which is unreadable.", bucket.url, name)
+        return Inventory()
+    return found
+
+
+def _is_cache_file(file: str) -> bool:
+    return file.startswith(("files/md5/", "runs/")) and ".." not in file
+
+
+def _fetch(remote: Bucket, file: str, cache: Path) -> None:
+    """A file that is gone or damaged is left out, so DVC runs its stage again."""
+    target = cache / file
+    draft = cache / f".fetching-{os.getpid()}-{target.name}"
+    try:
+        if not remote.has(file):
+            return
+        remote.download(file, draft)
+        if file.startswith("files/") and not _matches_name(draft, target):
+            log.warning("Passing over %s/%s, which is damaged.", remote.url, file)
+            remote.delete(file)
+            return
+        draft.chmod(0o444)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _matches_name(content: Path, named: Path) -> bool:
+    with content.open("rb") as file:
+        digest = file_digest(file, lambda: md5(usedforsecurity=False)).hexdigest()
+    return digest == named.parent.name + named.stem
+
+
+def _finished_stages(root: Path, name: str, cache: Path) -> dict[str, list[str]]:
+    lock = root / "dvc.lock"
+    stages = (_read_yaml(lock).get("stages") or {}) if lock.exists() else {}
+    ours = {key: stage for key, stage in stages.items() if key.partition("@")[2] == name}
+    runs = {path: _read_yaml(path) for path in cache.glob("runs/*/*/*") if not path.suffix}
+    finished = {}
+    for key, stage in ours.items():
+        objects = [file for out in stage.get("outs", []) for file in _objects(out["md5"], cache)]
+        entries = [path for path, run in runs.items() if _signature(run) == _signature(stage)]
+        if entries and all((cache / file).exists() for file in objects):
+            finished[key.partition("@")[0]] = [*objects, entries[0].relative_to(cache).as_posix()]
+    return finished
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+
+
+def _signature(stage: dict[str, Any]) -> tuple[Any, ...]:
+    files = (*stage.get("deps", []), *stage.get("outs", []))
+    return stage.get("cmd"), stage.get("params"), {file["path"]: file.get("md5") for file in files}
+
+
+def _objects(digest: str, cache: Path) -> list[str]:
+    """The cache files of one output. A folder is a listing, and a file for each of its own."""
+    file = f"files/md5/{digest[:2]}/{digest[2:]}"
+    if not digest.endswith(".dir") or not (cache / file).exists():
+        return [file]
+    listed = json.loads((cache / file).read_bytes())
+    return [*(part for entry in listed for part in _objects(entry["md5"], cache)), file]
+
+
+def _push_stages(bucket: Bucket, name: str, stages: dict[str, list[str]], cache: Path) -> None:
+    remote = bucket / "dvc"
+
+    def send(file: str) -> None:
+        if not remote.has(file):
+            remote.upload(cache / file, file)
+
+    _each(send, (file for files in stages.values() for file in files))
+    known = _inventory(bucket, name).stages
+    if known | stages != known:
+        content = Inventory(stages=known | stages).model_dump_json(indent=2)
+        bucket.write(f"experiments/{name}.json", content.encode())
+
+
+def _push_checkpoints(bucket: Bucket, layout: Layout) -> None:
+    for run_folder in layout.checkpoints.glob("[!.]*/"):
+        try:
+            with FileLock(run_folder / ".lock", timeout=0):
+                mirror_of(run_folder, bucket).push()
+        except Timeout:
+            continue  # the run that holds it mirrors it
+
+
+def _each(transfer: Callable[[str], None], files: Iterable[str]) -> None:
+    """DVC takes a folder's listing as proof that its files are there, so listings go after them."""
+    unique = set(files)
+    plain = {file for file in unique if file.startswith("files/") and not file.endswith(".dir")}
+    with ThreadPool(TRANSFERS) as pool:  # its threads, unlike an executor's, never hold up an exit
+        for batch in (plain, unique - plain):
+            list(pool.imap_unordered(transfer, batch))

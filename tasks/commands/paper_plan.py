@@ -1,0 +1,86 @@
+"""`fournee plan --gpu`: from params.yaml to a plan on paper. It changes nothing on the way."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ...training import hub
+from ...training.errors import FourneeError
+from ...training.planning.data_size import DataSize
+from ...training.planning.paper import Rental, plan_on_paper
+from ...training.planning.plan import Plan
+from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY
+from ...training.settings.experiment import Experiment
+from ..config.ancestry import check_ancestry
+from ..config.params import Params
+
+log = logging.getLogger(__name__)
+
+
+def paper_plan(root: Path, name: str, overrides: Sequence[str], rental: Rental) -> Plan:
+    params = Params.read(root)
+    settings = params.load(name, overrides)
+    if settings.model.experiment:
+        check_ancestry(params, settings.model.experiment)
+    origin = settings  # an export that may not exist yet has the dimensions of its first ancestor
+    while origin.model.experiment:
+        origin = params.load(origin.model.experiment)
+
+    model = origin.model.model_copy(update={"lora": settings.model.lora})
+    if model.name and not Path(model.name).expanduser().is_dir():
+        hub.pin(model.name, model.revision, "model")  # fails at once; transformers would retry
+    with _no_collection():
+        from ...training.models.shape import shape_of
+
+        shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
+    return plan_on_paper(settings, shape, _data_size(settings, origin), rental)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector's search for garbage is a third of the time that torch takes to import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _vocabulary(settings: Experiment) -> int | None:
+    """None leaves it to the model's config."""
+    tokenizer, model = settings.tokenizer, settings.model
+    if tokenizer.is_trained(model.name):
+        return tokenizer.vocab_size or LARGEST_DEFAULT_VOCABULARY
+    return None if model.name else len(_tokenizer(settings) or ())
+
+
+def _tokenizer(settings: Experiment) -> Any | None:
+    from ...training.data.tokenizer import load_tokenizer
+
+    if settings.tokenizer.is_trained(settings.model.name):
+        return None
+    owner = settings.tokenizer if settings.tokenizer.name else settings.model
+    return load_tokenizer(owner.name or "", owner.revision)
+
+
+def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
+    """Files on this machine are believed before a stated size, which may be a preset's."""
+    from ...training.planning.data_sample import sampled_size
+
+    data = settings.data
+    is_local = all(source.place == "local" for _, source in data.sources())
+    if is_local or data.size is None:
+        try:
+            return sampled_size(data, _tokenizer(origin))
+        except FourneeError as error:
+            log.warning("The data is not sampled: %s", error)
+    if data.size is None:
+        return None
+    rows, length = data.size.rows, data.size.tokens_per_row
+    said = f"The data has {rows:,} rows of {length:,.0f} tokens, as data.size states."
+    is_text = settings.model.from_scratch or bool(data.columns.text) or isinstance(data.format, str)
+    return DataSize.of_rows(data, rows, length, is_text, said)

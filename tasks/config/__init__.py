@@ -1,0 +1,1 @@
+"""params.yaml and launched.yaml: reading them, checking them, and their schema."""

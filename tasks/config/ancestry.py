@@ -1,0 +1,41 @@
+"""Which experiment starts from which, by `model.experiment`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...training.errors import UserError, did_you_mean
+from .launched import Launched, Recipe
+from .params import Params
+
+
+def check_ancestry(params: Params, name: str) -> None:
+    line = [name]
+    known = [*params.names, *params.presets]
+    while parent := params.parent_of(line[-1]):
+        if parent not in known:
+            raise UserError(
+                f"model.experiment of {line[-1]} is {parent}, which is no experiment or preset."
+                + did_you_mean(parent, known)
+            )
+        if parent in line:
+            circle = " starts from ".join([*line, parent])
+            raise UserError(f"{circle}, which is a circle. Change one model.experiment.")
+        params.load(parent)
+        line.append(parent)
+
+
+def link_parents(root: Path, launched: Launched) -> None:
+    """Write down who starts from whom: dvc.yaml cannot follow `extends` to find out."""
+    params = Params.read(root)
+    params = replace(params, launched=launched.launched)
+    launched.parents, waiting = {}, params.names
+    while waiting:
+        name = waiting.pop(0)
+        with suppress(UserError):  # that experiment's own settings stage will say so
+            if parent := params.parent_of(name):
+                check_ancestry(params, name)
+                launched.parents[name] = parent
+                if parent not in params.names:
+                    launched.launched[parent] = Recipe(extends=parent)
+                    waiting.append(parent)

@@ -1,0 +1,82 @@
+"""launched.yaml: what Fournée has to remember, since it never rewrites params.yaml."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from ...training.errors import UserError
+from ...training.files import write_atomically
+from ...training.locks import holding
+from ...training.stored import Record
+
+FILE = "launched.yaml"
+_FORMAT = 1
+_HEADER = """\
+# Written by Fournée, and read by dvc.yaml. Commit it with dvc.lock.
+#   launched  presets and overrides that were run; `fournee remove NAME` forgets one
+#   parents   the experiments that start from another's export
+#   pins      Hub commits as of their first use; delete a line to move on to the newest
+"""
+
+
+class Recipe(Record):
+    """A launched experiment. Its overrides are kept as they were typed."""
+
+    extends: str
+    overrides: tuple[str, ...] = ()
+
+
+class Launched(BaseModel):
+    format: int = _FORMAT
+    launched: dict[str, Recipe] = {}
+    parents: dict[str, str] = {}
+    pins: dict[str, str] = {}
+
+    def as_yaml(self) -> str:
+        # DVC merges `experiments` with params.yaml's. Empty entries cannot clash with the user's.
+        fields = self.model_dump(mode="json") | {
+            "experiments": {name: {} for name in self.launched}
+        }
+        return _HEADER + yaml.dump(fields, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes what DVC's newer YAML would read as a number, such as the commit 123e45."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        style = "'" if text[:1].isdigit() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def read_launched(root: Path) -> Launched:
+    try:
+        fields = yaml.safe_load((root / FILE).read_bytes()) or {}
+        kept = {key: value for key, value in fields.items() if value is not None}
+        launched = Launched.model_validate(kept)
+    except FileNotFoundError:
+        return Launched()
+    except (yaml.YAMLError, ValidationError, AttributeError):
+        raise UserError(
+            f"{FILE} is damaged. Restore it from git, or delete it: launching its experiments "
+            "again finds their results in the cache."
+        ) from None
+    if launched.format > _FORMAT:
+        raise UserError(f"{FILE} was written by a newer Fournée. Upgrade Fournée.")
+    return launched
+
+
+@contextmanager
+def editing_launched(root: Path) -> Iterator[Launched]:
+    """Change the record in place. It is written back if it differs, one process at a time."""
+    with holding(root / ".fournee" / "launched.lock"):
+        launched = read_launched(root)
+        yield launched
+        path, text = root / FILE, launched.as_yaml()
+        if not path.exists() or path.read_text(encoding="utf-8") != text:
+            write_atomically(path, text)

@@ -1,0 +1,205 @@
+"""params.yaml: presets and experiments, what they extend, and the overrides on top."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_origin
+
+from ...training.errors import UserError, did_you_mean
+from ...training.settings.experiment import Experiment
+from ...training.settings.train import LENGTHS
+from .document import Node, parse_value, read_document
+from .launched import FILE, Recipe, read_launched
+from .validation import Keys, is_section, is_structure, kinds_at, validate
+
+_NAME = re.compile(r"[^\W_][\w.-]{0,79}")
+_NOT_TEXT = re.compile(r"[\d_.]+(e-?\d+)?|0[xob][\da-f_]+|\d{4}-\d\d-\d\d|true|false|null", re.I)
+_ORIGINS = ("name", "experiment", "depth", "family")
+_ALTERNATIVES: dict[Keys, list[Keys]] = {  # giving one of a group takes back what was inherited
+    ("train",): [LENGTHS, ("batch_size", "batch_tokens")],
+    ("model",): [_ORIGINS],
+    ("data",): [("source", "mix"), ("columns", "format")],
+    ("tokenizer",): [("name", "vocab_size")],
+}
+_DESCRIBES: dict[Keys, dict[str, Keys]] = {  # settings that make sense only beside another
+    ("model",): {"name": ("revision",), "depth": ("aspect_ratio",), "family": ("config",)},
+    ("data",): {"source": ("subset", "split", "revision", "size")},
+    ("tokenizer",): {"name": ("revision",)},
+}
+
+
+@dataclass(frozen=True)
+class Params:
+    presets: dict[str, Node]
+    experiments: dict[str, Node]
+    launched: dict[str, Recipe]
+
+    @classmethod
+    def read(cls, root: Path) -> "Params":
+        top = read_document(root / "params.yaml").entries("the file")
+        for key, node in top.items():
+            if key not in ("presets", "experiments") and not key.startswith("x-"):
+                advice = did_you_mean(key, ("presets", "experiments"))
+                raise UserError(
+                    f"{node.where}: the file holds presets and experiments, not {key}."
+                    + (advice or " Indent it under one of them.")
+                )
+        if "experiments" in top and top["experiments"].is_null:
+            raise UserError(
+                f"{top['experiments'].where}: experiments is empty. Indent one under it, or write "
+                "`experiments: {}`."
+            )
+        presets, experiments = (
+            top[key].entries(key) if key in top else {} for key in ("presets", "experiments")
+        )
+        launched = read_launched(root).launched
+        return cls(
+            presets, experiments, {n: r for n, r in launched.items() if n not in experiments}
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """The experiments that DVC knows."""
+        return [*self.experiments, *self.launched]
+
+    def load(self, name: str, overrides: Sequence[str] = ()) -> Experiment:
+        return validate(self.tree(name, overrides))
+
+    def require(self, name: str) -> None:
+        if name not in self.names and name not in self.presets:
+            raise UserError(f"There is no experiment or preset called {name}.{self._offer(name)}")
+
+    def tree(self, name: str, overrides: Sequence[str] = ()) -> Node:
+        """`name` with all that it inherits, before any of it is checked."""
+        self.require(name)
+        check_name(name)
+        return _overridden(self._inherit(name, name not in self.names, ()), overrides)
+
+    def parent_of(self, name: str) -> str | None:
+        """The experiment whose export `name` starts from."""
+        model = self.tree(name).entries(name).get("model")
+        parent = model.entries("model").get("experiment") if model else None
+        return str(parent.value) if parent and not parent.is_null else None
+
+    def _offer(self, name: str) -> str:
+        known = list(dict.fromkeys([*self.names, *self.presets]))
+        return did_you_mean(name, known) or f" params.yaml has {', '.join(known) or 'none'}."
+
+    def _inherit(self, name: str, is_preset: bool, children: tuple[tuple[str, bool], ...]) -> Node:
+        overrides: Sequence[str] = ()
+        if is_preset or name in self.experiments:
+            own = (self.presets if is_preset else self.experiments)[name]
+        else:
+            recipe, where = self.launched[name], f"{FILE}, {name}"
+            own, overrides = Node({"extends": Node(recipe.extends, where)}, where), recipe.overrides
+        if (name, is_preset) in children:
+            circle = " extends ".join([*(child for child, _ in children), name])
+            raise UserError(f"{own.where}: {circle}, which is a circle. Remove one `extends`.")
+        entries = dict(own.entries(name))
+        extends = entries.pop("extends", None)
+        if extends is None or extends.is_null:
+            return Node(entries, own.where)
+        parent = extends.value
+        if not isinstance(parent, str) or (parent not in self.names and parent not in self.presets):
+            said = f"{parent}, which" if isinstance(parent, str) else "something that"
+            raise UserError(
+                f"{extends.where}: {name} extends {said} is no experiment or preset."
+                + (
+                    self._offer(str(parent))
+                    if is_preset or name in self.experiments
+                    else f" Put that back, or run `fournee remove {name}`."
+                )
+            )
+        from_preset = parent in self.presets and (
+            parent == name or is_preset or parent not in self.experiments
+        )
+        inherited = self._inherit(parent, from_preset, (*children, (name, is_preset)))
+        return _overridden(_merge(inherited, Node(entries, own.where), ()), overrides)
+
+
+def load_experiment(root: Path, name: str, overrides: Sequence[str] = ()) -> Experiment:
+    """An experiment or a preset as written: valid, but with nothing pinned or looked up."""
+    return Params.read(root).load(name, overrides)
+
+
+def from_overrides(overrides: Sequence[str]) -> Experiment:
+    """An experiment that is made of `--set` values alone, with no workspace."""
+    return validate(_overridden(Node({}, "--set"), overrides))
+
+
+def experiment_names(root: Path) -> list[str]:
+    return Params.read(root).names
+
+
+def check_name(name: str) -> None:
+    """A name goes into paths and commands, and DVC has to read it as text."""
+    if not _NAME.fullmatch(name) or _NOT_TEXT.fullmatch(name):
+        raise UserError(
+            f"{name!r} cannot name an experiment. Use up to 80 letters, digits, dots, dashes and "
+            "underscores, starting with a letter."
+        )
+
+
+def _merge(parent: Node, child: Node, keys: Keys) -> Node:
+    if not (isinstance(parent.value, dict) and isinstance(child.value, dict)):
+        return child
+    entries = _still_inherited(parent.value, child.value, keys)
+    for key, entry in child.value.items():
+        entries[key] = _merge(entries[key], entry, (*keys, key)) if key in entries else entry
+    return Node(entries, child.where)
+
+
+def _still_inherited(old: dict[str, Node], new: dict[str, Node], keys: Keys) -> dict[str, Node]:
+    given = {key for key, entry in new.items() if not entry.is_null}
+    dropped = {key for group in _ALTERNATIVES.get(keys, []) if given & set(group) for key in group}
+    dropped -= given
+    renamed = {
+        key for key in given & {"name", "source"} & set(old) if old[key].value != new[key].value
+    }
+    for key, dependents in _DESCRIBES.get(keys, {}).items():
+        if key in renamed or (key in dropped and key in old):
+            dropped |= set(dependents)
+    return {key: entry for key, entry in old.items() if key not in dropped}
+
+
+def _overridden(tree: Node, overrides: Sequence[str]) -> Node:
+    parsed = [_parse_override(override) for override in overrides]
+    # A new source or model drops the revision that it finds, so a new revision has to come after.
+    for keys, value in sorted(parsed, key=lambda override: _describes_another(override[0])):
+        tree = _set(tree, keys, value, ())
+    return tree
+
+
+def _describes_another(keys: Keys) -> bool:
+    return any(keys[1:2] == (key,) for of in _DESCRIBES.get(keys[:1], {}).values() for key in of)
+
+
+def _parse_override(override: str) -> tuple[Keys, Node]:
+    where = f"--set {override[:80]}"
+    key, equals, text = override.partition("=")
+    keys = tuple(key.strip().split("."))
+    if not equals or not all(keys):
+        raise UserError(f"{where}: write KEY=VALUE, such as train.lr=2e-5.")
+    is_group = text[:1] in ("{", "[") and _is_group(text, kinds_at(keys))
+    is_quoted = re.fullmatch(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", text)
+    return keys, parse_value(text, where) if is_group or is_quoted else Node(text, where)
+
+
+def _is_group(text: str, kinds: list[Any]) -> bool:
+    """Where text would do too, `{smiles}` and `[START]{smiles}` are text."""
+    if str not in kinds:
+        return any(map(is_structure, kinds))
+    if text.startswith("["):
+        return text.endswith("]") and any(get_origin(kind) is list for kind in kinds)
+    return any(map(is_section, kinds)) and bool(re.match(r"""\{\s*["']?\w+["']?\s*:\s""", text))
+
+
+def _set(tree: Node, keys: Keys, value: Node, above: Keys) -> Node:
+    if not keys:
+        return value
+    if isinstance(tree.value, list):
+        raise UserError(f"{value.where}: {'.'.join(above)} is a list. Set all of it: [a, b].")
+    key, old = keys[0], tree.value if isinstance(tree.value, dict) else {}
+    entry = _set(old.get(key, Node("", value.where)), keys[1:], value, (*above, key))
+    return Node(_still_inherited(old, {key: entry}, above) | {key: entry}, value.where)

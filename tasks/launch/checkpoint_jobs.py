@@ -1,0 +1,67 @@
+"""Evaluates each new checkpoint in a Slurm job of its own, while training goes on."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ...training.checkpoints.folder import list_checkpoints
+from ...training.errors import TransientError, UserError
+from ...training.settings.slurm import SlurmSettings
+from ..logs import log_to_console
+from ..runs.past_runs import run_folder
+from ..workspace.job import Job
+from .slurm import submit
+
+log = logging.getLogger(__name__)
+
+Evaluate = Callable[[Job, Path], object]
+
+
+class CheckpointJobs:
+    def __init__(self, job: Job, slurm: SlurmSettings, evaluate: Evaluate) -> None:
+        self._job, self._folder, self._evaluate = job, run_folder(job.layout), evaluate
+        self._seen = set(list_checkpoints(self._folder))
+        gpus = min(1, slurm.gpus_per_node)
+        cores = slurm.cpus_per_node and max(1, slurm.cpus_per_node // max(1, slurm.gpus_per_node))
+        share = {"nodes": 1, "gpus_per_node": gpus, "cpus_per_node": cores}
+        if slurm.memory_gb and gpus:
+            share["memory_gb"] = slurm.memory_gb / slurm.gpus_per_node
+        options = {key: value for key, value in slurm.options.items() if key != "exclusive"}
+        self._slurm = slurm.model_copy(update=share | {"options": options})
+
+    def submit_new(self) -> None:
+        """A checkpoint that cannot be submitted is skipped: training matters more."""
+        layout = self._job.layout
+        for checkpoint in list_checkpoints(self._folder):
+            if checkpoint in self._seen:
+                continue
+            self._seen.add(checkpoint)
+            # The job may wait in the queue until long after the checkpoint is pruned.
+            kept = layout.state / "slurm" / "to-evaluate" / self._folder.name / checkpoint.name
+            try:
+                shutil.rmtree(kept, ignore_errors=True)
+                shutil.copytree(checkpoint, kept, copy_function=_link_or_copy)
+                purpose = f"evaluate-{checkpoint.name}"
+                submit(layout, purpose, self._slurm, 1, _evaluate, self._evaluate, self._job, kept)
+            except (OSError, TransientError, UserError) as error:
+                shutil.rmtree(kept, ignore_errors=True)
+                log.warning("%s will not be evaluated. %s", checkpoint.name, error)
+
+
+def _evaluate(evaluate: Evaluate, job: Job, checkpoint: Path) -> None:
+    log_to_console()
+    try:
+        evaluate(job, checkpoint)
+    except Exception:
+        shutil.rmtree(checkpoint)
+        raise
+    shutil.rmtree(checkpoint)  # not in a `finally`: a requeue exits, and needs it again
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,85 @@
+"""Runs a stage's work where the settings put it: in this process, or on many ranks."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ...training.data.store import TokenStore
+from ...training.data.tokenizer import load_tokenizer
+from ...training.engine.examples import examples_of
+from ...training.models.shape import shape_of
+from ...training.planning.placement import place
+from ...training.recipe import settle
+from ...training.records import Placement
+from ...training.settings.slurm import SlurmSettings
+from ..workspace.job import Job
+from . import machines
+from .accelerate_config import with_accelerate
+from .gpu_locks import claim, gpus_like, one_device
+from .order import VARIABLE, Order
+from .rank import run_rank
+
+if TYPE_CHECKING:
+    from .checkpoint_jobs import Evaluate
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[Job, Placement], None]
+
+
+def launch(job: Job, stage: str, work: Work, evaluate: "Evaluate | None" = None) -> None:
+    """Call `work` on every device. With several, each rank runs the stage anew and comes here."""
+    job = replace(job, settings=with_accelerate(job.settings))
+    hardware = job.settings.hardware
+    if "RANK" in os.environ:
+        run_rank(job, lambda job: _as_rank(job, work))
+    elif hardware.slurm:
+        _on_slurm(job, stage, hardware.slurm, evaluate)
+    elif (placement := _place(job)).devices == 1:
+        _announce(placement)
+        with one_device(placement.device) as device:
+            work(job, placement.model_copy(update={"device": device}))
+    else:
+        processes = placement.devices // placement.nodes
+        order = Order.new(job, stage, placement.nodes, processes, placement.device)
+        machines.lead(job.layout, order, hardware.rendezvous)
+
+
+def _on_slurm(job: Job, stage: str, slurm: SlurmSettings, evaluate: "Evaluate | None") -> None:
+    from .checkpoint_jobs import CheckpointJobs
+    from .slurm import run_on_slurm
+
+    jobs = evaluate and slurm.evaluate_checkpoints and CheckpointJobs(job, slurm, evaluate)
+    run_on_slurm(job, stage, slurm, jobs.submit_new if jobs else lambda: None)
+
+
+def _as_rank(job: Job, work: Work) -> None:
+    placement = _place(job)
+    if os.environ["RANK"] == "0":
+        _announce(placement)
+    # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
+    locking = VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
+    count = placement.devices // placement.nodes
+    gpus = list(gpus_like(placement.device)) if locking and placement.device != "cpu" else []
+    with claim(gpus[:count], len(gpus[:count])):
+        work(job, placement)
+
+
+def _place(job: Job) -> Placement:
+    settings = job.settings
+    store = TokenStore(job.layout.tokens / "train")
+    vocabulary = len(load_tokenizer(job.layout.tokenizer))
+    shape = shape_of(settings.model, vocabulary, store.max_length)
+    train = settle(settings.train, settings.model, store.max_length)  # for its optimizer
+    longest = int(examples_of(store, train.seed).sizes.max(initial=1))
+    quantized = bool(settings.model.lora and settings.model.lora.quantize)
+    return place(settings.hardware, shape, train, longest, quantized)
+
+
+def _announce(placement: Placement) -> None:
+    where = f"{placement.devices} x {placement.device_name}"
+    if placement.nodes > 1:
+        where += f" on {placement.nodes} machines"
+    log.info("Strategy %s on %s: %s.", placement.strategy, where, placement.reason)

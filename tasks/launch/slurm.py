@@ -1,0 +1,195 @@
+"""Runs a stage as a Slurm job, through submitit, and follows it until it leaves the queue."""
+
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from ...training.errors import Paused, Stopped, TransientError, UserError
+from ...training.settings.slurm import SlurmSettings
+from ...training.stored import StoredRecord
+from ..workspace.job import Job
+from ..workspace.layout import Layout
+from .machines import gpus_for
+from .order import Order, cause_of_end, order_path
+from .stop_signals import caught_stop_signals
+from .torchrun import LOOPBACK, open_rendezvous, run_ranks
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 5.0  # a busy controller should not be asked more often
+
+
+class Submission(StoredRecord):
+    """The job last submitted for an experiment. It outlives a stage that is killed."""
+
+    job: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Queued:
+    id: str
+    name: str
+    log: Path
+
+    def state(self) -> str | None:
+        """PENDING, RUNNING and so on; None once it has left the queue."""
+        # submitit asks sacct, which needs an accounting database that not every cluster has.
+        asked = _slurm("squeue", "--noheader", "--format=%T", "--name", self.name, "--job", self.id)
+        if asked.returncode and "Invalid job id" not in asked.stderr:
+            return "UNKNOWN"  # the controller is busy or restarting
+        return asked.stdout.strip() or None
+
+    def stop(self, state: str) -> None:
+        """Have it save first, if it runs."""
+        _slurm("scancel", *(["--signal=USR1"] if state == "RUNNING" else []), self.id)
+
+
+def run_on_slurm(job: Job, stage: str, slurm: SlurmSettings, each_poll: Callable[[], None]) -> None:
+    """Submit the stage, show its log, pass a stop on to it, and raise what ended its ranks."""
+    if shutil.which("sbatch") is None or shutil.which("srun") is None:
+        raise UserError(
+            "hardware.slurm is set, but this machine has no sbatch. Run this on the cluster's "
+            "login node, or remove hardware.slurm."
+        )
+    _end_leftover(job.layout)
+    processes = slurm.gpus_per_node or job.settings.hardware.devices or 1
+    device = "cuda" if slurm.gpus_per_node else "cpu"
+    order, path = Order.new(job, stage, slurm.nodes, processes, device), order_path(job.layout)
+    order.write(path)
+    with caught_stop_signals() as signals:
+        queued = submit(job.layout, stage, slurm, processes, _run_node, path, slurm.requeues)
+        Submission(job=queued.id, name=queued.name).write(_submission(job.layout))
+        _follow(queued, signals, each_poll)
+    error = cause_of_end(order.endings(path), bool(signals))
+    if isinstance(error, TransientError):
+        raise TransientError(f"Slurm job {queued.id} failed. {error} Its log is {queued.log}.")
+    if error:
+        raise error
+
+
+def submit(
+    layout: Layout,
+    purpose: str,
+    slurm: SlurmSettings,
+    processes: int,
+    function: Callable[..., None],
+    *arguments: Any,
+) -> Queued:
+    """Queue a job that calls `function` once on each of its nodes, in the workspace."""
+    name = f"fournee-{layout.name}-{purpose}"
+    executor = submitit.SlurmExecutor(layout.state / "slurm")
+    executor.update_parameters(**sbatch_parameters(slurm, name, processes))
+    try:
+        submitted = executor.submit(function, *arguments)
+    except submitit.core.utils.FailedJobError as error:  # pyright: ignore[reportAttributeAccessIssue]
+        why = " ".join(str(error).split())
+        if "Unable to contact" in why or "timed out" in why:
+            raise TransientError(f"Slurm did not take the job: {why}") from None
+        raise UserError(f"Slurm refused the job: {why}. Correct hardware.slurm.") from None
+    log.info("Submitted %s as Slurm job %s.", purpose, submitted.job_id)
+    first_node = layout.state / "slurm" / f"{submitted.job_id}_0_log.err"
+    return Queued(submitted.job_id, name, first_node)
+
+
+def sbatch_parameters(slurm: SlurmSettings, name: str, processes: int) -> dict[str, Any]:
+    """One task a node, which starts that node's ranks."""
+    cores = slurm.cpus_per_node or 8 * slurm.gpus_per_node or processes
+    options = {key: value for key, value in slurm.options.items() if value is not False}
+    return {
+        "job_name": name,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "constraint": slurm.constraint,
+        "nodes": slurm.nodes,
+        "ntasks_per_node": 1,
+        "gpus_per_node": slurm.gpus_per_node or None,
+        "cpus_per_task": cores,
+        "srun_args": [f"--cpus-per-task={cores}"],  # some releases do not pass sbatch's on
+        "mem": f"{ceil(slurm.memory_gb * 1024)}M" if slurm.memory_gb else None,
+        "time": ceil(slurm.hours * 60),
+        "signal_delay_s": slurm.warning_seconds,
+        "wckey": None,
+        "setup": slurm.setup,
+        "additional_parameters": {"requeue": True} | options,
+    }
+
+
+def _run_node(path: Path, requeues: int) -> None:
+    """The job's work on one node. Slurm warns of a pre-emption or the time limit with SIGUSR2."""
+    place, order = submitit.JobEnvironment(), Order.read(path)
+    first = place.node == 0
+    host, port = place.hostnames[0], 20_000 + int(place.raw_job_id) % 10_000
+    if order.nodes == 1:
+        host, port = LOOPBACK, 0
+    if first:
+        shutil.rmtree(order.endings(path), ignore_errors=True)  # those from before a requeue
+    store = open_rendezvous(host, port) if first else None
+    with gpus_for(order) as gpus:
+        signals = run_ranks(order, path, (host, store.port if store else port), place.node, gpus)
+    error = cause_of_end(order.endings(path), bool(signals))
+    cut_short = isinstance(error, Stopped) and not isinstance(error, Paused)
+    warned = signal.SIGUSR2 in signals and signal.SIGUSR1 not in signals
+    if first and cut_short and warned and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < requeues:
+        print(f"Saved. Requeueing Slurm job {place.job_id}.", file=sys.stderr, flush=True)
+        _slurm("scontrol", "requeue", place.job_id)
+
+
+def _follow(queued: Queued, signals: list[int], each_poll: Callable[[], None]) -> None:
+    shown, before = 0, None
+    while True:
+        state = queued.state()
+        shown += _show(queued.log, shown)
+        each_poll()
+        if state is None:
+            return
+        if state == "PENDING" and before != state:
+            log.info("Slurm job %s is waiting in the queue.", queued.id)
+        if signals and state in ("PENDING", "RUNNING"):
+            queued.stop(state)
+        before = state
+        time.sleep(POLL_SECONDS)
+
+
+def _show(path: Path, offset: int) -> int:
+    """Copy the new lines of a job's log to ours. Returns how many bytes they were."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        file.seek(offset)
+        lines, newline, _unfinished = file.read().rpartition(b"\n")
+    sys.stderr.write((lines + newline).decode(errors="replace"))
+    return len(lines + newline)
+
+
+def _end_leftover(layout: Layout) -> None:
+    """A job goes on when the stage that submitted it is killed, perhaps with older settings."""
+    if not _submission(layout).exists():
+        return
+    earlier = Submission.read(_submission(layout))
+    queued = Queued(earlier.job, earlier.name, Path(os.devnull))
+    if queued.state():
+        log.warning("Slurm job %s is left from an earlier run. It will save and stop.", queued.id)
+        _follow(queued, [signal.SIGTERM], lambda: None)
+
+
+def _submission(layout: Layout) -> Path:
+    return layout.state / "slurm" / "submission.json"
+
+
+def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
+    # A session of its own, so that a Ctrl-C cannot pass for the controller's answer.
+    return subprocess.run(
+        command, capture_output=True, text=True, check=False, start_new_session=True
+    )

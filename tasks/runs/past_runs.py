@@ -1,0 +1,45 @@
+"""What an experiment's training has left in the workspace, finished or not."""
+
+from pathlib import Path
+
+from ...training.diagnosis.comparison import PastRun
+from ...training.engine.journal import read_journal
+from ...training.errors import UserError
+from ...training.evaluation.metrics import Metrics
+from ...training.records import History, Profile, RunSummary
+from ..workspace.layout import Layout
+from ..workspace.marks import mark_of
+from ..workspace.resolved import load_job, stage_identity
+
+
+def run_folder(layout: Layout) -> Path:
+    return layout.checkpoints / stage_identity(layout, "train")[:12]
+
+
+def read_run(root: Path, name: str) -> PastRun:
+    job = load_job(root, name)
+    layout = job.layout
+    folder = run_folder(layout)
+    live = read_journal(folder)
+    if layout.summary.is_file() and layout.history.is_file():
+        history = History.read(layout.history)
+        # Outputs outlive a change of settings, until the new run reaches its train stage.
+        if not live.steps or _same_run(live, history):
+            metrics = Metrics.read(layout.metrics) if layout.metrics.is_file() else None
+            summary = RunSummary.read(layout.summary)
+            return PastRun(name, job.settings, history, summary, metrics, mark_of(layout))
+    if not live.steps:
+        raise UserError(
+            f"{name} has no training to look at yet. `fournee status` shows how far it came, and "
+            f"`fournee run {name}` goes on."
+        )
+    path = folder / "rehearsal.json"
+    profile = Profile.read(path) if path.is_file() else None
+    return PastRun(name, job.settings, live, profile, mark=mark_of(layout))
+
+
+def _same_run(live: History, finished: History) -> bool:
+    def ends(history: History) -> list[tuple[int, str]]:
+        return [(s.step, f"{s.loss} {s.lr}") for s in history.steps[:1] + history.steps[-1:]]
+
+    return ends(live) == ends(finished)

@@ -1,0 +1,1 @@
+"""One module a stage: settings and input files in, output files out."""

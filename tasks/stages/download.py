@@ -1,0 +1,43 @@
+"""The download stage: read every source, keep its clean rows, and split them three ways."""
+
+import logging
+from pathlib import Path
+
+from ...training.data.gathering import gather_rows
+from ...training.data.rows import SKIPPED, read_summary
+from ...training.data.summary import reasons
+from ...training.errors import UserError
+from ..workspace.contents import Contents
+from ..workspace.job import Job
+from ..workspace.resolved import Identity
+from ..workspace.sharing import build_once
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout = job.layout
+
+    def build(folder: Path) -> None:
+        gather_rows(job.settings.data, folder)
+        _refuse_changed_files(job)
+
+    build_once(layout, "download", layout.rows, build)
+    summary = read_summary(layout.rows)
+    for source in summary.sources:
+        log.info("%s holds %s.", source.source, source.shape)
+        if source.repeats > 1:
+            log.info("For its weight, a pass shows each of its rows %.3g times.", source.repeats)
+    log.info("Rows: %s", ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()))
+    if summary.dropped:
+        log.info("Left out (%s)", reasons(summary.dropped))
+    if (skipped := layout.rows / SKIPPED).stat().st_size:
+        log.warning("Bad rows are saved with their reasons in %s", skipped.relative_to(layout.root))
+
+
+def _refuse_changed_files(job: Job) -> None:
+    """Their new rows would be cached under the digest of the old ones."""
+    known = Identity.read(job.layout.identity("download")).contents
+    for path in job.settings.data.local_files()["download"]:
+        if Contents(job.layout.root).digest(path) not in known:
+            raise UserError(f"{path} changed during the run. Run the command again.")

@@ -1,0 +1,110 @@
+"""The generate stage: test the answers of both models, and sample for rejection sampling."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...training.data.store import Kind, TokenStore
+from ...training.data.tokenizer import load_tokenizer, prompt_ids
+from ...training.files import write_atomically
+from ...training.generation.cases import (
+    Case,
+    Prompt,
+    held_out_cases,
+    own_tests,
+    seen_in_training,
+    spell,
+)
+from ...training.generation.examination import Examination, forbidden_markers
+from ...training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
+from ...training.generation.results import Attempt, Generations, Outcome, Round
+from ...training.generation.rewards import load_scorer
+from ...training.units import number
+from ..runs.models import base_model, trained_model
+from ..runs.results import export_digest
+from ..workspace.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout, settings = job.layout, job.settings.generate
+    tokenizer = load_tokenizer(layout.tokenizer)
+    train = TokenStore(layout.tokens / "train")
+
+    def encode(prompt: Prompt) -> list[int]:
+        return prompt_ids(tokenizer, prompt, job.settings.data, train.kind)
+
+    cases = [Case(test) for test in own_tests(settings)] or held_out_cases(
+        layout.rows, tokenizer, encode, train.max_length, settings.max_new_tokens
+    )
+    markers = forbidden_markers(tokenizer, train, frame=encode("?"))
+    examination = Examination(cases, tokenizer, encode, train.kind, markers, settings)
+
+    model = trained_model(job)
+    tuned = examination.sit(model, "Trained model")
+    rounds = _sample_round(job, model, tokenizer, encode, train.kind)
+    del model
+    base = examination.sit(base_model(job, tokenizer), "Base model")
+
+    results = Generations(
+        export=export_digest(layout),
+        total=len(cases),
+        passed=sum(attempt.passed for attempt in tuned),
+        base_passed=sum(attempt.passed for attempt in base),
+        held_out=not settings.has_tests,
+        tests=_outcomes(job, cases, base, tuned),
+        rounds=rounds,
+    )
+    results.write(layout.generations)
+    log.info(
+        "%d of %d tests pass (base model: %d)", results.passed, results.total, results.base_passed
+    )
+
+
+def _outcomes(
+    job: Job, cases: list[Case], base: list[Attempt], tuned: list[Attempt]
+) -> list[Outcome]:
+    seen = seen_in_training(job.layout.rows, [case.prompt for case in cases])
+    if any(seen):
+        log.warning("%d of the %d test prompts are in the training data.", sum(seen), len(seen))
+    return [
+        Outcome(
+            prompt=spell(case.prompt),
+            reference=case.reference,
+            seen_in_training=known,
+            base=before,
+            tuned=after,
+        )
+        for case, known, before, after in zip(cases, seen, base, tuned, strict=True)
+    ]
+
+
+def _sample_round(
+    job: Job, model: Any, tokenizer: Any, encode: Callable[[Prompt], list[int]], kind: Kind
+) -> list[Round]:
+    """Write the answers that the next round trains on, and return every round so far."""
+    layout, settings = job.layout, job.settings.rounds
+    if not settings:
+        write_atomically(layout.samples, "")
+        return []
+    earlier = Generations.read(Path(settings.after)).rounds if settings.after else []
+    rows = draw_prompts(settings, len(earlier), kind)
+    valid = Sampling(
+        model=model,
+        tokenizer=tokenizer,
+        weights_digest=export_digest(layout),
+        encode=encode,
+        scorer=load_scorer(settings.scorer),
+        settings=settings,
+        number=len(earlier),
+        folder=layout.state / "sampling",
+    ).valid_candidates(rows)
+    kept = keep_best(valid, settings.min_reward)
+    lines = (json.dumps(candidate.as_row(kind), ensure_ascii=False) + "\n" for candidate in kept)
+    write_atomically(layout.samples, "".join(lines))
+    latest = summarise(len(earlier), len(rows) * settings.candidates, valid, kept)
+    log.info("Mean reward %s; %d answers kept", number(latest.mean_reward), latest.kept)
+    return [*earlier, latest]

@@ -1,0 +1,20 @@
+"""The report stage: one page about the run, and its curves for `dvc plots`."""
+
+import logging
+
+from ...training.files import write_atomically
+from ...training.planning.plan import Plan
+from ...training.records import History
+from ...training.reporting.report import curves_table, report_page
+from ..runs.results import read_results
+from ..workspace.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout = job.layout
+    history = History.read(layout.history)
+    write_atomically(layout.curves, curves_table(history))
+    write_atomically(layout.report, report_page(read_results(job), history, Plan.read(layout.plan)))
+    log.info("The report is %s", layout.report.relative_to(layout.root))

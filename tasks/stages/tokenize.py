@@ -1,0 +1,59 @@
+"""The tokenize stage: from clean rows to the token stores that training memory-maps."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from ...training.data.rows import SKIPPED, SUMMARY, read_summary
+from ...training.data.summary import DataSummary, reasons
+from ...training.data.tokenizer import fit_tokenizer, load_tokenizer
+from ...training.data.tokenizing import tokenize_rows
+from ..workspace.job import Job
+from ..workspace.layout import Layout
+from ..workspace.sharing import build_once
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    layout, settings = job.layout, job.settings
+
+    def build(folder: Path) -> None:
+        tokenizer, kind = _chosen_tokenizer(job), read_summary(layout.rows).kind
+        fit_tokenizer(tokenizer, settings.data, kind, settings.tokenizer.special_tokens)
+        tokenize_rows(layout.rows, tokenizer, settings.data, folder)
+
+    build_once(layout, "tokenize", layout.tokens, build)
+    _tell(DataSummary.read(layout.tokens / SUMMARY), layout)
+
+
+def _chosen_tokenizer(job: Job) -> Any:
+    own, model = job.settings.tokenizer, job.settings.model
+    if own.is_trained(model.name):
+        return load_tokenizer(job.layout.trained_tokenizer)
+    owner = own if own.name else model
+    return load_tokenizer(owner.name or "", owner.revision)
+
+
+def _tell(summary: DataSummary, layout: Layout) -> None:
+    train = summary.splits["train"]
+    log.info(
+        "Training data: %s tokens, %.0f%% of them supervised",
+        *(f"{train.tokens:,}", 100 * train.supervised / train.tokens),
+    )
+    if summary.truncated:
+        log.warning(
+            "Rows cut at %s tokens (data.max_length): %s",
+            *(f"{summary.max_length:,}", f"{summary.truncated:,}"),
+        )
+    if (skipped := layout.tokens / SKIPPED).stat().st_size:
+        saved_in = skipped.relative_to(layout.root)
+        log.warning("Rows left out (%s). See %s", reasons(summary.dropped), saved_in)
+    if summary.notes:
+        log.warning("Rows adapted (%s)", reasons(summary.notes))
+    for split, overlap in summary.overlap.items():
+        if overlap.near_copies:
+            log.info(
+                "%s of the %s %s rows have nearly all their wording in the training split too.",
+                *(f"{overlap.near_copies:,}", f"{summary.splits[split].rows:,}", split),
+            )

@@ -1,0 +1,58 @@
+"""The stage that runs now or ran last. DVC hides a stage's exit code, so the cause goes here."""
+
+from typing import Literal
+
+from ...training.errors import (
+    DivergedError,
+    FourneeError,
+    GateError,
+    Paused,
+    Stopped,
+    TransientError,
+    UserError,
+)
+from ...training.locks import is_held
+from ...training.progress import Snapshot
+from ...training.stored import StoredRecord
+from .layout import Layout
+
+Ending = Literal["finished", "paused", "stopped", "transient", "refused", "gate", "diverged", "bug"]
+_ERRORS: dict[Ending, type[FourneeError]] = {  # a subclass before its base
+    "paused": Paused,
+    "stopped": Stopped,
+    "transient": TransientError,
+    "refused": UserError,
+    "gate": GateError,
+    "diverged": DivergedError,
+    "bug": FourneeError,
+}
+
+
+class Attempt(StoredRecord):
+    stage: str
+    progress: Snapshot | None = None
+    ending: Ending | None = None  # None while it runs, and for good if it was killed
+    message: str = ""
+
+    def ended_by(self, error: FourneeError) -> "Attempt":
+        ending = next(ending for ending, kind in _ERRORS.items() if isinstance(error, kind))
+        return self.model_copy(update={"ending": ending, "message": str(error)})
+
+    def error(self) -> FourneeError | None:
+        """What ended it early, given that it no longer runs."""
+        if self.ending is None:
+            return TransientError(
+                f"The {self.stage} stage was killed. If nobody did that, memory may have run out."
+            )
+        return None if self.ending == "finished" else _ERRORS[self.ending](self.message)
+
+
+def last_attempt(layout: Layout) -> Attempt | None:
+    try:
+        return Attempt.read(layout.attempt)
+    except FileNotFoundError:
+        return None
+
+
+def is_running(layout: Layout) -> bool:
+    return is_held(layout.lock("stage"))

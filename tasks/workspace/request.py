@@ -1,0 +1,105 @@
+"""Which experiment a launch means, given a name and overrides, and what is recorded of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...training.digests import digest_of
+from ...training.errors import UserError
+from ...training.settings.experiment import Experiment
+from ..config.ancestry import link_parents
+from ..config.launched import Recipe, editing_launched
+from ..config.params import Params, check_name
+from .attempt import last_attempt
+from .layout import Layout
+from .resolution import Resolution, remember, resolve
+from .table import SHAPE_THE_MODEL, STAGES
+
+
+@dataclass(frozen=True)
+class Request:
+    layout: Layout
+    overrides: list[str]
+    """Those that hold for this launch only."""
+    recipe: Recipe | None
+    """What launched.yaml has to record, if anything."""
+    resolution: Resolution
+
+
+def read_request(
+    root: Path, name: str, overrides: Sequence[str] = (), as_name: str | None = None
+) -> Request:
+    """Overrides that give other weights make a new experiment, so that none is overwritten."""
+    params = Params.read(root)
+    wanted = params.load(name, overrides)
+    is_same = _shape(params, name) == _shape(params, name, overrides)
+    if is_same and as_name in (None, name):
+        target, passing = name, list(overrides)
+        recipe = None if name in params.names else Recipe(extends=name)
+    else:
+        passing = [override for override in overrides if _is_window(override)]
+        base = params.launched.get(name, Recipe(extends=name))
+        lasting = [override for override in overrides if not _is_window(override)]
+        recipe = Recipe(extends=base.extends, overrides=(*base.overrides, *lasting))
+        target = as_name or _derive_name(params, base.extends, _flatten(wanted))
+        _check_free(params, target, recipe)
+    if recipe:
+        params = replace(params, launched=params.launched | {target: recipe})
+    return Request(Layout(root, target), passing, recipe, resolve(root, params, target, passing))
+
+
+@contextmanager
+def recorded(request: Request) -> Iterator[None]:
+    """Make the experiment known to DVC. If it is refused before it trains, take that back."""
+    root, name = request.layout.root, request.layout.name
+    with editing_launched(root) as launched:
+        before = launched.launched.get(name)
+        if request.recipe:
+            launched.launched[name] = request.recipe
+    remember(root, request.resolution)
+    try:
+        yield
+    except UserError:
+        attempt, stages = last_attempt(request.layout), list(STAGES)
+        has_trained = attempt and attempt.stage in stages[stages.index("train") :]
+        if request.recipe not in (None, before) and not has_trained:
+            with editing_launched(root) as launched:
+                launched.launched.pop(name, None)
+                launched.launched |= {name: before} if before else {}
+                link_parents(root, launched)
+        raise
+
+
+def _is_window(override: str) -> bool:
+    return override.partition("=")[0].strip().split(".")[0] == "window"
+
+
+def _shape(params: Params, name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    try:
+        return _flatten(params.load(name, overrides))
+    except UserError:  # a preset may leave its data for an override to name
+        return {}
+
+
+def _flatten(settings: Experiment) -> dict[str, Any]:
+    return {
+        f"{section}.{key}": value
+        for stage in SHAPE_THE_MODEL
+        for section, values in settings.identity(stage).items()
+        for key, value in values.items()
+    }
+
+
+def _derive_name(params: Params, stem: str, shape: dict[str, Any]) -> str:
+    """The same change always gets the same name, however it is spelt."""
+    base = _shape(params, stem)
+    changes = {key: shape.get(key) for key in base | shape if base.get(key) != shape.get(key)}
+    return f"{stem[:73]}-{digest_of(changes)[:6]}"
+
+
+def _check_free(params: Params, name: str, recipe: Recipe) -> None:
+    check_name(name)
+    if name in params.experiments or (name in params.presets and name != recipe.extends):
+        raise UserError(f"params.yaml already has {name}. Choose another --name, or edit it there.")

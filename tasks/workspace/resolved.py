@@ -1,0 +1,61 @@
+"""What the settings stage leaves for the others."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...training.digests import digest_of
+from ...training.errors import UserError, did_you_mean
+from ...training.settings.experiment import Experiment
+from ...training.stored import StoredRecord
+from .job import Job
+from .layout import Layout
+from .table import RESUME_VARIABLE, STAGES
+
+
+class Resolved(StoredRecord):
+    """settings.json. It holds only the values that were given, so the defaults stay the code's."""
+
+    settings: dict[str, Any]
+    parent: str | None = None
+
+
+class Identity(StoredRecord):
+    """All that can change one stage's result, apart from the results of the stages before it."""
+
+    version: int
+    settings: dict[str, Any]
+    contents: list[str] = []  # digests of the local files that it reads
+
+
+class Origin(StoredRecord):
+    """origin.json: the export that an experiment starts from."""
+
+    parent: str | None = None
+    content: str | None = None
+
+
+def load_job(root: Path, name: str) -> Job:
+    layout = Layout(root, name)
+    if "/" in name or not layout.settings.is_file():
+        known = [path.parent.name for path in layout.state.parent.glob("*/settings.json")]
+        advice = did_you_mean(name, known) or f" Start it with `fournee run {name}`."
+        raise UserError(f"No experiment called {name} has run here.{advice}")
+    resolved = Resolved.read(layout.settings)
+    resume = os.environ.get(RESUME_VARIABLE)
+    settings = Experiment.model_validate(resolved.settings)
+    return Job(layout, settings, Path(resume) if resume else None, resolved.parent)
+
+
+def stage_identity(layout: Layout, stage: str) -> str:
+    """A digest of all that decides the result of `stage`, whatever the experiment is called."""
+    return chain_digest(stage, lambda of: Identity.read(layout.identity(of)), layout)
+
+
+def chain_digest(stage: str, identity_of: Callable[[str], Identity], layout: Layout) -> str:
+    parts: list[object] = [identity_of(stage).model_dump(mode="json")]
+    parts += [chain_digest(earlier, identity_of, layout) for earlier in STAGES[stage].after]
+    if stage == "tokenize":
+        parts.append(Origin.read(layout.origin).content if layout.origin.exists() else None)
+    return digest_of(parts)

@@ -1,0 +1,149 @@
+"""Real DVC and a real MinIO. A two-line pipeline stands for ours, so that no stage needs torch."""
+
+import shutil
+import stat
+from contextlib import chdir
+
+import pytest
+from dvc.repo import Repo
+
+from fournee.flows.dvc import remote
+from fournee.training.bucket import Bucket
+from fournee.training.errors import UserError
+from tests.s3_server import running_s3
+from tests.training.checkpoints.test_mirror import save
+
+pytestmark = pytest.mark.slow
+
+PIPELINE = """\
+stages:
+  bake:
+    foreach: [mine, other]
+    do:
+      cmd: mkdir ${item} && cp dough ${item}/loaf && echo ${item} >> ${item}/loaf && echo >> ran
+      deps: [dough]
+      outs: ["${item}"]
+  slice:
+    foreach: [mine]
+    do:
+      cmd: head -c 2 ${item}/loaf > slice && echo >> ran
+      deps: ["${item}"]
+      outs: [slice]
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.fixture
+def storage(server):
+    server.start()
+    return server.new_bucket()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    def make(name):
+        root = tmp_path / name
+        root.mkdir()
+        Repo.init(str(root), no_scm=True).close()
+        (root / "dvc.yaml").write_text(PIPELINE)
+        (root / "dough").write_text("rye\n")
+        return root
+
+    return make
+
+
+def reproduce(root, *stages):
+    """How many stages really ran."""
+    (root / "ran").write_text("")
+    with chdir(root), Repo() as repo:
+        repo.reproduce(list(stages))
+    return len((root / "ran").read_text())
+
+
+@pytest.fixture
+def old(machine, storage):
+    root = machine("old")
+    reproduce(root, "slice@mine", "bake@other")
+    remote.push(root, "mine", storage)
+    return root
+
+
+def test_a_new_machine_repeats_nothing_and_fetches_only_its_experiment(old, machine, storage):
+    remote.push(old, "other", storage)
+    new = machine("new")
+    remote.pull(new, "mine", storage)
+    fetched = [path for path in new.glob(".dvc/cache/files/**/*") if path.is_file()]
+    assert not any(path.stat().st_mode & stat.S_IWUSR for path in fetched)
+    assert reproduce(new, "slice@mine") == 0
+    assert (new / "mine" / "loaf").read_text() == "rye\nmine\n"
+    assert reproduce(new, "bake@other") == 1
+
+
+def test_dvc_itself_can_pull_from_it(old):
+    for path in (old / ".dvc" / "cache", old / "mine"):
+        shutil.rmtree(path)
+    with chdir(old), Repo() as repo:
+        repo.pull(["bake@mine"])
+    assert (old / "mine" / "loaf").read_text() == "rye\nmine\n"
+
+
+def test_a_machine_that_is_lost_half_way_hides_no_later_stage(old, machine, storage):
+    second, third = machine("second"), machine("third")
+    reproduce(second, "bake@mine")
+    remote.push(second, "mine", storage)
+    remote.pull(third, "mine", storage)
+    assert reproduce(third, "slice@mine") == 0
+
+
+def test_a_damaged_object_is_rebuilt_and_uploaded_again(old, machine, storage, caplog):
+    objects = Bucket.at(storage) / "dvc"
+    (name,) = (name for name in objects.names() if objects.read(name) == b"ry")
+    objects.write(name, b"RY")
+    new = machine("new")
+    remote.pull(new, "mine", storage)
+    assert "which is damaged" in caplog.text
+    assert reproduce(new, "slice@mine") == 1
+    remote.push(new, "mine", storage)
+    assert objects.read(name) == b"ry"
+
+
+@pytest.mark.parametrize("content", [b"{", b'{"stages": {"bake": ["../../params.yaml"]}}'])
+def test_an_unreadable_inventory_is_passed_over(machine, storage, caplog, content):
+    Bucket.at(storage).write("experiments/mine.json", content)
+    remote.pull(machine("new"), "mine", storage)
+    assert "which is unreadable" in caplog.text
+
+
+def test_an_outage_only_warns_and_the_next_push_catches_up(machine, storage, server, caplog):
+    root = machine("old")
+    reproduce(root, "slice@mine")
+    save(root / "checkpoints" / "mine" / "abc", 7)
+    server.stop()
+    remote.pull(root, "mine", storage)
+    remote.push(root, "mine", storage)
+    assert "Going on from what this machine has" in caplog.text
+    assert "a later run uploads them" in caplog.text
+    server.start()
+    remote.push(root, "mine", storage)
+    names = Bucket.at(storage).names()
+    assert {"experiments/mine.json", "checkpoints/mine/abc/step-7/checkpoint.json"} <= names
+
+
+def test_a_missing_bucket_is_refused_before_any_work(machine, storage):
+    with pytest.raises(UserError, match="does not exist"):
+        remote.pull(machine("new"), "mine", "s3://misspelt/lab")
+
+
+def test_the_users_own_default_remote_stays(machine, storage):
+    root = machine("new")
+    with (root / ".dvc" / "config").open("a") as config:
+        config.write("    remote = nas\n['remote \"nas\"']\n    url = ../nas\n")
+    remote.pull(root, "mine", storage)
+    with Repo(str(root)) as repo:
+        assert repo.config["core"]["remote"] == "nas"
+        assert repo.config["remote"]["storage"]["url"] == f"{storage}/dvc"

@@ -1,0 +1,28 @@
+import pytest
+
+from fournee.tasks.launch.order import Ending, cause_of_end
+from fournee.training.errors import Paused, Stopped, TransientError, UserError
+
+LOST = Ending(kind="TransientError", message="lost the others", second_hand=True)
+
+
+@pytest.mark.parametrize(
+    ("endings", "signalled", "expected"),
+    [
+        ([Ending(), Ending()], False, None),
+        ([Ending(), Ending()], True, None),
+        ([LOST, Ending.of(UserError("disk"))], True, UserError("disk")),
+        ([LOST, Ending.of(TransientError("killed"))], False, TransientError("killed")),
+        ([Ending.of(Stopped("signal")), Ending.of(Paused("window"))], False, Paused("window")),
+        ([None, Ending()], False, TransientError("without a word")),
+        ([LOST, None], True, Stopped("by a signal")),
+        ([], False, TransientError("without a word")),
+    ],
+)
+def test_the_first_cause_speaks_for_the_job(tmp_path, endings, signalled, expected):
+    for rank, ending in enumerate(endings):
+        if ending:
+            ending.write(tmp_path / f"rank-{rank}.json")
+    cause = cause_of_end(tmp_path, signalled)
+    assert type(cause) is type(expected)
+    assert str(expected) in str(cause)

@@ -1,0 +1,101 @@
+"""The dry run and the train stage, called in this process."""
+
+import os
+import signal
+
+import pytest
+
+from fournee.tasks.runs.past_runs import run_folder
+from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
+from fournee.training import FourneeError
+from fournee.training.checkpoints.folder import list_checkpoints, step_of
+from fournee.training.errors import Paused, Stopped
+from fournee.training.records import History
+from tests.workspaces import make_workspace
+
+LONGER = {"train": {"steps": 12, "batch_size": 36}, "checkpoint": {"every": 100}}
+SIGNALLER = """
+import os
+from fournee.training import Callback
+
+class Signaller(Callback):
+    def on_step_start(self, step):
+        if step == 3 and "SIGNAL" in os.environ:
+            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+"""
+
+
+@pytest.fixture
+def workspace(tmp_path, tiny_model_folder, chats_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make_workspace(tmp_path, tiny_model_folder, chats_file, tiny=LONGER)
+
+
+def after_dry_run(workspace, name="tiny", **experiment):
+    if experiment:
+        workspace.write_params(tiny=LONGER, **{name: experiment})
+    job = workspace.job(name)
+    for stage in (download, tokenizer, tokenize, dry_run):
+        stage.run(job)
+    return job
+
+
+def unbroken(workspace):
+    train.run(after_dry_run(workspace))
+    return workspace.weights()
+
+
+def saved(job):
+    return [step_of(path) for path in list_checkpoints(run_folder(job.layout))]
+
+
+def test_training_goes_on_from_the_dry_run_and_is_measured_as_it_was_forecast(workspace):
+    job = after_dry_run(workspace, "priced", cost={"per_hour": 3600})
+    assert saved(job)[-1] == 4
+    train.run(job)
+
+    plan, measured = (workspace.read(f"outputs/priced/{name}.json") for name in ("plan", "train"))
+    for figures in (plan, measured):
+        assert min(figures[key] for key in ("seconds", "peak_memory_bytes", "disk_bytes")) > 0
+        assert figures["dollars"] == pytest.approx(figures["seconds"], rel=0.01)
+    assert measured["steps"] == 12
+    assert [step.step for step in History.read(job.layout.history).steps] == list(range(1, 13))
+
+
+def test_windows_pause_validate_and_end_with_the_weights_of_an_unbroken_run(workspace):
+    job = after_dry_run(workspace, "nightly", window={"hours": 1e-9})
+    for step in range(5, 12):
+        with pytest.raises(Paused, match=f"step {step} of 12"):
+            train.run(job)
+    train.run(job)
+
+    paused = [e.message for e in History.read(job.layout.history).events if e.kind == "paused"]
+    assert paused[0].startswith("Step 5: validation loss")
+    assert workspace.weights("nightly") == unbroken(workspace)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_saves_and_stops(sent, workspace, monkeypatch):
+    (workspace.root / "watch.py").write_text(SIGNALLER)
+    job = after_dry_run(workspace, "signalled", train={"callbacks": ["watch.py:Signaller"]})
+    monkeypatch.setitem(os.environ, "SIGNAL", str(int(sent)))
+    with pytest.raises(Stopped, match=f"{sent.name} at step 3"):
+        train.run(job)
+    assert saved(job)[-1] == 3
+
+
+def test_a_cap_refuses_a_dear_run_and_stops_one_that_reaches_it(workspace):
+    job = after_dry_run(workspace)
+    workspace.write_params(tiny=LONGER | {"cost": {"per_hour": 1e9, "cap": 1}})
+    with pytest.raises(FourneeError, match=r"cost\.cap"):
+        dry_run.run(workspace.job())
+    with pytest.raises(Stopped, match=r"cost\.cap.*step 5"):
+        train.run(workspace.job())
+    assert saved(job)[-1] == 5
+
+
+def test_with_saves_turned_off_no_checkpoint_is_left(workspace):
+    job = after_dry_run(workspace, "unsaved", checkpoint={"every": "never"})
+    train.run(job)
+    assert saved(job) == []
+    assert workspace.weights("unsaved") == unbroken(workspace)

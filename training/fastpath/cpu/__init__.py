@@ -1,0 +1,1 @@
+"""What only speeds up a CPU."""

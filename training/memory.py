@@ -1,0 +1,43 @@
+"""How much memory there is, how much a run has used, and when it has run out."""
+
+import os
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a CPU, the most that this process has held."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # getrusage would count what the parent held when it started this process.
+    most = _kernel_figure("/proc/self/status", "VmHWM")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return most or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def free_host_memory() -> int:
+    """What can still be allocated, within a container's limit if there is one."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    free = _kernel_figure("/proc/meminfo", "MemAvailable") or installed // 2
+    if (limit := container_memory_limit()) is not None:
+        return min(free, limit - _kernel_figure("/proc/self/status", "VmRSS"))
+    return free
+
+
+def container_memory_limit() -> int | None:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return int(text) if text.isdigit() else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    cpu_allocator = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return cpu_allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _kernel_figure(file: str, key: str) -> int:
+    lines = Path(file).read_text().splitlines() if Path(file).exists() else []
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(key)), 0)

@@ -1,0 +1,88 @@
+"""The defaults that depend on other settings, and the length of a run in steps."""
+
+# Recipe narrows the types of optional settings.
+# pyright: reportIncompatibleVariableOverride=false, reportGeneralTypeIssues=false
+
+import math
+
+from .errors import UserError
+from .order import Order
+from .settings.model import ModelSettings
+from .settings.train import LENGTHS, MuonSettings, TrainSettings, ValidationSettings
+
+CHINCHILLA_TOKENS_PER_PARAMETER = 20
+
+
+class Recipe(TrainSettings):
+    """Training settings with nothing left to a default."""
+
+    batch_size: int
+    lr: float
+    betas: tuple[float, float]
+
+
+def settle(train: TrainSettings, model: ModelSettings | None, mean_length: float) -> Recipe:
+    """Fill in what the user left open. `model` is None for one that the caller built."""
+    new = bool(model and model.from_scratch)
+    optimizer = train.optimizer or ("muon" if model and model.depth else "adamw")
+    if optimizer != "muon" and train.muon != MuonSettings():
+        raise UserError(f"train.muon does nothing for {optimizer}. Set train.optimizer: muon.")
+    by_tokens = train.batch_tokens and max(1, round(train.batch_tokens / mean_length))
+    batch_size = train.batch_size or by_tokens or 16
+    if train.growth and train.growth.max_batch_size < batch_size:
+        raise UserError(
+            f"train.growth.max_batch_size is below the first batch of {batch_size}. Raise it."
+        )
+    adamw_lr = 1e-3 if new else 2e-4 if model and model.lora else 2e-5
+    usual_lr = {"muon": 0.02, "sgd": 0.1 * batch_size / 256}.get(optimizer, adamw_lr)
+    lr = usual_lr if train.lr is None else train.lr
+    if train.final_lr > lr:
+        raise UserError(f"train.final_lr is above the default train.lr of {lr:g}. Set train.lr.")
+    settled = {
+        "optimizer": optimizer,
+        "batch_size": batch_size,
+        "batch_tokens": None,
+        "lr": lr,
+        "betas": train.betas or ((0.8, 0.95) if optimizer == "muon" else (0.9, 0.999)),
+        "schedule": train.schedule or ("flat-decay" if optimizer == "muon" else "cosine"),
+    }
+    if all(getattr(train, key) is None for key in LENGTHS):
+        length = {"tokens_per_parameter": CHINCHILLA_TOKENS_PER_PARAMETER} if new else {"passes": 1}
+        settled |= length
+    return Recipe(**dict(train) | settled)
+
+
+def order_of(recipe: Recipe, samples: int) -> Order:
+    limit = max(1, round(recipe.passes * samples)) if recipe.passes else None
+    growth = recipe.growth
+    if not growth:
+        return Order(samples, recipe.batch_size, recipe.seed, limit)
+    count = math.ceil(math.log2(growth.max_batch_size / recipe.batch_size))
+    fixed = () if growth.on_plateau else tuple(growth.patience * (n + 1) for n in range(count))
+    return Order(samples, recipe.batch_size, recipe.seed, limit, fixed, growth.max_batch_size)
+
+
+def count_steps(recipe: Recipe, samples: int, tokens: int, parameters: int) -> int:
+    """The steps of a run over data with this many `samples` and `tokens` in one pass."""
+    if recipe.steps:
+        return recipe.steps
+    order = order_of(recipe, samples)
+    if order.limit:
+        return order.steps_for(order.limit)
+    wanted = recipe.tokens or (recipe.tokens_per_parameter or 0) * parameters
+    if not wanted:
+        raise UserError(
+            "A length in hours or dollars needs the pipeline's dry run. Give steps, passes or "
+            "tokens here, or use `fournee run`."
+        )
+    return order.steps_for(math.ceil(wanted * samples / tokens))
+
+
+def validation_tokens(
+    validation: ValidationSettings, recipe: Recipe, steps: int, mean_length: float
+) -> int:
+    """At 4% of the run's tokens, six forward-only validations cost about 8% of training."""
+    if validation.tokens:
+        return validation.tokens
+    batches = 2 if recipe.hours or recipe.dollars else 0.04 * steps
+    return int(min(max(batches * recipe.batch_size * mean_length, 1024), 1_000_000))

@@ -1,0 +1,97 @@
+"""Everything that is known about a finished run, in a form that is safe to send to others."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from ..data.summary import DataSummary
+from ..evaluation.gates import Verdict, judge
+from ..evaluation.metrics import Metrics
+from ..generation.results import Generations
+from ..recipe import settle
+from ..records import RunSummary
+from ..settings.experiment import Experiment
+
+_PATH_KEY = re.compile(
+    r"name|file|template|scorer|prompts|after|core|callbacks|.*(source|folder|config)"
+)
+_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|_KEY$|_KEY_ID$|AUTH_STRING")
+_CREDENTIAL = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/@\s]+(?=@)")
+_SHORTEST_SECRET = 8  # a shorter value, such as "1", would match by accident
+
+
+@dataclass(frozen=True)
+class Results:
+    name: str
+    parent: str | None
+    settings: Experiment
+    data: DataSummary
+    summary: RunSummary
+    metrics: Metrics
+    generations: Generations
+
+    @property
+    def rounds_left(self) -> int:
+        """The rounds of rejection sampling that are still to follow this run."""
+        rounds = self.settings.rounds
+        return max(0, rounds.count + 1 - len(self.generations.rounds)) if rounds else 0
+
+    @property
+    def verdict(self) -> Verdict:
+        publishing = self.settings.push.repo is not None
+        verdict = judge(self.settings.gates, self.metrics, self.generations, publishing)
+        return verdict.as_advice() if self.rounds_left else verdict
+
+    @property
+    def origin(self) -> str:
+        """The starting point, in words."""
+        model = self.settings.model
+        if model.from_scratch:
+            design = f"depth {model.depth}" if model.depth else model.family or model.name or ""
+            return f"random weights ({_without_folders(design)})"
+        return self.parent or _without_folders(model.name or "")
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """By dotted key: what the user set, and the training defaults that followed from it."""
+        mean_length = self.data.splits["train"].lengths.mean
+        if self.data.kind == "text":
+            mean_length = self.data.max_length
+        train = settle(self.settings.train, self.settings.model, mean_length)
+        chosen = self.settings.model_copy(update={"train": train}).model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={"generate": {"tests"}, "tracking": True, "storage": True},
+        )
+        return dict(_flatten(chosen, ""))
+
+
+def without_secrets(text: str) -> str:
+    """Tokens stay out of settings, but data and a model's answers can hold anything."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "[hidden]")
+    return _CREDENTIAL.sub("[hidden]", text)
+
+
+def _flatten(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif prefix or value:
+            yield f"{prefix}{key}", _portable(key, value)
+
+
+def _portable(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {inner: _portable(inner, item) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(key, item) for item in value]
+    return _without_folders(value) if isinstance(value, str) and _PATH_KEY.fullmatch(key) else value
+
+
+def _without_folders(path: str) -> str:
+    """A path that leaves the workspace tells of the machine and its users: keep only its end."""
+    return PurePath(path).name if path.startswith(("/", "~", "..")) else path
