@@ -1,7 +1,9 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
 import os
+import shutil
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
 
@@ -33,3 +35,11 @@ def size_on_disk(folder: Path) -> int:
         with suppress(FileNotFoundError):  # another thread may have replaced it meanwhile
             total += path.stat().st_size if path.is_file() else 0
     return total
+
+
+def set_aside(path: Path, folder: Path) -> Path:
+    """Move a file or folder into `folder`, under a name that is free there. Returns where it is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = chain([path.name], (f"{path.name}.{number}" for number in count(2)))
+    place = next(folder / name for name in names if not os.path.lexists(folder / name))
+    return Path(shutil.move(path, place))
