@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from .trainer import Trainer as Trainer
 
 _HOMES = {
-    "Callback": "engine.callbacks",
+    "Callback": "callbacks",
     "FourneeError": "errors",
     "ModelShape": "models.shape",
     "Trainer": "trainer",
     "detect_devices": "planning.devices",
-    "estimate_memory": "planning.memory",
+    "estimate_memory": "planning.memory_estimate",
     "load": "models.folders",
     "load_tokens": "data.library",
     "save": "models.folders",
