@@ -36,6 +36,7 @@ class StepRecord(Record):
     seconds: float  # includes wait_seconds
     wait_seconds: float
     memory_bytes: int  # the peak so far on one device
+    figures: dict[str, float] = {}  # what the objective measures beside its loss
 
 
 class ValidationRecord(Record):
@@ -45,6 +46,7 @@ class ValidationRecord(Record):
     loss: float
     tokens: int
     seconds: float
+    figures: dict[str, float] = {}
 
 
 class Event(Record):
@@ -72,6 +74,8 @@ class Method(Record):
     fast_path: bool
     padded_because: str | None = None
     attention: str
+    compiled: bool = False
+    fallbacks: list[str] = []  # each a sentence: what was passed over, and why
     micro_batch_tokens: int
     parameters: int
     trainable_parameters: int
