@@ -5,7 +5,6 @@ server. Each holds a shared lock on `users`, and the server ends when it finds t
 even runs that were killed leave nothing behind.
 """
 
-import fcntl
 import gc
 import logging
 import os
@@ -18,9 +17,10 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from ..training.errors import TransientError, UserError
-from ..training.locks import holding, is_held
+from ..training.locks import holding, holding_if_free, is_held
 from ..training.telemetry import turn_telemetry_off
 
 log = logging.getLogger(__name__)
@@ -49,13 +49,10 @@ def prefect_server(port: int = 0) -> Iterator[str]:
     folder = settings.home / "fournee" / socket.gethostname()
     with _sharing_server(folder, port) as url, temporary_settings({PREFECT_API_URL: url}):
         _await_server(folder)
-        before = os.environ.get("PREFECT_API_URL")
-        os.environ["PREFECT_API_URL"] = url  # for threads and child processes
         try:
-            yield url
+            with patch.dict(os.environ, PREFECT_API_URL=url):  # for threads and child processes
+                yield url
         finally:
-            del os.environ["PREFECT_API_URL"]
-            os.environ.update({"PREFECT_API_URL": before} if before else {})
             _flush_events()
 
 
@@ -75,7 +72,7 @@ def _sharing_server(folder: Path, port: int) -> Iterator[str]:
     try:
         with ExitStack() as stack:
             with holding(folder / "gate"):
-                fcntl.flock(stack.enter_context((folder / "users").open("a")), fcntl.LOCK_SH)
+                stack.enter_context(holding(folder / "users", shared=True))
                 if not is_held(folder / "alive"):
                     started = _start_server(folder, port)
             yield (folder / "url").read_text()
@@ -87,12 +84,8 @@ def _sharing_server(folder: Path, port: int) -> Iterator[str]:
 
 
 def _has_users(folder: Path) -> bool:
-    with (folder / "users").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    with holding_if_free(folder / "users") as free:
+        return not free
 
 
 def _start_server(folder: Path, port: int) -> subprocess.Popen[bytes]:
@@ -111,8 +104,8 @@ def _start_server(folder: Path, port: int) -> subprocess.Popen[bytes]:
         "PREFECT_UI_API_URL": f"{address}/api",
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
     }
-    with listener, (folder / "alive").open("a") as alive, (folder / "log").open("w") as output:
-        fcntl.flock(alive, fcntl.LOCK_EX)  # the server inherits it, and holds it until it ends
+    # The server inherits the lock `alive`, and holds it until it ends.
+    with listener, holding(folder / "alive") as alive, (folder / "log").open("w") as output:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(folder), str(listener.fileno())],
             pass_fds=(listener.fileno(), alive.fileno()),

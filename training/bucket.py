@@ -1,10 +1,9 @@
 """A place in S3, with timeouts short enough that an outage costs seconds."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Self
 
@@ -77,36 +76,23 @@ class Bucket:
         with self._errors():
             self._files.call_s3("delete_object", **self._object(name))
 
-    def wait_while_up(self, finished: Callable[[float], bool]) -> None:
-        """Wait until `finished(timeout)`, or raise once the server has stopped answering.
+    def run_while_up(self, transfers: Callable[[], None]) -> None:
+        """Run `transfers`, and abandon them once the server has stopped answering.
 
         No timeout covers a request that is still being sent, so a server that freezes in the middle
         of an upload would hold us for good.
         """
-        failures = 0
-        while not finished(PROBE_SECONDS):
-            try:
-                self.probe()
-                failures = 0
-            except TransientError:
-                failures += 1
-                if failures == PROBES_BEFORE_GIVING_UP:
-                    raise
-
-    def run_while_up(self, uploads: Callable[[], None]) -> None:
-        """Run `uploads`, and abandon them if the server stops answering."""
-        result: Future[None] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(uploads())
-            except Exception as error:
-                result.set_exception(error)
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        self.wait_while_up(lambda timeout: thread.join(timeout) or result.done())
-        result.result()
+        with ThreadPool(1) as pool:  # its thread, unlike an executor's, never holds up an exit
+            result, failures = pool.apply_async(transfers), 0
+            while not (result.wait(PROBE_SECONDS) or result.ready()):
+                try:
+                    self.probe()
+                    failures = 0
+                except TransientError:
+                    failures += 1
+                    if failures == PROBES_BEFORE_GIVING_UP:
+                        raise
+            result.get()
 
     def _listing(self) -> dict[str, str]:
         bucket, _, prefix = f"{self.url}/".removeprefix("s3://").partition("/")

@@ -42,10 +42,9 @@ def pin(repo_id: str, revision: str | None, kind: Kind) -> str:
 
 def _downloaded_commit(repo_id: str, revision: str, kind: Kind) -> str | None:
     from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
 
-    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type=kind))
-    reference = folder / "refs" / revision
+    folder = f"{kind}s--{repo_id.replace('/', '--')}"  # the cache's documented layout
+    reference = Path(constants.HF_HUB_CACHE, folder, "refs", revision)
     return reference.read_text().strip() if reference.is_file() else None
 
 

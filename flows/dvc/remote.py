@@ -8,19 +8,19 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable
-from hashlib import file_digest, md5
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from ...tasks.runs.mirror import mirror_of
 from ...tasks.workspace.layout import Layout
 from ...training.bucket import STORAGE_ERRORS, Bucket
+from ...training.digests import file_digest
 from ...training.errors import TransientError
+from ...training.locks import holding_if_free
 from ...training.stored import StoredRecord
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def _fetch(remote: Bucket, file: str, cache: Path) -> None:
         if not remote.has(file):
             return
         remote.download(file, draft)
-        if file.startswith("files/") and not _matches_name(draft, target):
+        named = target.parent.name + target.stem
+        if file.startswith("files/") and file_digest(draft, "md5") != named:
             log.warning("Passing over %s/%s, which is damaged.", remote.url, file)
             remote.delete(file)
             return
@@ -121,12 +122,6 @@ def _fetch(remote: Bucket, file: str, cache: Path) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _matches_name(content: Path, named: Path) -> bool:
-    with content.open("rb") as file:
-        digest = file_digest(file, lambda: md5(usedforsecurity=False)).hexdigest()
-    return digest == named.parent.name + named.stem
 
 
 def _finished_stages(root: Path, name: str, cache: Path) -> dict[str, list[str]]:
@@ -177,11 +172,9 @@ def _push_stages(bucket: Bucket, name: str, stages: dict[str, list[str]], cache:
 
 def _push_checkpoints(bucket: Bucket, layout: Layout) -> None:
     for run_folder in layout.checkpoints.glob("[!.]*/"):
-        try:
-            with FileLock(run_folder / ".lock", timeout=0):
+        with holding_if_free(run_folder / ".lock") as free:
+            if free:  # otherwise the run that holds it mirrors it
                 mirror_of(run_folder, bucket).push()
-        except Timeout:
-            continue  # the run that holds it mirrors it
 
 
 def _each(transfer: Callable[[str], None], files: Iterable[str]) -> None:

@@ -18,8 +18,8 @@ from ..workspace.job import Job
 from . import machines
 from .accelerate_config import with_accelerate
 from .gpu_locks import claim, gpus_like, one_device
-from .order import VARIABLE, Order
 from .rank import run_rank
+from .spec import SPEC_VARIABLE, LaunchSpec
 
 if TYPE_CHECKING:
     from .checkpoint_jobs import Evaluate
@@ -43,8 +43,8 @@ def launch(job: Job, stage: str, work: Work, evaluate: "Evaluate | None" = None)
             work(job, placement.model_copy(update={"device": device}))
     else:
         processes = placement.devices // placement.nodes
-        order = Order.new(job, stage, placement.nodes, processes, placement.device)
-        machines.lead(job.layout, order, hardware.rendezvous)
+        spec = LaunchSpec.new(job, stage, placement.nodes, processes, placement.device)
+        machines.lead(spec, hardware.rendezvous)
 
 
 def _on_slurm(job: Job, stage: str, slurm: SlurmSettings, evaluate: "Evaluate | None") -> None:
@@ -60,7 +60,7 @@ def _as_rank(job: Job, work: Work) -> None:
     if os.environ["RANK"] == "0":
         _announce(placement)
     # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
-    locking = VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
+    locking = SPEC_VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
     count = placement.devices // placement.nodes
     gpus = list(gpus_like(placement.device)) if locking and placement.device != "cpu" else []
     with claim(gpus[:count], len(gpus[:count])):

@@ -1,7 +1,4 @@
-"""One run on a GPU at a time, across all workspaces and users of a machine.
-
-The locks are files, so the kernel frees them however their holder dies.
-"""
+"""One run on a GPU at a time, across all workspaces and users of a machine."""
 
 import logging
 import os
@@ -10,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from ...training.locks import holding_if_free
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +33,8 @@ def claim(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
         with ExitStack() as held:  # all or none, so that two waiting runs never block each other
             taken: list[str] = []
             for gpu in gpus:
-                with suppress(Timeout):
-                    if len(taken) < count:
-                        held.enter_context(_lock(gpu))
-                        taken.append(gpu)
+                if len(taken) < count and held.enter_context(holding_if_free(_lock_file(gpu))):
+                    taken.append(gpu)
             if len(taken) == count:
                 yield taken
                 return
@@ -62,10 +57,12 @@ def one_device(device: str) -> Iterator[str]:
         yield f"cuda:{gpus[taken[0]]}"
 
 
-def _lock(gpu: str) -> FileLock:
+def _lock_file(gpu: str) -> Path:
     # Not $TMPDIR, which differs between users and jobs.
-    folder = Path(os.environ.get("FOURNEE_GPU_LOCKS", "/tmp/fournee-gpus"))
-    folder.mkdir(parents=True, exist_ok=True)
-    with suppress(PermissionError):  # another user made it
-        folder.chmod(0o777)
-    return FileLock(folder / f"{gpu}.lock", timeout=0, mode=0o666)
+    path = Path(os.environ.get("FOURNEE_GPU_LOCKS", "/tmp/fournee-gpus"), f"{gpu}.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    for shared, mode in ((path, 0o666), (path.parent, 0o777)):
+        with suppress(PermissionError):  # another user made it
+            shared.chmod(mode)
+    return path

@@ -1,7 +1,7 @@
 """A job on this machine's devices, or on several machines that see the same workspace.
 
-The machine that runs the pipeline publishes an order and opens torchrun's rendezvous. Each of the
-others waits for orders, and takes a seat in each: the dry run's, training's and every retry's.
+The machine that runs the pipeline publishes a spec and opens torchrun's rendezvous. Each of the
+others takes a seat in every launch: the dry run's, training's and each retry's.
 """
 
 import logging
@@ -15,10 +15,11 @@ from datetime import timedelta
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
 from ...training.errors import Stopped, TransientError, UserError
+from ..stopping import deferring_stop
 from ..workspace.layout import Layout
+from .endings import cause_of_end
 from .gpu_locks import claim, gpus_like
-from .order import Order, cause_of_end, order_path
-from .stop_signals import caught_stop_signals
+from .spec import LaunchSpec, spec_path
 from .torchrun import LOOPBACK, open_rendezvous, run_ranks
 
 log = logging.getLogger(__name__)
@@ -27,55 +28,54 @@ DEFAULT_PORT = 29400
 POLL_SECONDS = 0.5
 
 
-def lead(layout: Layout, order: Order, address: str | None) -> None:
-    """Run the order with this machine as the first, and raise what ended its ranks."""
-    path = order_path(layout)
-    host, port = (LOOPBACK, 0) if order.nodes == 1 else _split(address)
-    with gpus_for(order) as gpus:
+def lead(spec: LaunchSpec, address: str | None) -> None:
+    """Run the launch with this machine as the first, and raise what ended its ranks."""
+    host, port = (LOOPBACK, 0) if spec.nodes == 1 else _split(address)
+    with gpus_for(spec) as gpus:
         store = open_rendezvous(host, port)
-        order = order.model_copy(update={"address": (host, store.port)})
-        order.write(path)
-        if order.nodes > 1:
-            _await_machines(store, order)
-        signals = run_ranks(order, path, (host, store.port), 0, gpus)
-    if error := cause_of_end(order.endings(path), bool(signals)):
+        spec = spec.model_copy(update={"address": (host, store.port)})
+        spec.write(spec.path)
+        if spec.nodes > 1:
+            _await_machines(store, spec)
+        signalled = run_ranks(spec, (host, store.port), 0, gpus)
+    if error := cause_of_end(spec.endings, bool(signalled)):
         raise error
 
 
 def join(layout: Layout) -> None:
     """Lend this machine's devices to the experiment until its training is finished."""
-    path = order_path(layout)
+    path = spec_path(layout)
     served = None
     log.info("Waiting for `fournee run %s` on the first machine.", layout.name)
     while True:
-        order = Order.read(path) if path.exists() else None
-        if order and order.address and order.nodes > 1 and order.id != served:
-            with suppress(_NoSeat), gpus_for(order) as gpus:
-                node = _take_seat(order, order.address)
-                served = order.id
-                log.info("Joined %s as machine %d of %d.", order.stage, node + 1, order.nodes)
-                if run_ranks(order, path, order.address, node, gpus):
+        spec = LaunchSpec.read(path) if path.exists() else None
+        if spec and spec.address and spec.nodes > 1 and spec.id != served:
+            with suppress(_NoSeat), gpus_for(spec) as gpus:
+                node = _take_seat(spec, spec.address)
+                served = spec.id
+                log.info("Joined %s as machine %d of %d.", spec.stage, node + 1, spec.nodes)
+                if run_ranks(spec, spec.address, node, gpus):
                     raise Stopped("Stopped by a signal.")
-                if error := cause_of_end(order.endings(path)):
+                if error := cause_of_end(spec.endings):
                     log.warning("%s Waiting for the next launch.", error)
-                elif order.stage == "train":
+                elif spec.stage == "train":
                     return
         time.sleep(POLL_SECONDS)
 
 
 @contextmanager
-def gpus_for(order: Order) -> Iterator[list[str]]:
-    """Hold this machine's GPUs for the order, and yield their UUIDs."""
-    if order.device == "cpu":
+def gpus_for(spec: LaunchSpec) -> Iterator[list[str]]:
+    """Hold this machine's GPUs for the launch, and yield their UUIDs."""
+    if spec.device == "cpu":
         yield []
         return
-    gpus = list(gpus_like(order.device))
-    if len(gpus) < order.processes:
+    gpus = list(gpus_like(spec.device))
+    if len(gpus) < spec.processes:
         raise UserError(
-            f"The job needs {order.processes} GPUs of one kind on each machine, and this one has "
+            f"The job needs {spec.processes} GPUs of one kind on each machine, and this one has "
             f"{len(gpus)}. Lower hardware.devices."
         )
-    with claim(gpus, order.processes) as taken:
+    with claim(gpus, spec.processes) as taken:
         yield taken
 
 
@@ -96,31 +96,30 @@ def _split(address: str | None) -> tuple[str, int]:
     return host, int(port)
 
 
-def _await_machines(store: TCPStore, order: Order) -> None:
-    command = shlex.join(["fournee", "join", order.name])
-    log.info("Waiting for %d more machine(s). Run `%s` on each.", order.nodes - 1, command)
-    store.set(order.id, "open")
-    deadline = time.monotonic() + order.timeout_seconds
-    with caught_stop_signals() as signals:
-        while (present := 1 + store.add(f"{order.id}/seats", 0)) < order.nodes:
-            if signals:
+def _await_machines(store: TCPStore, spec: LaunchSpec) -> None:
+    command = shlex.join(["fournee", "join", spec.name])
+    log.info("Waiting for %d more machine(s). Run `%s` on each.", spec.nodes - 1, command)
+    store.set(spec.id, "open")
+    deadline = time.monotonic() + spec.timeout_seconds
+    with deferring_stop() as stop:
+        while (present := 1 + store.add(f"{spec.id}/seats", 0)) < spec.nodes:
+            if stop.requested:
                 raise Stopped("Stopped while waiting for the other machines.")
             if time.monotonic() > deadline:
                 raise TransientError(
-                    f"Only {present} of {order.nodes} machines came within "
-                    f"hardware.timeout_seconds ({order.timeout_seconds:g}). Run `{command}` in "
-                    "this workspace on each of the others, or lower hardware.nodes."
+                    f"Only {present} of {spec.nodes} machines came within {spec.timeout}. Run "
+                    f"`{command}` in this workspace on each of the others, or lower hardware.nodes."
                 )
             time.sleep(POLL_SECONDS)
 
 
-def _take_seat(order: Order, address: tuple[str, int]) -> int:
+def _take_seat(spec: LaunchSpec, address: tuple[str, int]) -> int:
     try:
         socket.create_connection(address, timeout=3).close()  # the store would retry, and loudly
         store = TCPStore(*address, timeout=timedelta(seconds=10))
-        node = store.add(f"{order.id}/seats", 1) if store.check([order.id]) else order.nodes
+        node = store.add(f"{spec.id}/seats", 1) if store.check([spec.id]) else spec.nodes
     except (OSError, DistError):
         raise _NoSeat from None
-    if node >= order.nodes:
+    if node >= spec.nodes:
         raise _NoSeat
     return node

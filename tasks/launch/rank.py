@@ -12,7 +12,8 @@ from pathlib import Path
 
 from ...training.errors import FourneeError, Stopped, TransientError
 from ..workspace.job import Job
-from .order import VARIABLE, Ending, Order
+from .endings import Ending
+from .spec import SPEC_VARIABLE, LaunchSpec
 
 LAUNCHER_VARIABLE = "FOURNEE_LAUNCHER_PID"
 
@@ -23,17 +24,16 @@ _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out waiting|
 def run_rank(job: Job, work: Callable[[Job], None]) -> None:
     """Do this rank's share, and tell the stage that launched it how that ended."""
     _die_with(int(os.environ.get(LAUNCHER_VARIABLE, os.getppid())))
-    if VARIABLE not in os.environ:
+    if SPEC_VARIABLE not in os.environ:
         work(job)
         return
-    path, rank = Path(os.environ[VARIABLE]), os.environ["RANK"]
-    order = Order.read(path)
-    report = order.endings(path) / f"rank-{rank}.json"
+    spec, rank = LaunchSpec.read(Path(os.environ[SPEC_VARIABLE])), os.environ["RANK"]
+    report = spec.endings / f"rank-{rank}.json"
     # A requeued job goes on from its own checkpoints, not from the one that it was started at.
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
-    threading.Thread(target=_watch_neighbour, args=(order, report), daemon=True).start()
+    threading.Thread(target=_watch_neighbour, args=(spec, report), daemon=True).start()
     try:
-        work(replace(job, resume=None if requeued else order.resume))
+        work(replace(job, resume=None if requeued else spec.resume))
     except Stopped as stop:
         # Exit as a success, or torchrun would kill the first rank while it drains the mirror.
         Ending.of(stop).write(report)
@@ -43,37 +43,33 @@ def run_rank(job: Job, work: Callable[[Job], None]) -> None:
     except RuntimeError as error:
         if not _is_lost_peer(error):
             raise
-        message = (
-            f"Rank {rank} lost the others: one has died, or was silent for "
-            f"hardware.timeout_seconds ({order.timeout_seconds:g})."
-        )
-        Ending(kind=TransientError.__name__, message=message, second_hand=True).write(report)
+        message = f"Rank {rank} lost the others: one has died, or was silent for {spec.timeout}."
+        Ending.knock_on(message).write(report)
         os._exit(1)  # an orderly exit would wait for the lost rank once more
     else:
         Ending().write(report)
 
 
-def _watch_neighbour(order: Order, report: Path) -> None:
+def _watch_neighbour(spec: LaunchSpec, report: Path) -> None:
     """End the job if the next rank freezes or its machine is cut off.
 
     A step's collectives time out by themselves, but those around a load, a save or an export have
     to be patient. So each rank keeps touching a file, and watches that of the next.
     """
     rank = int(os.environ["RANK"])
-    neighbour = (rank + 1) % (order.nodes * order.processes)
+    neighbour = (rank + 1) % (spec.nodes * spec.processes)
     ours, theirs = (report.with_name(f"pulse-{number}") for number in (rank, neighbour))
     last, changed_at = None, time.monotonic()  # our own clock: the machines' may differ
-    while time.monotonic() - changed_at < order.timeout_seconds:
+    while time.monotonic() - changed_at < spec.timeout_seconds:
         with suppress(OSError):
             ours.parent.mkdir(parents=True, exist_ok=True)
             ours.touch()
             pulse = theirs.stat().st_mtime_ns
             if pulse != last or report.with_name(f"rank-{neighbour}.json").exists():
                 last, changed_at = pulse, time.monotonic()
-        time.sleep(order.timeout_seconds / 20)
+        time.sleep(spec.timeout_seconds / 20)
     try:
-        limit = f"hardware.timeout_seconds ({order.timeout_seconds:g})"
-        Ending.of(TransientError(f"Rank {neighbour} was silent for {limit}.")).write(report)
+        Ending.of(TransientError(f"Rank {neighbour} was silent for {spec.timeout}.")).write(report)
     finally:
         os._exit(1)
 

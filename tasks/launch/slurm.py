@@ -18,11 +18,12 @@ import submitit
 from ...training.errors import Paused, Stopped, TransientError, UserError
 from ...training.settings.slurm import SlurmSettings
 from ...training.stored import StoredRecord
+from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
 from ..workspace.layout import Layout
+from .endings import cause_of_end
 from .machines import gpus_for
-from .order import Order, cause_of_end, order_path
-from .stop_signals import caught_stop_signals
+from .spec import LaunchSpec
 from .torchrun import LOOPBACK, open_rendezvous, run_ranks
 
 log = logging.getLogger(__name__)
@@ -66,13 +67,13 @@ def run_on_slurm(job: Job, stage: str, slurm: SlurmSettings, each_poll: Callable
     _end_leftover(job.layout)
     processes = slurm.gpus_per_node or job.settings.hardware.devices or 1
     device = "cuda" if slurm.gpus_per_node else "cpu"
-    order, path = Order.new(job, stage, slurm.nodes, processes, device), order_path(job.layout)
-    order.write(path)
-    with caught_stop_signals() as signals:
-        queued = submit(job.layout, stage, slurm, processes, _run_node, path, slurm.requeues)
+    spec = LaunchSpec.new(job, stage, slurm.nodes, processes, device)
+    spec.write(spec.path)
+    with deferring_stop() as stop:
+        queued = submit(job.layout, stage, slurm, processes, _run_node, spec, slurm.requeues)
         Submission(job=queued.id, name=queued.name).write(_submission(job.layout))
-        _follow(queued, signals, each_poll)
-    error = cause_of_end(order.endings(path), bool(signals))
+        _follow(queued, stop, each_poll)
+    error = cause_of_end(spec.endings, stop.requested)
     if isinstance(error, TransientError):
         raise TransientError(f"Slurm job {queued.id} failed. {error} Its log is {queued.log}.")
     if error:
@@ -126,27 +127,27 @@ def sbatch_parameters(slurm: SlurmSettings, name: str, processes: int) -> dict[s
     }
 
 
-def _run_node(path: Path, requeues: int) -> None:
+def _run_node(spec: LaunchSpec, requeues: int) -> None:
     """The job's work on one node. Slurm warns of a pre-emption or the time limit with SIGUSR2."""
-    place, order = submitit.JobEnvironment(), Order.read(path)
+    place = submitit.JobEnvironment()
     first = place.node == 0
     host, port = place.hostnames[0], 20_000 + int(place.raw_job_id) % 10_000
-    if order.nodes == 1:
+    if spec.nodes == 1:
         host, port = LOOPBACK, 0
     if first:
-        shutil.rmtree(order.endings(path), ignore_errors=True)  # those from before a requeue
+        shutil.rmtree(spec.endings, ignore_errors=True)  # those from before a requeue
     store = open_rendezvous(host, port) if first else None
-    with gpus_for(order) as gpus:
-        signals = run_ranks(order, path, (host, store.port if store else port), place.node, gpus)
-    error = cause_of_end(order.endings(path), bool(signals))
+    with gpus_for(spec) as gpus:
+        signalled = run_ranks(spec, (host, store.port if store else port), place.node, gpus)
+    error = cause_of_end(spec.endings, bool(signalled))
     cut_short = isinstance(error, Stopped) and not isinstance(error, Paused)
-    warned = signal.SIGUSR2 in signals and signal.SIGUSR1 not in signals
+    warned = signalled == signal.SIGUSR2
     if first and cut_short and warned and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < requeues:
         print(f"Saved. Requeueing Slurm job {place.job_id}.", file=sys.stderr, flush=True)
         _slurm("scontrol", "requeue", place.job_id)
 
 
-def _follow(queued: Queued, signals: list[int], each_poll: Callable[[], None]) -> None:
+def _follow(queued: Queued, stop: StopRequest, each_poll: Callable[[], None]) -> None:
     shown, before = 0, None
     while True:
         state = queued.state()
@@ -156,7 +157,7 @@ def _follow(queued: Queued, signals: list[int], each_poll: Callable[[], None]) -
             return
         if state == "PENDING" and before != state:
             log.info("Slurm job %s is waiting in the queue.", queued.id)
-        if signals and state in ("PENDING", "RUNNING"):
+        if stop.requested and state in ("PENDING", "RUNNING"):
             queued.stop(state)
         before = state
         time.sleep(POLL_SECONDS)
@@ -181,7 +182,7 @@ def _end_leftover(layout: Layout) -> None:
     queued = Queued(earlier.job, earlier.name, Path(os.devnull))
     if queued.state():
         log.warning("Slurm job %s is left from an earlier run. It will save and stop.", queued.id)
-        _follow(queued, [signal.SIGTERM], lambda: None)
+        _follow(queued, StopRequest(signal.SIGTERM), lambda: None)
 
 
 def _submission(layout: Layout) -> Path:

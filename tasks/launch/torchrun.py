@@ -7,10 +7,11 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
@@ -19,9 +20,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ...training.errors import Stopped, TransientError, UserError
-from .order import STOPPED, VARIABLE, Ending, Order
+from ..stopping import StopRequest, deferring_stop
+from .endings import STOPPED, Ending
 from .rank import LAUNCHER_VARIABLE
-from .stop_signals import caught_stop_signals
+from .spec import SPEC_VARIABLE, LaunchSpec
 
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 10  # for the other ranks to end by themselves once one has failed
@@ -54,20 +56,20 @@ def open_rendezvous(host: str, port: int) -> TCPStore:
 
 
 def run_ranks(
-    order: Order, path: Path, address: tuple[str, int], node: int, gpus: list[str]
-) -> list[int]:
-    """Run this machine's ranks to their end, which they report beside the order at `path`.
+    spec: LaunchSpec, address: tuple[str, int], node: int, gpus: list[str]
+) -> signal.Signals | None:
+    """Run this machine's ranks to their end, which they report in `spec.endings`.
 
-    A stop signal is passed on to them, so that they save. Returns the signals that came.
+    A stop signal is passed on to them, so that they save, and is returned.
     """
     config = LaunchConfig(
-        min_nodes=order.nodes,
-        max_nodes=order.nodes,
-        nproc_per_node=order.processes,
-        run_id=order.id,
+        min_nodes=spec.nodes,
+        max_nodes=spec.nodes,
+        nproc_per_node=spec.processes,
+        run_id=spec.id,
         rdzv_backend="static",  # keeps rank 0, which logs, on the machine that launched
         rdzv_endpoint=f"{address[0]}:{address[1]}",
-        rdzv_configs={"rank": node, "timeout": max(60, round(order.timeout_seconds))},
+        rdzv_configs={"rank": node, "timeout": max(60, round(spec.timeout_seconds))},
         max_restarts=0,  # a retry is the flow's
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         signals_to_handle="SIGQUIT",  # at these it ends the ranks at once, with no save
@@ -77,41 +79,34 @@ def run_ranks(
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    report = order.endings(path) / f"machine-{node}.json"
-    environment = _environment(order, path, address[0], gpus)
-    with _exported(environment), caught_stop_signals(lambda: _ask_ranks_to_stop(order)) as signals:
+    with (
+        patch.dict(os.environ, _environment(spec, address[0], gpus)),
+        deferring_stop() as stop,
+        _passing_on(stop, spec),
+    ):
         try:
-            elastic_launch(config, sys.executable)(*_RANK_COMMAND, order.stage, order.name)
+            elastic_launch(config, sys.executable)(*_RANK_COMMAND, spec.stage, spec.name)
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
-                _report_for(rank, failure, order, order.endings(path), signals)
+                if not (report := spec.endings / f"rank-{rank}.json").exists():
+                    _silent_ending(rank, failure, spec, stop.requested).write(report)
         except DistError:
             message = f"A machine left the rendezvous at {config.rdzv_endpoint}."
-            Ending(kind=TransientError.__name__, message=message, second_hand=True).write(report)
-    return signals
+            Ending.knock_on(message).write(spec.endings / f"machine-{node}.json")
+    return stop.by
 
 
-def _report_for(
-    rank: int, failure: ProcessFailure, order: Order, endings: Path, signals: list[int]
-) -> None:
+def _silent_ending(rank: int, failure: ProcessFailure, spec: LaunchSpec, stopped: bool) -> Ending:
     """Speak for a rank that ended without a word."""
-    report = endings / f"rank-{rank}.json"
-    if report.exists():
-        return
-    if failure.exitcode == -signal.SIGUSR2 or (signals and failure.exitcode < 0):
-        ending = Ending.of(Stopped(STOPPED))
-    elif failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
-        message = f"Rank {rank} was ended by SIGTERM."
-        ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
-    elif failure.exitcode == -signal.SIGKILL and _grace_has_run_out(endings):  # torchrun's too
-        limit = f"hardware.timeout_seconds ({order.timeout_seconds:g})"
-        message = f"Rank {rank} was silent for {limit}."
-        ending = Ending(kind=TransientError.__name__, message=message, second_hand=True)
-    elif failure.exitcode < 0:
-        ending = Ending.of(TransientError(f"Rank {rank} was killed by {failure.signal_name()}."))
-    else:
-        ending = Ending.of(TransientError(f"Rank {rank} failed with status {failure.exitcode}."))
-    ending.write(report)
+    if failure.exitcode == -signal.SIGUSR2 or (stopped and failure.exitcode < 0):
+        return Ending.of(Stopped(STOPPED))
+    if failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
+        return Ending.knock_on(f"Rank {rank} was ended by SIGTERM.")
+    if failure.exitcode == -signal.SIGKILL and _grace_has_run_out(spec.endings):  # torchrun's too
+        return Ending.knock_on(f"Rank {rank} was silent for {spec.timeout}.")
+    if failure.exitcode < 0:
+        return Ending.of(TransientError(f"Rank {rank} was killed by {failure.signal_name()}."))
+    return Ending.of(TransientError(f"Rank {rank} failed with status {failure.exitcode}."))
 
 
 def _grace_has_run_out(endings: Path) -> bool:
@@ -119,30 +114,33 @@ def _grace_has_run_out(endings: Path) -> bool:
     return max(ages, default=0) >= GRACE_SECONDS
 
 
-def _ask_ranks_to_stop(order: Order) -> None:
-    """From a thread, since the signal may come before the ranks have started."""
+@contextmanager
+def _passing_on(stop: StopRequest, spec: LaunchSpec) -> Iterator[None]:
+    """Tell each rank of a stop once, even one that starts after the signal came."""
+    ended, told = threading.Event(), set()
 
-    def ask() -> None:
-        asked = set()
-        deadline = time.monotonic() + GRACE_SECONDS
-        while len(asked) < order.processes and time.monotonic() < deadline:
-            for child in set(psutil.Process().children()) - asked:
+    def tell() -> None:
+        while not ended.wait(0.1):
+            for child in set(psutil.Process().children()) - told if stop.requested else ():
                 with suppress(psutil.Error):
-                    if child.environ().get("TORCHELASTIC_RUN_ID") == order.id:
+                    if child.environ().get("TORCHELASTIC_RUN_ID") == spec.id:
                         child.send_signal(signal.SIGUSR2)  # NCCL may take SIGUSR1 for itself
-                        asked.add(child)
-            time.sleep(0.1)
+                        told.add(child)
 
-    threading.Thread(target=ask, daemon=True).start()
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
-def _environment(order: Order, path: Path, host: str, gpus: list[str]) -> dict[str, str]:
+def _environment(spec: LaunchSpec, host: str, gpus: list[str]) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // order.processes))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // spec.processes))}
     if interface := _interface_towards(host):
         # gloo would go by the host's name, which often means loopback.
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    chosen = {VARIABLE: str(path), LAUNCHER_VARIABLE: str(os.getpid())}
+    chosen = {SPEC_VARIABLE: str(spec.path.absolute()), LAUNCHER_VARIABLE: str(os.getpid())}
     if gpus:
         chosen["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return {key: value for key, value in defaults.items() if key not in os.environ} | chosen
@@ -157,14 +155,3 @@ def _interface_towards(host: str) -> str | None:
         ours = probe.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, found in interfaces if any(a.address == ours for a in found)), None)
-
-
-@contextmanager
-def _exported(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -3,7 +3,6 @@
 A checkpoint's manifest is uploaded last and deleted first, so a folder that has one is whole.
 """
 
-import hashlib
 import logging
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from ..bucket import STORAGE_ERRORS, Bucket
 from ..callbacks import Callback
+from ..digests import text_digest
 from ..files import flush_to_disk, write_atomically
 from .folder import MANIFEST, Manifest, discard, find_damage, list_checkpoints, step_of
 
@@ -75,7 +75,7 @@ class Mirror:
         path = self.folder / LENGTH
         if not path.exists() or self.bucket.read(LENGTH) in (None, path.read_bytes()):
             return self.bucket
-        return self.bucket / f"length-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"
+        return self.bucket / f"length-{text_digest(path.read_bytes(), 8)}"
 
     def _has_reached(self, step: int) -> bool:
         newest_first = reversed(list_checkpoints(self.folder))
@@ -126,11 +126,8 @@ class Uploader(Callback):
         """Finish uploading, for as long as the server answers."""
         self._closing = True
         self._wake.set()
-        thread = self._thread
         try:
-            self._mirror.bucket.wait_while_up(
-                lambda timeout: thread.join(timeout) or not thread.is_alive()
-            )
+            self._mirror.bucket.run_while_up(self._thread.join)
         except STORAGE_ERRORS as error:
             self._failure = error
         if self._failure:

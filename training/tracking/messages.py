@@ -12,7 +12,7 @@ from ..stored import Record
 class Destination(Record):
     """The first message: which run this is, and where it goes."""
 
-    service: Literal["trackio", "wandb"]
+    service: str  # a key of TRACKERS
     tracking: TrackingSettings
     experiment: str
     fingerprint: str

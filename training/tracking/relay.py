@@ -1,16 +1,16 @@
-"""A dashboard's process: it reads messages until training closes the pipe, or dies."""
+"""A tracker's process: it reads messages until training closes the pipe, or dies."""
 
-import hashlib
 import logging
 import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import TypeAdapter
 
-from .dashboards import Dashboard, Trackio, WeightsAndBiases
+from ..digests import text_digest
+from ..locks import holding
+from .clients import TRACKERS, Tracker
 from .messages import Alert, Destination, Message, Point
 
 log = logging.getLogger(__name__)
@@ -18,38 +18,37 @@ log = logging.getLogger(__name__)
 
 def relay(destination: Destination, lines: Iterable[bytes]) -> None:
     stem = f"{destination.service}-{destination.tracking.project}-{destination.run}"
-    destination.folder.mkdir(parents=True, exist_ok=True)
     # The process of a run that was killed may still be storing its last points.
-    with FileLock(destination.folder / f"{stem}.lock"):
-        dashboard = (Trackio if destination.service == "trackio" else WeightsAndBiases)(destination)
+    with holding(destination.folder / f"{stem}.lock"):
+        tracker = TRACKERS[destination.service](destination)
         try:
-            _forward(lines, dashboard, destination.folder / f"{stem}.alerts")
+            _forward(lines, tracker, destination.folder / f"{stem}.alerts")
         finally:
-            dashboard.finish()
+            tracker.finish()
 
 
-def _forward(lines: Iterable[bytes], dashboard: Dashboard, ledger: Path) -> None:
+def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> None:
     """A resume or a rollback repeats steps, with the same values: each is shown only once."""
     adapter: TypeAdapter[Message] = TypeAdapter(Message)
-    shown = dashboard.last_step()
-    raised = set(ledger.read_text().split()) if ledger.exists() else set()
+    shown = tracker.last_step()
+    raised = set(alerts_file.read_text().split()) if alerts_file.exists() else set()
     for line in lines:
         if not line.endswith(b"\n"):  # training was killed in the middle of it
             return
         message = adapter.validate_json(line)
         if isinstance(message, Point):
             if message.step > shown:
-                dashboard.plot(message)
+                tracker.plot(message)
                 shown = message.step
         elif isinstance(message, Alert):
-            if (digest := hashlib.sha256(line).hexdigest()[:16]) not in raised:
-                dashboard.alert(message)
+            if (digest := text_digest(line, 16)) not in raised:
+                tracker.alert(message)
                 raised.add(digest)
-                with ledger.open("a") as file:
+                with alerts_file.open("a") as file:
                     print(digest, file=file)
         else:
             try:
-                dashboard.keep(message)
+                tracker.keep(message)
             except Exception as error:  # most likely pruned while an earlier one was copied
                 log.warning("The checkpoint of step %d is no artifact: %s", message.step, error)
 

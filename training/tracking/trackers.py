@@ -5,7 +5,7 @@ import time
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..callbacks import Callback, RunView
 from ..errors import UserError
@@ -14,6 +14,7 @@ from ..settings.experiment import Experiment
 from ..settings.tracking import TrackingSettings
 from ..stored import Record
 from .channel import Channel
+from .clients import TRACKERS
 from .messages import Alert, Destination, Point, Saved
 from .metrics import Thresholds, summarise
 
@@ -36,19 +37,19 @@ def trackers(
         for service in services(settings.tracking)
     ]
     wanted = destinations or settings.tracking.alerts
-    return [Tracker(settings, tokenizer, destinations)] if wanted else []
+    return [Tracking(settings, tokenizer, destinations)] if wanted else []
 
 
-def services(tracking: TrackingSettings) -> list[Literal["trackio", "wandb"]]:
-    chosen: list[Literal["trackio", "wandb"]] = ["trackio"] if tracking.trackio else []
-    if tracking.wandb == "off":
-        return chosen
-    if find_spec("wandb") is None:
-        raise UserError("tracking.wandb needs the extra: pip install 'fournee[wandb]'.")
-    return [*chosen, "wandb"]
+def services(tracking: TrackingSettings) -> list[str]:
+    """The trackers that are switched on. Each is named after its package and its extra."""
+    chosen = [name for name in TRACKERS if getattr(tracking, name) not in (False, "off")]
+    for name in chosen:
+        if find_spec(name) is None:
+            raise UserError(f"tracking.{name} needs the extra: pip install 'fournee[{name}]'.")
+    return chosen
 
 
-class Tracker(Callback):
+class Tracking(Callback):
     """Gathers each step's values into one point, which is sent as the next step starts."""
 
     def __init__(

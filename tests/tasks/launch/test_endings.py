@@ -1,9 +1,9 @@
 import pytest
 
-from fournee.tasks.launch.order import Ending, cause_of_end
+from fournee.tasks.launch.endings import Ending, cause_of_end
 from fournee.training.errors import Paused, Stopped, TransientError, UserError
 
-LOST = Ending(kind="TransientError", message="lost the others", second_hand=True)
+LOST = Ending.knock_on("lost the others")
 
 
 @pytest.mark.parametrize(

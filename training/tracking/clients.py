@@ -1,16 +1,23 @@
-"""Trackio and Weights & Biases behind one face. Each has a process to itself."""
+"""The trackers: Trackio, and Weights & Biases. Each runs in a process of its own.
 
-import hashlib
+To add one, write a class with the methods of `Tracker`, enter it in `TRACKERS`, and give
+`TrackingSettings` a switch of the same name.
+"""
+
 import os
+from collections.abc import Callable
 from typing import Any, Protocol
 
+from ..digests import text_digest
 from ..files import write_atomically
 from .messages import Alert, Destination, Point, Saved
 
 _COLUMNS = ["prompt", "answer"]
 
 
-class Dashboard(Protocol):
+class Tracker(Protocol):
+    """One run on a dashboard. It is given each point and each alert only once."""
+
     def last_step(self) -> int:
         """The last step that it shows of this run, or -1."""
         ...
@@ -51,7 +58,8 @@ class Trackio:
             trackio.log_cpu(self._run)
 
     def last_step(self) -> int:
-        return self._run._next_step - 1  # the only place that knows it for a Space too
+        # Private, but the only place that knows it for a Space too. The test of a resume needs it.
+        return self._run._next_step - 1
 
     def plot(self, point: Point) -> None:
         self._run.log(_row(point, self._client), step=point.step)
@@ -75,7 +83,8 @@ class WeightsAndBiases:
         tracking = destination.tracking
         offline = tracking.wandb == "offline" or os.environ.get("WANDB_MODE") == "offline"
         in_a_sweep = "WANDB_SWEEP_ID" in os.environ  # its agent names the project and the run
-        identity = os.environ.get("WANDB_RUN_ID") or _digest(destination)
+        key = f"{tracking.project}/{destination.experiment}/{destination.fingerprint}"
+        identity = os.environ.get("WANDB_RUN_ID") or text_digest(key, 16)
         self._client = wandb
         self._artifact = destination.run
         # An offline run cannot resume: each process writes a piece that `wandb sync` adds to it.
@@ -115,6 +124,12 @@ class WeightsAndBiases:
         self._run.finish()
 
 
+TRACKERS: dict[str, Callable[[Destination], Tracker]] = {
+    "trackio": Trackio,
+    "wandb": WeightsAndBiases,
+}
+
+
 def _row(point: Point, client: Any) -> dict[str, Any]:
     """The two clients spell their tables and histograms alike."""
     row: dict[str, Any] = dict(point.values)
@@ -123,8 +138,3 @@ def _row(point: Point, client: Any) -> dict[str, Any]:
     for name, histogram in point.histograms.items():
         row[name] = client.Histogram(np_histogram=(histogram.counts, histogram.edges))
     return row
-
-
-def _digest(destination: Destination) -> str:
-    key = f"{destination.tracking.project}/{destination.experiment}/{destination.fingerprint}"
-    return hashlib.sha256(key.encode()).hexdigest()[:16]
