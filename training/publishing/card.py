@@ -1,6 +1,5 @@
 """The model card: results, data, settings and lineage."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from ..digests import file_digest
 from ..reporting.results import Results, without_secrets
 from ..units import count, duration, number
 
@@ -94,14 +94,9 @@ def _lineage(run: Results, export: Path) -> str:
         ("Weights", f"step {summary.exported_step} of {summary.steps}"),
         ("Hardware", f"{placement.devices} × {placement.device_name}, {duration(summary.seconds)}"),
         ("Software", ", ".join(f"{p} {version(p)}" for p in ("fournee", "torch", "transformers"))),
-        *((f"SHA-256 of {p.name}", _sha256(p)) for p in sorted(export.glob("*.safetensors"))),
+        *((f"SHA-256 of {p.name}", file_digest(p)) for p in sorted(export.glob("*.safetensors"))),
     ]
     return _table(("Experiment", run.name), rows)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
