@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from ..errors import UserError, did_you_mean
 from ..hub import hub_errors
 from ..settings.model import ModelSettings
-from .families import unknown_family
+from .families import refuse_unknown_family
 
 _HEAD_WIDTH = 128
 _DEPTH_VOCABULARY = 32768
@@ -23,8 +23,7 @@ def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int |
         config.update(changes)
     else:
         family = settings.family or "nanochat"
-        if family not in CONFIG_MAPPING:
-            raise unknown_family(family, list(CONFIG_MAPPING.keys()))
+        refuse_unknown_family(family, list(CONFIG_MAPPING.keys()))
         _refuse_unknown(changes, AutoConfig.for_model(family))
         fitted = {"vocab_size": vocab_size, "max_position_embeddings": max_length}
         values = _by_depth(settings) | {key: value for key, value in fitted.items() if value}
@@ -33,7 +32,8 @@ def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int |
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{config.model_type} is not a causal language model. Choose another.")
     positions = getattr(config, "max_position_embeddings", None)
-    if positions and max_length and max_length > positions and not _rotary(config):
+    rotary = getattr(config, "rope_parameters", None)
+    if positions and max_length and max_length > positions and not rotary:
         raise UserError(
             f"The model has {positions} positions, and data.max_length is {max_length}. Lower it."
         )
@@ -78,10 +78,6 @@ def _refuse_unknown(changes: dict[str, Any], config: Any) -> None:
         if not hasattr(config, key):
             hint = did_you_mean(key, config.to_dict())
             raise UserError(f"model.config: {config.model_type} has no {key!r}.{hint}")
-
-
-def _rotary(config: Any) -> bool:
-    return bool(getattr(config, "rope_parameters", None))
 
 
 def _set_dropout(config: Any, rate: float) -> None:

@@ -7,15 +7,12 @@ from runpy import run_path
 from ..errors import UserError, did_you_mean
 
 
-def refuse_unknown_family(family: str) -> None:
-    """A first check only: where a release keeps the list elsewhere, building the model decides."""
-    spec = find_spec("transformers")
-    listing = Path((spec and spec.origin) or "").parent / "models/auto/auto_mappings.py"
-    known = run_path(str(listing)).get("CONFIG_MAPPING_NAMES") if listing.is_file() else None
+def refuse_unknown_family(family: str, known: list[str] | None = None) -> None:
+    """Without `known`, a first check only: where a release moves its list, building decides."""
+    if known is None:
+        spec = find_spec("transformers")
+        listing = Path((spec and spec.origin) or "").parent / "models/auto/auto_mappings.py"
+        known = run_path(str(listing)).get("CONFIG_MAPPING_NAMES") if listing.is_file() else None
     if known and family not in known:
-        raise unknown_family(family, list(known))
-
-
-def unknown_family(family: str, known: list[str]) -> UserError:
-    hint = did_you_mean(family, known) or " Name one such as llama, mistral or opt."
-    return UserError(f"model.family: transformers has no model type {family!r}.{hint}")
+        hint = did_you_mean(family, known) or " Name one such as llama, mistral or opt."
+        raise UserError(f"model.family: transformers has no model type {family!r}.{hint}")

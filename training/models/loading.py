@@ -109,13 +109,8 @@ def _pretrained(settings: ModelSettings, config: Any, **options: Any) -> Any:
 
 def _untrained(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
     # A padding id would freeze that token's embedding, and it is often the separator too.
-    config.update(
-        {
-            "bos_token_id": tokenizer.bos_token_id,
-            "eos_token_id": tokenizer.eos_token_id,
-            "pad_token_id": None,
-        }
-    )
+    config.pad_token_id = None
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_attention(config))
     if settings.depth:
         _initialise_for_muon(model)
