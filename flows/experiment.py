@@ -16,6 +16,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from ..tasks.logs import log_to_console
 from ..tasks.stopping import stopping_at_once
+from ..tasks.warm import warm_process
 from ..tasks.workspace.request import Request, read_request, recorded
 from ..tasks.workspace.root import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
@@ -54,7 +55,7 @@ def fournee(
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()
         ]
     try:
-        with stopping_at_once(), showing_own_log():
+        with stopping_at_once(), showing_own_log(), warm_process():
             request = _check(experiment, overrides or [], name)
             stages = stages_until(until)
             checkpoint = find_checkpoint(request, resume, stages) if resume else None

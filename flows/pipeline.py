@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..tasks.stopping import deferring_stop, stopping_at_once
+from ..tasks.warm import warm_process
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.request import Request, read_request, recorded
 from ..tasks.workspace.root import enter_workspace
@@ -48,7 +49,8 @@ def run_experiment(
                 remote.push(request.layout.root, target, request.resolution.settings.storage)
                 log.info("%s is up to date.", target)
                 return target
-            with prefect_server(), deferring_stop() as stop:  # Prefect's start must not be cut
+            # Prefect's start must not be cut short.
+            with warm_process(), prefect_server(), deferring_stop() as stop:
                 from .experiment import run_flow
 
                 run_flow(target, request.overrides, until, checkpoint)

@@ -1,17 +1,32 @@
 """`python -m fournee.tasks STAGE NAME`: the command that DVC runs for each stage."""
 
 import gc
+import os
 import signal
 import sys
 
 from ..training.allocator import restart_without_thread_cache
+from .stopping import leave_workers_group, stop_when_orphaned
+from .warm import WITHOUT_TORCH, run_in_fork
+from .workspace.table import FLOW_VARIABLE
 
-if __name__ == "__main__":
+
+def run(arguments: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
-    if sys.argv[1:2] in (["dry_run"], ["train"]):
+    is_rank = "RANK" in os.environ
+    if not is_rank:
+        leave_workers_group()
+        stop_when_orphaned(int(os.environ.get(FLOW_VARIABLE) or os.getppid()))
+    if arguments and arguments[0] not in WITHOUT_TORCH:
+        if not is_rank and (status := run_in_fork(arguments)) is not None:
+            return status
         restart_without_thread_cache()
     from .runner import main
 
-    code = main(sys.argv[1:])
+    status = main(arguments)
     gc.freeze()  # spares the interpreter a last collection
-    sys.exit(code)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(run(sys.argv[1:]))

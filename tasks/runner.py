@@ -4,9 +4,6 @@ import errno
 import gc
 import logging
 import os
-import signal
-import threading
-import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -44,7 +41,6 @@ def main(arguments: list[str]) -> int:
         if rank is not None:
             _run_as_rank(stage, layout)
             return 0
-        _stop_when_orphaned()
         if stage == "origin":  # it can run inside the settings stage, which holds the lock
             _run(stage, layout)
             return 0
@@ -134,15 +130,3 @@ def _show_progress(attempt: Attempt, layout: Layout) -> None:
             attempt.model_copy(update={"progress": snapshot}).write(layout.attempt)
 
     progress.listeners.append(write)
-
-
-def _stop_when_orphaned() -> None:
-    """If DVC or the flow is killed, nobody will collect this stage's result: save and go."""
-    parent = int(os.environ.get(FLOW_VARIABLE) or os.getppid())
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.25)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +87,25 @@ def stopping_at_once() -> Iterator[None]:
         finally:
             calm_until, sys.unraisablehook = float("inf"), report
             ended.set()
+
+
+def leave_workers_group() -> None:
+    """A Prefect worker kills the flow's process group, at once on an eviction and 30 s after a
+    cancel. Outside that group, a stage sees that it is orphaned, and has the time to save."""
+    if "PREFECT__FLOW_RUN_ID" in os.environ:
+        with suppress(PermissionError):  # it leads a group of its own already
+            os.setsid()
+
+
+def stop_when_orphaned(parent: int) -> None:
+    """If DVC or the flow is killed, nobody will collect this stage's result: save and go."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager
