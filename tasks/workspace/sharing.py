@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from ...training.data.shelf import shelved, sweep_unused
+from ...training.data.cache import cached, sweep_unused
 from .layout import Layout
 from .resolved import stage_identity
 
@@ -14,7 +14,7 @@ STORE = Path(".fournee", "store")
 
 def build_once(layout: Layout, stage: str, output: Path, build: Callable[[Path], object]) -> None:
     """`build` works outside `output`, which DVC deletes, so what it finished outlives a kill."""
-    shelved(_entry(layout, stage), build, output)
+    cached(_entry(layout, stage), build, output)
 
 
 def sweep_store(root: Path) -> None:

@@ -12,8 +12,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from ..errors import UserError
 from ..progress import Progress
 from ..settings.data import LARGEST_DEFAULT_VOCABULARY, TokenizerSettings
-from .guard import any_of
 from .rows import read_index, rows_at
+from .special_tokens import any_of
 
 log = logging.getLogger(__name__)
 

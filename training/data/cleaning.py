@@ -111,7 +111,9 @@ def _clean(record: Record, usual: Shape, source: Source) -> Kept | Filtered:
     try:
         return Kept(row, json.dumps(row.content, ensure_ascii=False, default=str).encode(), usual)
     except UnicodeEncodeError:
-        raise RowError("bytes that are not UTF-8, or half of an escaped character") from None
+        raise RowError(
+            "bytes that are not text (see data.encoding), or half of an escaped character"
+        ) from None
 
 
 def _has(value: Any, wanted: list[str | bool]) -> bool:

@@ -1,6 +1,5 @@
 """From rows to token ids, and the mask of those that are learnt."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,16 +11,14 @@ from tokenizers import Encoding, Tokenizer
 from ..settings.data import DataSettings
 from .chat.adapting import adapt
 from .chat.answers import AnswerFinder, Span
-from .chat.dialect import Template, learn, overhead
-from .guard import Guard
+from .chat.dialect import learn, overhead
+from .chat.template import Template
 from .reading.records import BadRow, RowError
 from .rows import Row
+from .special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens
 from .store import Kind, Sample
-from .tokenizer import WRITABLE, starts_with_bos
 from .turns import read_turns
 from .words import WordCache
-
-_MARKUP = re.compile(r"</?(think|tools?|tool_call|tool_response)>")  # an answer may write these
 
 
 class Encoded(NamedTuple):
@@ -37,13 +34,7 @@ class _Draft(NamedTuple):
     spans: list[Span] | None
     """The answers in `text`, or None if all of it is learnt."""
     notes: set[str]
-    is_guarded: bool
-
-
-def turn_tokens(tokenizer: Any) -> list[str]:
-    """The added tokens that a template could set turns apart with."""
-    added = (token.content for token in tokenizer.added_tokens_decoder.values())
-    return [token for token in added if len(token.strip()) > 1 and not _MARKUP.fullmatch(token)]
+    is_escaped: bool
 
 
 class Encoder:
@@ -55,17 +46,15 @@ class Encoder:
         self._separator: int = tokenizer.eos_token_id
         has_bos = starts_with_bos(tokenizer) and tokenizer.bos_token_id != self._separator
         self._opening: list[int] = [tokenizer.bos_token_id] if has_bos else []
-        special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
-        guarded = {token for token in special if not _MARKUP.fullmatch(token)}
-        guarded -= set(tokenizer.init_kwargs.get(WRITABLE, ()))
+        reserved = reserved_tokens(tokenizer)
         if kind == "chat":
             candidates = turn_tokens(tokenizer)
             self._template = Template(tokenizer)
             self._dialect = learn(self._template, candidates)
             self._finder = AnswerFinder(self._template, self._dialect)
-            guarded |= {token for token in candidates if token in self._dialect.sample}
-            guarded |= self._dialect.stops
-        self._guard = Guard(self._backend, guarded)
+            reserved |= {token for token in candidates if token in self._dialect.sample}
+            reserved |= self._dialect.stops
+        self._escaper = Escaper(self._backend, reserved)
 
     @cached_property
     def _words(self) -> WordCache | None:
@@ -79,7 +68,7 @@ class Encoder:
             waiting = None
             for rows in batches:
                 drafts = [self._draft(row, settings) for row in rows]
-                texts = [d.text for d in drafts if isinstance(d, _Draft) and not d.is_guarded]
+                texts = [d.text for d in drafts if isinstance(d, _Draft) and not d.is_escaped]
                 started = drafts, background.submit(self._encode_texts, texts)
                 if waiting:
                     yield self._finish(waiting[0], waiting[1].result())
@@ -91,9 +80,9 @@ class Encoder:
         if self._kind == "text":
             if not isinstance(prompt, str):
                 raise RowError("a model of plain text takes text, not turns")
-            return (self._opening or [self._separator]) + self._ids(self._guard.hide(prompt))
+            return (self._opening or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = adapt(self._guard.hide(read_turns(turns, {})), None, system_prompt, self._dialect)
+        chat = adapt(self._escaper.hide(read_turns(turns, {})), None, system_prompt, self._dialect)
         return self._ids(self._template.render(chat.messages, prompt=True))
 
     def overhead(self) -> int:
@@ -106,8 +95,8 @@ class Encoder:
         return self._backend.decode(ids.tolist(), skip_special_tokens=False)
 
     def _ids(self, text: str) -> list[int]:
-        if self._guard.hides_any(text):
-            return self._guard.encode(text)[1].tolist()
+        if self._escaper.hides_any(text):
+            return self._escaper.encode(text)[1].tolist()
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def _encode_texts(self, texts: list[str]) -> Sequence[Encoding | np.ndarray]:
@@ -119,18 +108,18 @@ class Encoder:
 
     def _draft(self, row: Row, settings: DataSettings) -> _Draft | BadRow:
         if self._kind == "text":
-            text, spans, notes = self._guard.hide(row.text), None, set()
+            text, spans, notes = self._escaper.hide(row.text), None, set()
         else:
-            messages, tools = self._guard.hide([row.messages, row.tools])
+            messages, tools = self._escaper.hide([row.messages, row.tools])
             chat = adapt(messages, tools, settings.system_prompt, self._dialect)
             try:
                 text, spans = self._finder.find(chat)
             except RowError as error:
                 return BadRow(row.where, str(error), row.content)
             spans, notes = spans if settings.loss_on == "assistant" else None, chat.notes
-        if is_guarded := self._guard.hides_any(text):
+        if is_escaped := self._escaper.hides_any(text):
             notes.add("a special token in the text is kept as plain text")
-        return _Draft(row, text, spans, notes, is_guarded)
+        return _Draft(row, text, spans, notes, is_escaped)
 
     def _finish(
         self, drafts: list[_Draft | BadRow], encoded: Sequence[Encoding | np.ndarray]
@@ -142,7 +131,7 @@ class Encoder:
 
     def _sample(self, draft: _Draft, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
         try:
-            ids, answers = self._located(draft, None if draft.is_guarded else next(ready))
+            ids, answers = self._located(draft, None if draft.is_escaped else next(ready))
         except RowError as error:
             return BadRow(draft.row.where, str(error), draft.row.content)
         if self._kind == "text":
@@ -163,7 +152,7 @@ class Encoder:
                 return encoded, answers
             encoded = self._backend.encode(draft.text, add_special_tokens=False)
         if encoded is None:
-            encoding, ids = self._guard.encode(draft.text)
+            encoding, ids = self._escaper.encode(draft.text)
         else:
             encoding, ids = encoded, np.array(encoded.ids, np.int64)
         return ids, [_tokens_over(encoding, *span) for span in draft.spans or ()]

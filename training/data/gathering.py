@@ -1,6 +1,5 @@
 """The download: every source's rows are read, cleaned and written down, and then split."""
 
-import hashlib
 import json
 import logging
 import re
@@ -11,14 +10,15 @@ import numpy as np
 from pydantic import BaseModel
 from xxhash import xxh3_64_intdigest
 
+from ..digests import text_digest
 from ..errors import UserError
 from ..progress import Progress
 from ..settings.data import DataSettings, Source
 from .cleaning import Filtered, refusal, saved
 from .intake import Bookmark, Outcome, read_source, same_kind
-from .ledger import Ledger, append
 from .reading.records import BadRow
 from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, prompt_hash, rows_at
+from .shards import ShardLog, append
 from .sources import subset_of
 from .splitting import Division, amounts, divide
 from .store import Kind
@@ -41,9 +41,9 @@ class _Tally(BaseModel):
 def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
     """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
     sources = settings.sources()
-    ledger = Ledger(folder, _Tally(sources=[Bookmark() for _ in sources]))
-    tally = ledger.tally
-    if ledger.resumed:
+    shards = ShardLog(folder, _Tally(sources=[Bookmark() for _ in sources]))
+    tally = shards.tally
+    if shards.resumed:
         log.info("Going on after the %s rows that were read before.", f"{tally.read:,}")
     for name in (ROWS, _UNSPLIT, SKIPPED):
         append(folder / name, b"")
@@ -51,15 +51,15 @@ def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
         for number, (split, source) in enumerate(sources):
             reading, before = tally.sources[number], tally.read
             for batch, share in read_source(source, reading):
-                ledger.note(_write(batch, folder, tally, number, split, settings))
+                shards.note(_write(batch, folder, tally, number, split, settings))
                 progress.total = before + (tally.read - before) / max(share, 1e-9)
                 progress.advance(tally.read - progress.done)
             if not reading.rows:
                 raise no_rows(source, tally.dropped, tally.first_bad)
         progress.total = None
-    ledger.end_shard()
+    shards.end_shard()
     summary = _split(folder, settings, tally)
-    ledger.close()
+    shards.close()
     (folder / _UNSPLIT).unlink()
     return summary
 
@@ -124,7 +124,7 @@ def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
     characters = (index["stop"] - index["start"]).astype(np.int64)
     summary = RowsSummary(
         kind=kind,
-        digest=hashlib.sha256(index.data).hexdigest(),
+        digest=text_digest(index.tobytes()),
         sources=_describe(settings, tally, division, kind),
         records=tally.read,
         dropped=tally.dropped + division.dropped,

@@ -1,20 +1,22 @@
 """The download and tokenize stages as one call, for use from Python."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import hub
+from ..digests import digest_of, file_digest
+from ..errors import UserError
 from ..settings.data import DataSettings
 from ..settings.keywords import section_of
+from .cache import cached
 from .gathering import gather_rows
 from .rows import SUMMARY, read_summary
-from .shelf import key_of, shelved
 from .sources import list_files, pinned
+from .special_tokens import WRITABLE
 from .store import TokenStore
 from .summary import SPLITS, DataSummary
-from .tokenizer import WRITABLE, fit_tokenizer
+from .tokenizer import fit_tokenizer
 from .tokenizing import tokenize_rows
 
 _VERSION = 1  # raise it when the same settings come to give other rows or tokens
@@ -40,12 +42,12 @@ def load_tokens(
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fournee")
     store = Path(cache or home).expanduser().absolute()
 
-    key = key_of(_VERSION, settings.identity("download"), _local_digests(settings))
-    rows = shelved(store / f"download-{key}", lambda folder: gather_rows(settings, folder))
+    key = digest_of([_VERSION, settings.identity("download"), _local_digests(settings)], 24)
+    rows = cached(store / f"download-{key}", lambda folder: gather_rows(settings, folder))
 
     fit_tokenizer(tokenizer, settings, read_summary(rows).kind)
-    key = key_of(key, settings.identity("tokenize"), _description(tokenizer))
-    tokens = shelved(
+    key = digest_of([key, settings.identity("tokenize"), _description(tokenizer)], 24)
+    tokens = cached(
         store / f"tokenize-{key}", lambda folder: tokenize_rows(rows, tokenizer, settings, folder)
     )
     train, validation, test = (TokenStore(tokens / split) for split in SPLITS)
@@ -53,12 +55,12 @@ def load_tokens(
 
 
 def _local_digests(settings: DataSettings) -> list[tuple[str, str]]:
-    digests = []
-    for _, source in settings.sources():
-        for file in list_files(source) if source.place == "local" else []:
-            with file.open() as (stored, _):
-                digests.append((file.name, hashlib.file_digest(stored, "sha256").hexdigest()))
-    return digests
+    local = (source for _, source in settings.sources() if source.place == "local")
+    files = (file for source in local for file in list_files(source))
+    try:
+        return [(file.name, file_digest(Path(file.path))) for file in files]
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
 
 def _description(tokenizer: Any) -> list[Any]:

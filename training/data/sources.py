@@ -1,7 +1,6 @@
 """The files of a source, on this machine, on the Hub or in a bucket. None is copied whole."""
 
 import glob
-import hashlib
 import logging
 import os
 import re
@@ -9,9 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..digests import text_digest
 from ..errors import TransientError, UserError, did_you_mean
 from ..hub import hub_errors
 from ..settings.data import SHORTCUTS, DataSettings, Source
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _DATA = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|txt|md)(\.(gz|zstd?))?", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_\w+|state)\.json|~\$.*", re.I)
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
@@ -78,6 +80,24 @@ def list_files(source: Source) -> list[DataFile]:
     return lister(source)[: source.limit.shards]
 
 
+def files_under(folder: Path, _inside: frozenset[Path] = frozenset()) -> list[Path]:
+    """The files at any depth that are not hidden. Links are followed, unless they make a loop."""
+    if (real := folder.resolve()) in _inside:
+        return []
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}.") from error
+    deeper = (files_under(path, _inside | {real}) for path in paths if path.is_dir())
+    return sorted(chain(filter(Path.is_file, paths), *deeper))
+
+
+def is_data(name: str) -> bool:
+    """Whether a folder's file is read, by its name there. A README, for one, is not."""
+    is_about = _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name) or _HIDDEN.search(name)
+    return not is_about and _DATA.fullmatch(name) is not None
+
+
 @contextmanager
 def remote_errors(source: Source) -> Iterator[None]:
     """Explain a failure to reach `source`."""
@@ -98,8 +118,7 @@ def _local_files(source: Source) -> list[DataFile]:
         raise UserError(f"data.revision is for Hub data sets, and {source.location} is local.")
     path = Path(os.path.expanduser(source.location))  # noqa: PTH111 (Path's fails on ~a.csv)
     if path.is_dir():
-        found = [str(file) for file in path.rglob("*") if file.is_file()]
-        return _chosen(found, str(path), source)
+        return _chosen(list(map(str, files_under(path))), str(path), source)
     if path.is_file():
         if source.split:
             raise UserError(f"data.split is set, but {path} is one file. Use data.keep_if.")
@@ -117,15 +136,15 @@ def _chosen(paths: list[str], root: str, source: Source, filesystem: Any = None)
     is_glob = not all(root == "." or path.startswith(f"{root}/") for path in paths)
     base = re.split(r"[*?[]", root)[0].rpartition("/")[0] if is_glob else root
     files = [DataFile(path.removeprefix(f"{base}/"), path, filesystem) for path in sorted(paths)]
-    files = [file for file in files if not re.search(r"(^|/)(\.|__MACOSX)", file.name)]
+    files = [file for file in files if not _HIDDEN.search(file.name)]
     if not is_glob:
         files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(Path(file.name).name)]
-        if others := [file.name for file in files if not _DATA.fullmatch(file.name)]:
+        if others := [file.name for file in files if not is_data(file.name)]:
             log.warning(
                 "%s: %d files of other types are left out, such as %s. A glob would take them.",
                 *(source.location, len(others), others[0]),
             )
-        files = [file for file in files if _DATA.fullmatch(file.name)]
+        files = [file for file in files if is_data(file.name)]
     if not files:
         raise UserError(
             f"{source.location} holds no JSON, CSV, TSV, Parquet, Arrow, xlsx or text file."
@@ -218,7 +237,7 @@ def _bucket_objects(source: Source) -> tuple[Any, dict[str, Any]]:
 
 def _etag_digest(objects: dict[str, Any]) -> str:
     tags = sorted(f"{key} {info['size']} {info.get('ETag')}" for key, info in objects.items())
-    return hashlib.sha256("\n".join(tags).encode()).hexdigest()[:40]
+    return text_digest("\n".join(tags), 40)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Token stores: samples laid end to end in flat files, which training memory-maps."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ..digests import file_digest, text_digest
 from ..stored import StoredRecord
 
 Kind = Literal["chat", "text"]
@@ -98,11 +98,9 @@ def append_samples(folder: Path, samples: Sequence[Sample]) -> None:
 def seal_store(folder: Path, kind: Kind, max_length: int) -> TokenStore:
     """Write the header, which makes the store readable."""
     append_samples(folder, [])
-    digest = hashlib.sha256(f"{kind} {max_length}".encode())
-    for name in FILES:
-        with (folder / name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    header = StoreHeader(kind=kind, max_length=max_length, digest=digest.hexdigest())
+    parts = b"".join(bytes.fromhex(file_digest(folder / name)) for name in FILES)
+    digest = text_digest(f"{kind} {max_length}".encode() + parts)
+    header = StoreHeader(kind=kind, max_length=max_length, digest=digest)
     header.write(folder / "store.json")
     return TokenStore(folder)
 

@@ -15,7 +15,10 @@ from ..errors import UserError
 from ..hub import hub_errors
 from ..settings.data import DataSettings
 from .chat import pinning
+from .chat.dialect import learn
+from .chat.template import Template
 from .reading.records import RowError
+from .special_tokens import WRITABLE, starts_with_bos, turn_tokens
 from .store import Kind
 
 if TYPE_CHECKING:
@@ -23,8 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WRITABLE = "writable_tokens"
-"""In tokenizer_config.json: the special tokens that a row's text may hold."""
 _FOR_CHATS = ("system_prompt", "template", "template_options", "loss_on", "too_long")
 
 
@@ -89,10 +90,6 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def starts_with_bos(tokenizer: Any) -> bool:
-    return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-
-
 def prompt_ids(
     tokenizer: Any, prompt: str | list[dict[str, Any]], settings: DataSettings, kind: Kind
 ) -> list[int]:
@@ -122,15 +119,12 @@ def token_bytes(tokenizer: Any) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _encoder(tokenizer: Any, _template: str | None, kind: Kind) -> "Encoder":
-    from .encoding import Encoder
+    from .encoding import Encoder  # it needs xxhash, which training alone does not
 
     return Encoder(tokenizer, kind)
 
 
 def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
-    from .chat.dialect import Template, learn
-    from .encoding import turn_tokens
-
     if settings.template == "chatml":
         _add(tokenizer, pinning.CHATML_TOKENS)
     own = tokenizer.get_chat_template() if tokenizer.chat_template else None

@@ -17,10 +17,10 @@ from ..settings.data import DataSettings
 from .chat.pinning import writes_date
 from .cleaning import refusal, saved
 from .encoding import Encoded, Encoder
-from .ledger import Ledger, append
 from .overlap import near_copies
 from .reading.records import BadRow
 from .rows import SKIPPED, Row, read_index, read_summary, rows_at
+from .shards import ShardLog, append
 from .store import Kind, Sample, TokenStore, append_samples, seal_store
 from .summary import SPLITS, DataSummary, Overlap, RowsSummary, SplitSummary, reasons
 from .tokenizer import save_tokenizer
@@ -89,9 +89,9 @@ def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Pa
     """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
     given = read_summary(rows)
     encoder = Encoder(tokenizer, given.kind)
-    ledger = Ledger(folder, _Tally())
-    tally = ledger.tally
-    if ledger.resumed:
+    shards = ShardLog(folder, _Tally())
+    tally = shards.tally
+    if shards.resumed:
         log.info(
             "Going on after the %s rows that were tokenized before.", f"{tally.done.total():,}"
         )
@@ -106,19 +106,19 @@ def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Pa
                 for outcome, source in zip(batch, sources, strict=False):
                     samples += _take(outcome, split, int(source), given, settings, tally, folder)
                 append_samples(folder / split, samples)
-                ledger.note(5 * sum(len(sample.ids) for sample in samples))
+                shards.note(5 * sum(len(sample.ids) for sample in samples))
                 progress.advance(len(batch))
             if unread := given.rows[split] - tally.done[split]:
                 tally.dropped["beyond data.limit.tokens"] += unread
                 tally.done[split] += unread
-    ledger.end_shard()
+    shards.end_shard()
     stores = {s: seal_store(folder / s, given.kind, settings.max_length) for s in SPLITS}
     if not len(stores["train"]):
         raise nothing_left(tally.dropped, settings, encoder.overhead())
     summary = _summarise(stores, given, tally, tokenizer, settings, encoder.overhead())
     save_tokenizer(tokenizer, folder / "tokenizer")
     summary.write(folder / "summary.json")
-    ledger.close()
+    shards.close()
     return summary
 
 

@@ -24,11 +24,11 @@ from tests.workspaces import make_workspace
 # A stage's own command, with every batch a shard, which kills itself in the third.
 KILLED = """
 import itertools, os, runpy
-from fournee.training.data import ledger, tokenizing
+from fournee.training.data import shards, tokenizing
 
-ledger.SHARD_BYTES, tokenizing._BATCH_BYTES = 1, 30_000
-calls, note = itertools.count(1), ledger.Ledger.note
-ledger.Ledger.note = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 3 else note(*a)
+shards.SHARD_BYTES, tokenizing._BATCH_BYTES = 1, 30_000
+calls, note = itertools.count(1), shards.ShardLog.note
+shards.ShardLog.note = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 3 else note(*a)
 runpy.run_module("fournee.tasks", run_name="__main__")
 """
 CARD = """---

@@ -109,6 +109,15 @@ def test_a_folder_gives_its_data_files_but_not_its_held_out_split(tmp_path):
     assert prompts(tmp_path / "c", "train") == ["test.jsonl 0", "train-1.jsonl 0"]
 
 
+def test_a_linked_subfolder_is_read_and_a_loop_of_links_ends(tmp_path):
+    write(tmp_path / "in/a.jsonl", numbered(1, "own"))
+    write(tmp_path / "elsewhere/b.jsonl", numbered(1, "linked"))
+    (tmp_path / "in/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "in")
+    assert gather(tmp_path / "rows", tmp_path / "in", **WHOLE).records == 2
+    assert prompts(tmp_path / "rows", "train") == ["own 0", "linked 0"]
+
+
 def test_chats_and_plain_text_are_not_mixed(tmp_path):
     mix = [str(write(tmp_path / "a.jsonl", numbered(2))), str(write(tmp_path / "b.txt", "Prose"))]
     with pytest.raises(UserError, match=r"b\.txt line 1: chats and plain text"):

@@ -7,11 +7,12 @@ where each turn went, whatever it holds, and a missing one shows that the templa
 import re
 from typing import NamedTuple
 
-from ..guard import any_of
 from ..reading.records import RowError
+from ..special_tokens import any_of
 from ..turns import UNLEARNT, Message
 from .adapting import Chat
-from .dialect import Dialect, Template
+from .dialect import Dialect
+from .template import Template
 
 _MARK = re.compile("\ud800(\\d+)\ud801")  # no row can hold a lone surrogate
 Span = tuple[int, int]

@@ -4,15 +4,13 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from ...errors import UserError
-from ..guard import any_of
 from ..reading.records import RowError
+from ..special_tokens import any_of
 from ..turns import Message
+from .template import Template
 
 _ASK, _ANSWER, _AGAIN, _LAST, _ASIDE, _NAME = (f"Zq{word}qz" for word in "abcdef")
 _USER, _USER_AGAIN = ({"role": "user", "content": text} for text in (_ASK, _AGAIN))
@@ -24,40 +22,6 @@ _TOOLS = [
     {"type": "function", "function": {"name": "f", "description": _ASIDE, "parameters": _SCHEMA}}
 ]
 _PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.S)
-
-
-class Template:
-    """Renders as `apply_chat_template` does, with less work for each call."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._source: str = tokenizer.get_chat_template()
-        self._tokens: dict[str, Any] = tokenizer.special_tokens_map
-
-    @cached_property
-    def _compiled(self) -> tuple[Any, dict[str, Any]]:
-        """In transformers' sandbox. Its own way in copies every chat, which takes most time."""
-        compiled = _compile_jinja_template(self._source)
-        return compiled, {**compiled.globals, **self._tokens, "documents": None}
-
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        """`prompt` adds the opening of the assistant's next turn."""
-        turns = [
-            {"thinking": turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn
-            for turn in messages
-        ]
-        given = {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
-        try:
-            compiled, constants = self._compiled
-            context = compiled.new_context(constants | given, shared=True)
-            return "".join(compiled.root_render_func(context))
-        except Exception as error:  # a template is a program, and can fail as any can
-            raise RowError(f"the chat template fails on it ({str(error)[:200]})") from error
-
-    def attempt(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        try:
-            return self.render(messages, tools, prompt)
-        except RowError:
-            return ""
 
 
 @dataclass(frozen=True)

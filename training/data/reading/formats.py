@@ -11,7 +11,8 @@ from typing import Any
 
 from ...errors import UserError
 from ...settings.data import Columns, Source
-from .decoding import lines, unpacked
+from .compression import unpacked
+from .decoding import lines
 from .documents import read_documents
 from .json_files import is_object, read_json
 from .records import BadRow, Record
@@ -51,7 +52,7 @@ def _read(stored: Any, name: str, source: Source, is_header: IsHeader) -> Iterat
         if head.startswith(magic):
             raise UserError(f"{name} is {what}.")
     if not head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff", b"PK\x03\x04")):
-        return _read_text(lines(content, head, name, source.encoding), name, source, is_header)
+        return _read_text(lines(content, name, source.encoding), name, source, is_header)
     content = content if content.seekable() else io.BytesIO(content.read())
     if head.startswith(b"PK"):
         from .workbooks import read_workbook
@@ -69,6 +70,11 @@ def _read_text(
 ) -> Iterator[Record | BadRow]:
     first = next(parts, "")
     parts = chain([first] if first else [], parts)
+    if first.count("\0") > len(first) // 5:
+        raise UserError(
+            f"{name} is not a text file. Save it as JSONL, CSV, xlsx or plain text, or set "
+            "data.encoding (utf-16-le or utf-16-be, for UTF-16 without its mark)."
+        )
     suffix = re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2]
     if suffix in ("parquet", "arrow", "xlsx"):
         raise UserError(f"{name} is not the {suffix} file that its name says. Export it again.")

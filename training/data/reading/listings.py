@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from ...errors import UserError
-from .decoding import lines, unpacked
+from .compression import unpacked
+from .decoding import lines
 from .json_files import read_json
 from .records import BadRow, Record
 
@@ -19,8 +20,8 @@ def parse_rows(file: str, parse: Callable[[dict[str, Any]], Parsed]) -> list[Par
     """`parse` raises ValueError for a row that it cannot use."""
     try:
         with Path(file).expanduser().open("rb") as stored:
-            head, content = unpacked(stored)
-            rows = [_parse(row, parse) for row in read_json(lines(content, head, file, None), file)]
+            _, content = unpacked(stored)
+            rows = [_parse(row, parse) for row in read_json(lines(content, file), file)]
     except (OSError, EOFError) as error:
         raise UserError(f"{file} cannot be read ({error}). Name a JSONL file.") from None
     if not rows:

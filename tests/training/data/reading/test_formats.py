@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from fournee.training.data.reading import decoding
 from fournee.training.data.reading.records import MAX_CHARACTERS
 from fournee.training.errors import UserError
 from tests.training.data.samples import as_jsonl, faults, outcomes, pairs, rows, write
@@ -67,7 +68,7 @@ SAVED = {
     "escaped.jsonl": lambda found: "\n".join(map(json.dumps, records(found))),
     "bom.jsonl": lambda found: jsonl(found).encode("utf-8-sig"),
     "utf16.jsonl": lambda found: jsonl(found).encode("utf-16"),
-    "utf16-unmarked.jsonl": lambda found: jsonl(found).encode("utf-16-be"),
+    "utf16-big-endian.jsonl": lambda found: ("\ufeff" + jsonl(found)).encode("utf-16-be"),
     "windows.jsonl": lambda found: jsonl(found).replace("\n", "\r\n").encode("cp1252"),
     "blank-rows.jsonl": lambda found: "\n" + jsonl(found).replace("\n", "\n \n"),
     "array.jsonl": array,
@@ -181,7 +182,6 @@ def test_a_workbook_with_two_likely_sheets_asks_which(tmp_path):
         ),
         ("a.csv", 'q,a\n"1\n1",2\n3,four, five\n5,6\n', "4: 3 cells in a table of 2"),
         ("a.csv", 'q,a\n1,2\n"3,4\n5,6\n', "3: a quote is not closed"),
-        ("a.csv", "q,a\né,è\n3,?\n5,6\n".encode().replace(b"?", b"\xff"), "3: bytes that are not"),
     ],
 )
 def test_a_bad_row_is_told_with_its_line_and_spares_the_others(tmp_path, name, content, fault):
@@ -207,11 +207,41 @@ def test_a_row_beyond_the_limits_is_a_bad_row(tmp_path, value, limit):
     assert limit in found
 
 
-def test_another_legacy_encoding_is_not_read_as_windows_1252(tmp_path):
+def test_a_file_that_is_not_unicode_is_told_and_its_encoding_can_be_named(tmp_path, caplog):
     path = write(tmp_path / "a.csv", "q,a\nпривет,хлеб\n".encode("cp1251"))
-    with pytest.raises(UserError, match=r"line 2.*data\.encoding"):
-        outcomes(path)
     assert pairs(path, encoding="cp1251") == [("привет", "хлеб")]
+    assert not caplog.text
+    outcomes(path)
+    assert "read as cp1252. data.encoding" in caplog.text
+    with pytest.raises(UserError, match="unknown encoding"):
+        outcomes(path, encoding="klingon")
+
+
+def test_utf_16_without_its_mark_needs_the_setting(tmp_path):
+    path = write(tmp_path / "a.csv", "q,a\né,è\n".encode("utf-16-le"))
+    with pytest.raises(UserError, match=r"data\.encoding \(utf-16-le"):
+        outcomes(path)
+    assert pairs(path, encoding="utf-16-le") == [("é", "è")]
+
+
+def test_a_stray_byte_spoils_only_its_row_once_the_encoding_is_named(tmp_path):
+    path = write(tmp_path / "a.csv", "q,a\né,è\n3,?\n".encode().replace(b"?", b"\xff"))
+    (fault,) = faults(path, encoding="utf-8")
+    assert fault.startswith("a.csv line 3: bytes that are not")
+
+
+def test_windows_1252_may_show_late_in_a_file(tmp_path):
+    found = [("a" * 999, "b")] * 999 + [("café", "thé")]
+    assert pairs(write(tmp_path / "a.jsonl", jsonl(found).encode("cp1252"))) == found
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_the_sample_of_a_large_file_may_end_anywhere(tmp_path, monkeypatch, encoding):
+    text = "é 🥖 日本’ " * 20
+    path = write(tmp_path / "a.txt", ("\ufeff" * ("be" in encoding) + text).encode(encoding))
+    for size in range(40, 80):
+        monkeypatch.setattr(decoding, "_SAMPLE_BYTES", size)
+        assert rows(path)[0].text == text
 
 
 @pytest.mark.parametrize(

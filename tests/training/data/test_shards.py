@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from fournee.training.data import gathering, intake, ledger, tokenizing
+from fournee.training.data import gathering, intake, shards, tokenizing
 from fournee.training.data.tokenizer import fit_tokenizer
 from fournee.training.settings.data import DataSettings
 from tests.tiny import CHATML
@@ -19,8 +19,8 @@ def settings(tmp_path, monkeypatch):
     """Two sources, with every kind of row that is left out, in shards of two small batches."""
     monkeypatch.setattr(intake, "_BATCH_ROWS", 7)
     monkeypatch.setattr(tokenizing, "_BATCH_BYTES", 900)
-    monkeypatch.setattr(ledger, "SHARD_BYTES", 1500)
-    monkeypatch.setattr(ledger, "flush_to_disk", lambda path: None)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1500)
+    monkeypatch.setattr(shards, "flush_to_disk", lambda path: None)
     odd = [{"prompt": "alone"}, {"prompt": "long " * 99, "completion": "a"}, *numbered(2)]
     write(tmp_path / "in/0.jsonl", numbered(20) + odd)
     write(tmp_path / "in/1.jsonl", odd + numbered(20, "more"))
@@ -37,8 +37,8 @@ def contents(folder):
 
 
 def batches_run(build, folder, crash_at=None):
-    """The crash comes after a batch is written, and before the ledger hears of it."""
-    calls, note = itertools.count(1), ledger.Ledger.note
+    """The crash comes after a batch is written, and before the log hears of it."""
+    calls, note = itertools.count(1), shards.ShardLog.note
 
     def counted(self, written):
         if next(calls) == crash_at:
@@ -46,7 +46,7 @@ def batches_run(build, folder, crash_at=None):
         note(self, written)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger.Ledger, "note", counted)
+        patch.setattr(shards.ShardLog, "note", counted)
         build(folder)
     return next(calls) - 1
 

@@ -1,4 +1,4 @@
-"""Keeps a row that spells a special token from forging a turn: there it stays ordinary text."""
+"""A tokenizer's special tokens, and how a row that spells one is kept from forging a turn."""
 
 import json
 import re
@@ -11,6 +11,10 @@ from tokenizers import Encoding, Tokenizer
 
 from .reading.records import RowError
 
+WRITABLE = "writable_tokens"
+"""In tokenizer_config.json: the special tokens that a row's text may hold."""
+_MARKUP = re.compile(r"</?(think|tools?|tool_call|tool_response)>")  # an answer may write these
+
 _STAND_INS = 0xDC00  # lone surrogates, which no row can hold
 _HIDDEN = re.compile("[\udc00-\udfff]")
 _ALIAS = "\ufdd0"  # a code point that Unicode keeps for a program's own use
@@ -22,8 +26,25 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")
 
 
-class Guard:
-    """Every change here swaps one character for one, so positions in a text stay true."""
+def starts_with_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+
+
+def turn_tokens(tokenizer: Any) -> list[str]:
+    """The added tokens that a template could set turns apart with."""
+    added = (token.content for token in tokenizer.added_tokens_decoder.values())
+    return [token for token in added if len(token.strip()) > 1 and not _MARKUP.fullmatch(token)]
+
+
+def reserved_tokens(tokenizer: Any) -> set[str]:
+    """The special tokens that only we may write, and never a row's text."""
+    special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+    writable = tokenizer.init_kwargs.get(WRITABLE, ())
+    return {token for token in special if not _MARKUP.fullmatch(token) and token not in writable}
+
+
+class Escaper:
+    """Keeps spelt tokens ordinary text. It swaps one character for one, so positions stay true."""
 
     def __init__(self, backend: Tokenizer, tokens: Collection[str]) -> None:
         self._backend, self._tokens = backend, tokens

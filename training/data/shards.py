@@ -15,30 +15,30 @@ SHARD_SECONDS = 30.0
 Tally = TypeVar("Tally", bound=BaseModel)
 
 
-class _Page(StoredRecord):
+class _Shard(StoredRecord):
     sizes: dict[str, int] = {}
     tally: str | None = None
 
 
-class Ledger(Generic[Tally]):
+class ShardLog(Generic[Tally]):
     """Records `tally`, which says how far the work is, with the size of each file at that point."""
 
     def __init__(self, folder: Path, fresh: Tally) -> None:
         """Cuts the files in `folder` back to the last finished shard."""
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._path = folder, folder / ".ledger.json"
-        page = _Page.read(self._path) if self._path.exists() else _Page()
+        last = _Shard.read(self._path) if self._path.exists() else _Shard()
         sizes = self._sizes()
-        if any(sizes.get(name, -1) < size for name, size in page.sizes.items()):
-            page = _Page()  # something else removed or cut a file, so nothing can be trusted
+        if any(sizes.get(name, -1) < size for name, size in last.sizes.items()):
+            last = _Shard()  # something else removed or cut a file, so nothing can be trusted
             self._path.unlink()
         for name in sizes:
-            if name in page.sizes:
-                os.truncate(folder / name, page.sizes[name])
+            if name in last.sizes:
+                os.truncate(folder / name, last.sizes[name])
             else:
                 (folder / name).unlink()
-        self.resumed = page.tally is not None
-        self.tally = type(fresh).model_validate_json(page.tally) if page.tally else fresh
+        self.resumed = last.tally is not None
+        self.tally = type(fresh).model_validate_json(last.tally) if last.tally else fresh
         self._bytes, self._began = 0, time.monotonic()
 
     def note(self, written: int) -> None:
@@ -51,7 +51,7 @@ class Ledger(Generic[Tally]):
         sizes = self._sizes()
         for name in sizes:
             flush_to_disk(self._folder / name)
-        _Page(sizes=sizes, tally=self.tally.model_dump_json()).write(self._path)
+        _Shard(sizes=sizes, tally=self.tally.model_dump_json()).write(self._path)
         self._bytes, self._began = 0, time.monotonic()
 
     def close(self) -> None:
