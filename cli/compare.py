@@ -18,9 +18,9 @@ def compare(
 
     from ..tasks.runs.past_runs import read_run
     from ..tasks.workspace.root import enter_workspace
-    from ..training.diagnosis import comparison
     from ..training.errors import UserError
     from ..training.files import write_atomically
+    from ..training.reporting import comparison
     from .columns import columns
     from .printing import say
 

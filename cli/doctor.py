@@ -18,7 +18,7 @@ def doctor(
     from ..training.diagnosis.doctor import diagnose
 
     run = read_run(enter_workspace(), name)
-    found = diagnose(run.history, run.account, run.settings, name)
+    found = diagnose(run)
     steps = f"{run.history.steps[-1].step:,} steps{'' if run.summary else ' so far'}"
     if as_json:
         print(found.model_dump_json(indent=2) if found else "null")

@@ -16,13 +16,11 @@ def evaluate(
     """Evaluate one checkpoint, also while training goes on."""
     from pathlib import Path
 
-    from rich.table import Table
-
     from ..tasks.stages.evaluate import choose_checkpoint, evaluate_checkpoint
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from ..training.units import number
-    from .printing import console
+    from .columns import columns
 
     if checkpoint and Path(checkpoint).exists():
         checkpoint = str(Path(checkpoint).resolve())  # before the working directory changes
@@ -32,7 +30,5 @@ def evaluate(
     if as_json:
         print(metrics.model_dump_json(indent=2))
         return
-    table = Table("", "base", chosen.name, box=None)
-    for what, base, tuned in metrics.side_by_side():
-        table.add_row(what, number(base), number(tuned))
-    console.print(table)
+    rows = [[what, number(base), number(tuned)] for what, base, tuned in metrics.side_by_side()]
+    print(columns([["", "base", chosen.name], *rows]))

@@ -12,18 +12,17 @@ def rounds(
     overrides: Overrides = None,
 ) -> None:
     """Improve a model by rounds of rejection sampling."""
-    from rich.table import Table
-
     from ..flows.rounds import run_rounds
     from ..training.generation.results import Generations
     from ..training.units import count, number, percent
-    from .printing import console, say
+    from .columns import columns
+    from .printing import say
 
     last = run_rounds(name, overrides or ())
-    table = Table("round", "valid", "distinct", "kept", "mean reward", box=None)
+    table = [["round", "valid", "distinct", "kept", "mean reward"]]
     for r in Generations.read(last.generations).rounds:
         sizes = (percent(r.valid / r.sampled), count(r.distinct), count(r.kept))
-        table.add_row(str(r.number), *sizes, number(r.mean_reward))
-    console.print(table)
+        table.append([str(r.number), *sizes, number(r.mean_reward)])
+    print(columns(table))
     model, report = (path.relative_to(last.root) for path in (last.model, last.report))
     say(f"The last round's model is in {model}, and its report is {report}.")

@@ -16,13 +16,14 @@ from ..tasks.commands.sweep_design import Design, claim
 from ..tasks.config.params import load_experiment
 from ..tasks.runs.past_runs import read_run, run_folder
 from ..tasks.workspace.resolved import load_job
-from ..training.diagnosis.comparison import PastRun
+from ..training.diagnosis.past_run import PastRun
 from ..training.diagnosis.sweep_results import SweepResults, Trial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
 from ..training.files import write_atomically
 from ..training.locks import holding
 from ..training.planning.plan import Plan
+from ..training.reporting.sweep import sweep_page
 from ..training.settings.interval import Interval
 from .pipeline import run_experiment
 from .server import prefect_server
@@ -169,5 +170,5 @@ def _write_results(sweep: Sweep, study: Study) -> SweepResults:
     trials = list({trial.experiment: trial for trial in study.done()}.values())
     results = SweepResults.of(sweep.name, sweep.design.objective, trials)
     results.write(sweep.folder / "sweep.json")
-    write_atomically(sweep.page, results.page())
+    write_atomically(sweep.page, sweep_page(results))
     return results

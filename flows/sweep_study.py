@@ -1,5 +1,6 @@
 """A sweep's stored Optuna study. A kill at any moment changes none of its trials."""
 
+import warnings
 from itertools import product
 from pathlib import Path
 
@@ -60,23 +61,12 @@ class Study:
             return optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS_FIRST, seed=number)
         if self._design.search == "random":
             return optuna.samplers.RandomSampler(seed=number)
+        # Optuna's own grid is shuffled, and wants to drive the loop itself.
         space = self._design.space
         point = list(product(*(dimension.values for dimension in space)))[number]
         fixed = dict(zip((dimension.key for dimension in space), point, strict=True))
-        return _Fixed(fixed)
-
-
-class _Fixed(optuna.samplers.RandomSampler):
-    """One point of the grid. Optuna's own grid is shuffled, and wants to drive the loop itself."""
-
-    def __init__(self, values: dict[str, str]) -> None:
-        super().__init__()
-        self._values = values
-
-    def sample_independent(
-        self, study: object, trial: object, param_name: str, param_distribution: object
-    ) -> str:
-        return self._values[param_name]
+        with warnings.catch_warnings(action="ignore"):  # Optuna calls this sampler experimental
+            return optuna.samplers.PartialFixedSampler(fixed, optuna.samplers.RandomSampler())
 
 
 def _suggest(trial: optuna.Trial, dimension: Dimension) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...training.diagnosis.search_space import Dimension
-from ...training.diagnosis.sweep_results import DEPTH, Objective
+from ...training.diagnosis.sweep_results import DEPTH, Ranking
 from ...training.digests import digest_of
 from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
@@ -29,7 +29,7 @@ class Design(StoredRecord):
     overrides: tuple[str, ...]
     space: tuple[Dimension, ...]
     search: Search
-    objective: Objective
+    objective: Ranking
 
     @property
     def default_name(self) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...training.diagnosis.comparison import PastRun
+from ...training.diagnosis.past_run import PastRun
 from ...training.engine.journal import read_journal
 from ...training.errors import UserError
 from ...training.evaluation.metrics import Metrics

@@ -2,26 +2,22 @@
 
 import json
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...training.data.store import Kind, TokenStore
-from ...training.data.tokenizer import load_tokenizer, prompt_ids
+from ...training.data.tokenizer import load_tokenizer
 from ...training.files import write_atomically
 from ...training.generation.cases import (
     Case,
-    Prompt,
-    held_out_cases,
-    own_tests,
     seen_in_training,
     spell,
 )
-from ...training.generation.examination import Examination, forbidden_markers
+from ...training.generation.examination import Examination
 from ...training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
-from ...training.generation.results import Attempt, Generations, Outcome, Round
-from ...training.generation.rewards import load_scorer
+from ...training.generation.results import Generations, MarkedAnswer, Outcome, Round
+from ...training.scoring.metric import load_metric
 from ...training.units import number
+from ..runs.examination import examination_of
 from ..runs.models import base_model, trained_model
 from ..runs.results import export_digest
 from ..workspace.job import Job
@@ -31,23 +27,13 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     layout, settings = job.layout, job.settings.generate
-    tokenizer = load_tokenizer(layout.tokenizer)
-    train = TokenStore(layout.tokens / "train")
-
-    def encode(prompt: Prompt) -> list[int]:
-        return prompt_ids(tokenizer, prompt, job.settings.data, train.kind)
-
-    cases = [Case(test) for test in own_tests(settings)] or held_out_cases(
-        layout.rows, tokenizer, encode, train.max_length, settings.max_new_tokens
-    )
-    markers = forbidden_markers(tokenizer, train, frame=encode("?"))
-    examination = Examination(cases, tokenizer, encode, train.kind, markers, settings)
-
+    examination = examination_of(job, load_tokenizer(layout.tokenizer))
+    cases = examination.cases
     model = trained_model(job)
-    tuned = examination.sit(model, "Trained model")
-    rounds = _sample_round(job, model, tokenizer, encode, train.kind)
+    tuned = examination.put_to(model, "Trained model")
+    rounds = _sample_round(job, model, examination)
     del model
-    base = examination.sit(base_model(job, tokenizer), "Base model")
+    base = examination.put_to(base_model(job, examination.tokenizer), "Base model")
 
     results = Generations(
         export=export_digest(layout),
@@ -65,7 +51,7 @@ def run(job: Job) -> None:
 
 
 def _outcomes(
-    job: Job, cases: list[Case], base: list[Attempt], tuned: list[Attempt]
+    job: Job, cases: list[Case], base: list[MarkedAnswer], tuned: list[MarkedAnswer]
 ) -> list[Outcome]:
     seen = seen_in_training(job.layout.rows, [case.prompt for case in cases])
     if any(seen):
@@ -82,11 +68,9 @@ def _outcomes(
     ]
 
 
-def _sample_round(
-    job: Job, model: Any, tokenizer: Any, encode: Callable[[Prompt], list[int]], kind: Kind
-) -> list[Round]:
+def _sample_round(job: Job, model: Any, examination: Examination) -> list[Round]:
     """Write the answers that the next round trains on, and return every round so far."""
-    layout, settings = job.layout, job.settings.rounds
+    layout, settings, kind = job.layout, job.settings.rounds, examination.kind
     if not settings:
         write_atomically(layout.samples, "")
         return []
@@ -94,10 +78,10 @@ def _sample_round(
     rows = draw_prompts(settings, len(earlier), kind)
     valid = Sampling(
         model=model,
-        tokenizer=tokenizer,
+        tokenizer=examination.tokenizer,
         weights_digest=export_digest(layout),
-        encode=encode,
-        scorer=load_scorer(settings.scorer),
+        encode=examination.encode,
+        scorer=load_metric(settings.scorer, "rounds.scorer"),
         settings=settings,
         number=len(earlier),
         folder=layout.state / "sampling",

@@ -1,9 +1,7 @@
 """Name the most important problem of a run, from its record alone."""
 
-from ..records import History, Method, Placement, Profile, RunSummary
-from ..settings.experiment import Experiment
 from . import learning, speed
-from .case import Case, Diagnosis
+from .past_run import Diagnosis, PastRun
 
 # A spoilt model matters more than a slow run, and a cause comes before its symptoms.
 _CHECKS = (
@@ -18,28 +16,6 @@ _CHECKS = (
 )
 
 
-def diagnose(
-    history: History, summary: RunSummary | Profile | None, settings: Experiment, name: str
-) -> Diagnosis | None:
-    """None is a clean bill. A run that did not finish has its profile in place of a summary,
-    and one that failed in its dry run has neither."""
-    if not history.steps:
-        return None
-    method = summary.method if summary else _likely_method(history, settings)
-    case = Case(name, settings, history, method)
-    return next(filter(None, (check(case) for check in _CHECKS)), None)
-
-
-def _likely_method(history: History, settings: Experiment) -> Method:
-    first = history.steps[0]
-    parameters = round(first.flops / max(1, first.tokens) / 6)  # six FLOPs a parameter and token
-    return Method(
-        placement=Placement(),
-        precision=settings.train.precision,
-        fast_path=settings.hardware.fast_path,
-        attention="unknown",
-        micro_batch_tokens=first.tokens,
-        parameters=parameters,
-        trainable_parameters=parameters,
-        peak_flops=None,
-    )
+def diagnose(run: PastRun) -> Diagnosis | None:
+    """None is a clean bill."""
+    return next(filter(None, (check(run) for check in _CHECKS)), None)

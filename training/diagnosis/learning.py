@@ -4,62 +4,62 @@ import math
 from statistics import fmean
 
 from ..planning.advice import starts_blank, usual_rates
-from .case import Case, Diagnosis
 from .curve import Curve
+from .past_run import Diagnosis, PastRun
 
 _FEWEST_STEPS = 10  # a shorter run may be flat with nothing wrong
 _FAR = 10  # a rate this many times outside the usual range is a fault, whatever the curve shows
 
 
-def not_finite(case: Case) -> Diagnosis | None:
-    steps = case.history.steps
+def not_finite(run: PastRun) -> Diagnosis | None:
+    steps = run.history.steps
     bad = {s.step for s in steps if s.tokens and not math.isfinite(s.loss + s.grad_norm)}
-    bad |= {event.step for event in case.history.events if event.kind == "non_finite"}
-    fp16 = case.method.precision == "fp16"
+    bad |= {event.step for event in run.history.events if event.kind == "non_finite"}
+    fp16 = run.method.precision == "fp16"
     # fp16's scaler overflows on purpose now and then, to find its scale.
     if len(bad) <= (10 + len(steps) // 100 if fp16 else 0):
         return None
     if fp16:
         remedy = "Use bf16, which has the range of fp32."
-        command = case.command("train.precision", "bf16")
+        command = run.command("train.precision", "bf16")
     else:
-        remedy, command = _calmer(case)
+        remedy, command = _calmer(run)
     return Diagnosis(
         kind="not_finite",
         problem="The loss is not finite" + ("" if fp16 else ": the learning rate is too high"),
         evidence=f"{len(bad)} step(s) gave NaN or infinity, from step {min(bad)} on, at a peak "
-        f"rate of {case.train.lr:g}{' in fp16' if fp16 else ''}.",
+        f"rate of {run.train.lr:g}{' in fp16' if fp16 else ''}.",
         remedy=remedy,
         command=command,
     )
 
 
-def unstable(case: Case) -> Diagnosis | None:
-    evidence = _instability(case)
+def unstable(run: PastRun) -> Diagnosis | None:
+    evidence = _instability(run)
     if evidence is None:
         return None
-    remedy, command = _calmer(case)
+    remedy, command = _calmer(run)
     return Diagnosis(
         kind="rate_too_high",
         problem="The learning rate is too high",
-        evidence=f"{evidence} The peak rate is {case.train.lr:g}; {_usual(case)}.",
+        evidence=f"{evidence} The peak rate is {run.train.lr:g}; {_usual(run)}.",
         remedy=remedy,
         command=command,
     )
 
 
-def overfitting(case: Case) -> Diagnosis | None:
-    validations = [record for record in case.history.validations if math.isfinite(record.loss)]
-    if len(validations) < 2 or case.learns_own_answers:
+def overfitting(run: PastRun) -> Diagnosis | None:
+    validations = [record for record in run.history.validations if math.isfinite(record.loss)]
+    if len(validations) < 2 or run.learns_own_answers:
         return None
     best, last = min(validations, key=lambda record: record.loss), validations[-1]
-    curve = Curve.of(case.history)
+    curve = Curve.of(run.history)
     then, now = curve.around(best.step), curve.around(last.step)
-    passes = case.history.steps[-1].passes
+    passes = run.history.steps[-1].passes
     if last.loss - best.loss < max(0.03, 0.03 * best.loss) or now >= then or passes <= 1:
         return None
     steps = best.step or max(1, validations[1].step // 2)
-    exported = "the best" if case.train.export == "best" else "the last"
+    exported = "the best" if run.train.export == "best" else "the last"
     return Diagnosis(
         kind="overfitting",
         problem="The model overfits: the validation loss rises",
@@ -67,17 +67,17 @@ def overfitting(case: Case) -> Diagnosis | None:
         f"step {last.step}, while the training loss fell from {then:.3f} to {now:.3f}, over "
         f"{passes:.1f} passes. The export holds {exported} weights.",
         remedy=f"Make fewer passes: {steps} steps, with the rate annealed by then.",
-        command=case.command("train.steps", steps),
+        command=run.command("train.steps", steps),
     )
 
 
-def flat(case: Case) -> Diagnosis | None:
-    curve, rate = Curve.of(case.history), case.train.lr
-    if len(curve.losses) < _FEWEST_STEPS or case.learns_own_answers:
+def flat(run: PastRun) -> Diagnosis | None:
+    curve, rate = Curve.of(run.history), run.train.lr
+    if len(curve.losses) < _FEWEST_STEPS or run.learns_own_answers:
         return None
-    what, start, end, doubt = _progress(case, curve)
-    low, high = _rates(case)
-    blank = starts_blank(case.settings.model, case.method.parameters)
+    what, start, end, doubt = _progress(run, curve)
+    low, high = _rates(run)
+    blank = starts_blank(run.settings.model, run.method.parameters)
     middle = _rounded(math.sqrt(low * high))
     # A low rate has to show more of a gain than one that is known to work.
     expected = 0.05 if rate < (middle if blank else low) else 0.01 if blank else 0.003
@@ -86,13 +86,13 @@ def flat(case: Case) -> Diagnosis | None:
         return None
     evidence = (
         f"The {what} loss went from {start:.3f} to {end:.3f} in {curve.steps[-1]} steps. "
-        f"The peak rate is {rate:g}; {_usual(case)}."
+        f"The peak rate is {rate:g}; {_usual(run)}."
     )
     too_high = rate > high / 2 or (rate > low and end - doubt > 1.01 * start)
-    if case.train.optimizer == "muon" and not stalled:
+    if run.train.optimizer == "muon" and not stalled:
         evidence += " The embeddings and the head have rates of their own, and did the learning."
-    higher = max(3 * rate, middle, case.default_rate)
-    better = max(_rounded(rate / 10 if too_high else higher), case.train.final_lr)
+    higher = max(3 * rate, middle, run.default_rate)
+    better = max(_rounded(rate / 10 if too_high else higher), run.train.final_lr)
     verdict = f"learning rate is too {'high' if too_high else 'low'}"
     return Diagnosis(
         kind="rate_too_high" if too_high else "rate_too_low",
@@ -100,19 +100,19 @@ def flat(case: Case) -> Diagnosis | None:
         evidence=evidence,
         remedy=f"{'Lower' if too_high else 'Raise'} the rate to {better:g}. If the loss stays "
         "flat, check the labels with `fournee preview`.",
-        command=case.command("train.lr", f"{better:g}"),
+        command=run.command("train.lr", f"{better:g}"),
     )
 
 
-def _instability(case: Case) -> str | None:
-    rollbacks = [event.step for event in case.history.events if event.kind == "rollback"]
+def _instability(run: PastRun) -> str | None:
+    rollbacks = [event.step for event in run.history.events if event.kind == "rollback"]
     if rollbacks:
         return f"Training rolled back {len(rollbacks)} time(s), first at step {rollbacks[0]}."
-    curve = Curve.of(case.history)
+    curve = Curve.of(run.history)
     if rise := curve.lasting_rise():
         return f"The loss climbed from {rise.low:.3g} to {rise.high:.3g} around step {rise.step}."
-    spikes, high = curve.spikes(), _rates(case)[1]
-    rate = case.train.lr
+    spikes, high = curve.spikes(), _rates(run)[1]
+    rate = run.train.lr
     if len(spikes) >= (1 if rate > high else 3):
         worst = max(spikes, key=lambda spike: spike.high)
         return (
@@ -127,9 +127,9 @@ def _instability(case: Case) -> str | None:
     return None
 
 
-def _progress(case: Case, curve: Curve) -> tuple[str, float, float, float]:
+def _progress(run: PastRun, curve: Curve) -> tuple[str, float, float, float]:
     """Which loss tells best, its first and last values, and how far chance may move their gap."""
-    validations = case.history.validations
+    validations = run.history.validations
     if len(validations) > 1 and validations[0].step == 0:
         return "validation", validations[0].loss, validations[-1].loss, 0.0
     width = curve.stretch
@@ -137,23 +137,23 @@ def _progress(case: Case, curve: Curve) -> tuple[str, float, float, float]:
     return "training", first, last, 2 * curve.noise * math.sqrt(2 / width)
 
 
-def _calmer(case: Case) -> tuple[str, str]:
+def _calmer(run: PastRun) -> tuple[str, str]:
     """The one change that is most likely to steady a run, and its command."""
-    rate, high = case.train.lr, _rates(case)[1]
-    if rate <= high and not case.train.clip:
-        return "Clip the gradient norm at 1.0.", case.command("train.clip", 1.0)
-    if rate <= high and not case.train.warmup:
-        return "Warm the rate up over 5% of the run.", case.command("train.warmup", 0.05)
-    better = max(_rounded(min(rate / 10, high / 3)), case.train.final_lr)
-    return f"Lower the rate to {better:g}.", case.command("train.lr", f"{better:g}")
+    rate, high = run.train.lr, _rates(run)[1]
+    if rate <= high and not run.train.clip:
+        return "Clip the gradient norm at 1.0.", run.command("train.clip", 1.0)
+    if rate <= high and not run.train.warmup:
+        return "Warm the rate up over 5% of the run.", run.command("train.warmup", 0.05)
+    better = max(_rounded(min(rate / 10, high / 3)), run.train.final_lr)
+    return f"Lower the rate to {better:g}.", run.command("train.lr", f"{better:g}")
 
 
-def _rates(case: Case) -> tuple[float, float]:
-    return usual_rates(case.train, case.settings.model, case.method.parameters)
+def _rates(run: PastRun) -> tuple[float, float]:
+    return usual_rates(run.train, run.settings.model, run.method.parameters)
 
 
-def _usual(case: Case) -> str:
-    return "runs of this kind usually take {:g} to {:g}".format(*_rates(case))
+def _usual(run: PastRun) -> str:
+    return "runs of this kind usually take {:g} to {:g}".format(*_rates(run))
 
 
 def _rounded(rate: float) -> float:

@@ -2,7 +2,7 @@
 
 from ..planning.advice import OVERHEAD_SHARE, cheap_validation_interval
 from ..units import duration
-from .case import Case, Diagnosis
+from .past_run import Diagnosis, PastRun
 
 _LEAST_BUSY = 0.7
 _LEAST_WAIT_SECONDS = 1  # less than this in a whole run is a hiccup
@@ -11,12 +11,12 @@ _LONG_VALIDATION_SECONDS = 10
 _LEAST_MFU = 0.2  # about half of what one GPU reaches alone
 
 
-def slow_loader(case: Case) -> Diagnosis | None:
-    steps = case.history.steps[1:]  # nothing can be prepared ahead of the first
+def slow_loader(run: PastRun) -> Diagnosis | None:
+    steps = run.history.steps[1:]  # nothing can be prepared ahead of the first
     total, waited = sum(s.seconds for s in steps), sum(s.wait_seconds for s in steps)
     if len(steps) < 3 or waited <= max((1 - _LEAST_BUSY) * total, _LEAST_WAIT_SECONDS):
         return None
-    workers = case.settings.hardware.workers
+    workers = run.settings.hardware.workers
     # With enough workers, the time that one takes over a step hides behind the step itself.
     preparing = total * workers if workers else waited
     needed = min(16, max(2, 2 * workers, int(preparing / max(total - waited, 1e-9)) + 1))
@@ -26,16 +26,16 @@ def slow_loader(case: Case) -> Diagnosis | None:
         evidence=f"The device was busy {1 - waited / total:.0%} of the time: it waited "
         f"{duration(waited)} of {duration(total)} for batches, with {workers} loader worker(s).",
         remedy=f"Prepare batches with {max(needed, workers + 1)} workers.",
-        command=case.command("hardware.workers", max(needed, workers + 1)),
+        command=run.command("hardware.workers", max(needed, workers + 1)),
     )
 
 
-def frequent_validation(case: Case) -> Diagnosis | None:
-    validations = case.history.validations
+def frequent_validation(run: PastRun) -> Diagnosis | None:
+    validations = run.history.validations
     validating = sum(record.seconds for record in validations)
-    training = sum(step.seconds for step in case.history.steps)
+    training = sum(step.seconds for step in run.history.steps)
     share = validating / (training + validating)
-    steps, many = case.history.steps[-1].step, len(validations) > _USUAL_VALIDATIONS
+    steps, many = run.history.steps[-1].step, len(validations) > _USUAL_VALIDATIONS
     # It takes twice what a plan warns of to be worth another run, unless the cause is plain.
     allowed = OVERHEAD_SHARE * (1 if many and len(validations) > steps / 3 else 2)
     if share <= allowed or len(validations) <= 2:
@@ -45,14 +45,14 @@ def frequent_validation(case: Case) -> Diagnosis | None:
     each = validating / len(validations)
     if interval := cheap_validation_interval(steps, training, each):
         remedy = f"Validate every {interval} steps."
-        command = case.command("validation.every", interval)
+        command = run.command("validation.every", interval)
     elif many:
         remedy = "Validate only at the start and at the end."
-        command = case.command("validation.every", "100%")
+        command = run.command("validation.every", "100%")
     else:
         tokens = max(1, int(validations[-1].tokens * training / 10 / validating))
         remedy = f"Validate on {tokens:,} tokens."
-        command = case.command("validation.tokens", tokens)
+        command = run.command("validation.tokens", tokens)
     return Diagnosis(
         kind="frequent_validation",
         problem="Evaluation is too frequent: validation takes much of the run",
@@ -63,28 +63,28 @@ def frequent_validation(case: Case) -> Diagnosis | None:
     )
 
 
-def out_of_memory(case: Case) -> Diagnosis | None:
-    events = [event for event in case.history.events if event.kind == "out_of_memory"]
+def out_of_memory(run: PastRun) -> Diagnosis | None:
+    events = [event for event in run.history.events if event.kind == "out_of_memory"]
     if not events:
         return None
-    hardware, placement = case.settings.hardware, case.method.placement
-    tokens = case.method.micro_batch_tokens
+    hardware, placement = run.settings.hardware, run.method.placement
+    tokens = run.method.micro_batch_tokens
     if events[-1].level != "error":
         remedy = f"Start from micro-batches of {tokens:,} tokens, which fitted."
-        command = case.command("hardware.micro_batch_tokens", tokens)
+        command = run.command("hardware.micro_batch_tokens", tokens)
         if hardware.micro_batch_tokens == tokens:
             remedy = "Recompute activations from the start."
-            command = case.command("hardware.activation_checkpointing", "on")
+            command = run.command("hardware.activation_checkpointing", "on")
     elif hardware.activation_checkpointing == "off":
         remedy = "Allow activation checkpointing."
-        command = case.command("hardware.activation_checkpointing", "auto")
+        command = run.command("hardware.activation_checkpointing", "auto")
     elif placement.shard_size < placement.devices:
-        remedy, command = "Shard over all devices.", case.command("hardware.strategy", "full")
-    elif not (case.settings.model.lora or case.settings.model.from_scratch):
-        remedy, command = "Train a LoRA adapter.", case.command("model.lora", "{}")
+        remedy, command = "Shard over all devices.", run.command("hardware.strategy", "full")
+    elif not (run.settings.model.lora or run.settings.model.from_scratch):
+        remedy, command = "Train a LoRA adapter.", run.command("model.lora", "{}")
     else:
-        length = max(2, case.settings.data.max_length // 2)
-        remedy, command = f"Cut samples at {length:,}.", case.command("data.max_length", length)
+        length = max(2, run.settings.data.max_length // 2)
+        remedy, command = f"Cut samples at {length:,}.", run.command("data.max_length", length)
     return Diagnosis(
         kind="out_of_memory",
         problem="The device ran out of memory",
@@ -94,24 +94,24 @@ def out_of_memory(case: Case) -> Diagnosis | None:
     )
 
 
-def poor_scaling(case: Case) -> Diagnosis | None:
-    placement, peak, steps = case.method.placement, case.method.peak_flops, case.history.steps[1:]
+def poor_scaling(run: PastRun) -> Diagnosis | None:
+    placement, peak, steps = run.method.placement, run.method.peak_flops, run.history.steps[1:]
     if placement.devices == 1 or placement.device == "cpu" or not peak or not steps:
         return None
     mfu = sum(step.flops for step in steps) / sum(step.seconds for step in steps) / peak
     if mfu >= _LEAST_MFU:
         return None
-    hardware = case.settings.hardware
+    hardware = run.settings.hardware
     if placement.strategy != "ddp" and hardware.strategy != "auto":
         remedy = "Let the strategy be chosen: it takes DDP if that fits."
-        command = case.command("hardware.strategy", "auto")
+        command = run.command("hardware.strategy", "auto")
     elif placement.strategy != "ddp" and hardware.preset != "speed":
-        remedy, command = "Take DDP if it fits.", case.command("hardware.preset", "speed")
+        remedy, command = "Take DDP if it fits.", run.command("hardware.preset", "speed")
     else:
-        key = "batch_tokens" if case.settings.train.batch_tokens else "batch_size"
-        batch = 2 * (case.settings.train.batch_tokens or case.train.batch_size)
+        key = "batch_tokens" if run.settings.train.batch_tokens else "batch_size"
+        batch = 2 * (run.settings.train.batch_tokens or run.train.batch_size)
         remedy = "Double the batch, so that the devices compute for longer between exchanges."
-        command = case.command(f"train.{key}", batch)
+        command = run.command(f"train.{key}", batch)
     each = sum(step.tokens for step in steps) // len(steps) // placement.devices
     return Diagnosis(
         kind="poor_scaling",

@@ -37,12 +37,19 @@ class Verdict:
         return Verdict([replace(gate, binds=False) for gate in self.gates])
 
 
-def judge(
+def check_gates(
     settings: GateSettings, metrics: Metrics, generations: Generations, publishing: bool
 ) -> Verdict:
     return Verdict(
         [*_default_gates(settings, metrics, generations, publishing), *_limits(settings, metrics)]
     )
+
+
+def tests_needed(settings: GateSettings, generations: Generations) -> int:
+    # Nobody chose the held-out prompts, so one of them must not stop a sound model.
+    usual = 0.5 if generations.held_out else 1.0
+    share = usual if settings.min_tests is None else settings.min_tests
+    return math.ceil(round(share * generations.total, 9))
 
 
 def _default_gates(
@@ -79,9 +86,7 @@ def _higher_reward(rounds: list[Round], binds: bool) -> Gate:
 def _enough_tests(settings: GateSettings, generations: Generations, binds: bool) -> Gate:
     if not generations.total:
         return Gate("min_tests", False, "no generation test ran: set generate.tests", binds)
-    # Nobody chose the held-out prompts, so one of them must not stop a sound model.
-    share = settings.min_tests or (0.5 if generations.held_out else 1.0)
-    needed = math.ceil(round(share * generations.total, 9))
+    needed = tests_needed(settings, generations)
     finding = f"{generations.passed} of {generations.total} generation tests pass; {needed} must"
     return Gate("min_tests", generations.passed >= needed, finding, binds)
 

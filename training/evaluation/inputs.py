@@ -2,7 +2,8 @@
 
 from ..errors import UserError
 from ..generation.cases import own_tests
-from ..generation.rewards import load_scorer, read_prompts
+from ..generation.rejection import read_prompts
+from ..scoring.metric import load_metric
 from ..settings.experiment import Experiment
 from .harness import refuse_unknown_tasks
 from .questions import read_benchmarks
@@ -15,7 +16,7 @@ def check_inputs(settings: Experiment) -> None:
     if settings.evaluate.harness:
         refuse_unknown_tasks(settings.evaluate)
     if settings.rounds:
-        load_scorer(settings.rounds.scorer)
+        load_metric(settings.rounds.scorer, "rounds.scorer")
         if settings.rounds.prompts:
             read_prompts(settings.rounds.prompts)
 

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ..errors import UserError
+from ..models.lora import without_adapter_shell
 
 _BATCH_TOKENS = 2048  # their logits take 1 GB at most, with a vocabulary of 128,000
 
@@ -89,7 +90,7 @@ def _score(model: Any, batch: list[Request]) -> list[Likelihood]:
 
 
 def _last_logits(model: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
-    decoder = model.get_base_model() if hasattr(model, "get_base_model") else model
+    decoder = without_adapter_shell(model)
     can_skip = "logits_to_keep" in inspect.signature(decoder.forward).parameters
     options = {"logits_to_keep": count} if can_skip else {}
     return decoder(input_ids=ids, use_cache=False, **options).logits[:, -count:]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..errors import UserError, did_you_mean
 from ..settings.evaluation import GenerationTest
-from .results import Check
+from .results import Answer, Check
 
 # Healthy text repeats a phrase or rules a line; it does not end on one phrase four times over.
 _LOOP_REPEATS = 4
@@ -33,21 +33,14 @@ def own_checks(test: GenerationTest, answer: str) -> Iterator[Check]:
         yield _check("language", found == test.language, f"reads as {found}, not {test.language}")
 
 
-def says_something(answer: str) -> Check:
-    return _check("not empty", bool(answer.strip()), "is empty")
-
-
-def stops(stopped: bool, length: int) -> Check:
-    return _check("stops", stopped, f"has not ended after {length} tokens (max_new_tokens)")
-
-
-def does_not_loop(ids: list[int]) -> Check:
-    return _check("no loop", not _ends_in_loop(ids), "repeats itself")
-
-
-def leaks_nothing(answer: str, markers: list[str]) -> Check:
-    leaked = [marker for marker in markers if marker in answer]
-    return _check("no leak", not leaked, f"writes {', '.join(leaked)}")
+def built_in_checks(answer: Answer, must_stop: bool, markers: list[str]) -> Iterator[Check]:
+    yield _check("not empty", bool(answer.text.strip()), "is empty")
+    if must_stop:
+        problem = f"has not ended after {len(answer.ids)} tokens (max_new_tokens)"
+        yield _check("stops", answer.stopped, problem)
+    yield _check("no loop", not ends_in_loop(answer.ids), "repeats itself")
+    leaked = [marker for marker in markers if marker in answer.text]
+    yield _check("no leak", not leaked, f"writes {', '.join(leaked)}")
 
 
 def refuse_unknown_language(code: str) -> None:
@@ -78,7 +71,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _ends_in_loop(ids: list[int]) -> bool:
+def ends_in_loop(ids: list[int]) -> bool:
     for period in range(1, len(ids) // _LOOP_REPEATS + 1):
         length = max(period * _LOOP_REPEATS, _LOOP_TOKENS)
         tail = ids[-length:]

@@ -10,10 +10,10 @@ import numpy as np
 from ..data.store import Kind, TokenStore
 from ..progress import Progress
 from ..settings.evaluation import GenerateSettings
-from . import checks
 from .cases import Case, Prompt
-from .results import Attempt, Check
-from .sampling import Answer, generate, temperature_for
+from .checks import built_in_checks, own_checks
+from .results import Answer, MarkedAnswer
+from .sampling import generate, temperature_for
 
 _TOKENS_SEARCHED = 1_000_000
 
@@ -27,7 +27,7 @@ class Examination:
     markers: list[str]
     settings: GenerateSettings
 
-    def sit(self, model: Any, label: str) -> list[Attempt]:
+    def put_to(self, model: Any, label: str) -> list[MarkedAnswer]:
         settings = self.settings
         with Progress(label, len(self.cases), unit="prompts") as progress:
             answers = generate(
@@ -40,15 +40,19 @@ class Examination:
                 settings.batch_size,
                 progress.advance,
             )
-        return [self._mark(case, answer) for case, answer in zip(self.cases, answers, strict=True)]
+        return self.mark(answers)
 
-    def _mark(self, case: Case, answer: Answer) -> Attempt:
-        found: list[Check] = [*checks.own_checks(case.test, answer.text)]
-        found.append(checks.says_something(answer.text))
-        if self.kind == "chat" and case.must_stop:
-            found.append(checks.stops(answer.stopped, len(answer.ids)))
-        found += [checks.does_not_loop(answer.ids), checks.leaks_nothing(answer.text, self.markers)]
-        return Attempt(text=answer.text, passed=all(check.passed for check in found), checks=found)
+    def mark(self, answers: list[Answer]) -> list[MarkedAnswer]:
+        marked = []
+        for case, answer in zip(self.cases, answers, strict=True):
+            must_stop = self.kind == "chat" and case.must_stop
+            checks = [
+                *own_checks(case.test, answer.text),
+                *built_in_checks(answer, must_stop, self.markers),
+            ]
+            passed = all(check.passed for check in checks)
+            marked.append(MarkedAnswer(text=answer.text, passed=passed, checks=checks))
+        return marked
 
 
 def forbidden_markers(tokenizer: Any, train: TokenStore, frame: list[int]) -> list[str]:

@@ -1,6 +1,5 @@
 """One round's sampling: draw candidates, score them, and keep each prompt's best."""
 
-import hashlib
 import json
 import random
 from collections.abc import Callable
@@ -9,14 +8,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..data.reading.listings import parse_rows
 from ..data.store import Kind
+from ..digests import text_digest
 from ..errors import UserError
 from ..progress import Progress
+from ..scoring.metric import Fields, Metric, Reward
+from ..settings.evaluation import GenerationTest
 from ..settings.rounds import RoundSettings
 from ..stored import StoredRecord
 from .cases import Prompt, spell
 from .results import Round, Scored
-from .rewards import Reward, Row, Scorer, read_prompts
 from .sampling import generate
 
 _DRAWS_WITHOUT_PROMPTS = 800
@@ -35,7 +37,7 @@ class Candidate:
     def identity(self) -> tuple[str, str]:
         return spell(self.prompt), self.reward.identity
 
-    def as_row(self, kind: Kind) -> Row:
+    def as_row(self, kind: Kind) -> Fields:
         if kind == "text":
             return {"text": spell(self.prompt) + self.text}
         asked = self.prompt
@@ -57,12 +59,12 @@ class Sampling:
     tokenizer: Any
     weights_digest: str
     encode: Callable[[Prompt], list[int]]
-    scorer: Scorer
+    scorer: Metric
     settings: RoundSettings
     number: int
     folder: Path
 
-    def valid_candidates(self, rows: list[Row]) -> list[Candidate]:
+    def valid_candidates(self, rows: list[Fields]) -> list[Candidate]:
         draws = [draw for draw in range(len(rows)) for _ in range(self.settings.candidates)]
         ids = [self.encode(row["prompt"]) for row in rows]
         valid, in_use = [], set()
@@ -91,7 +93,7 @@ class Sampling:
         _Chunk(texts=[answer.text if answer.stopped else None for answer in answers]).write(path)
         return path
 
-    def _score(self, path: Path, rows: list[Row]) -> _Chunk:
+    def _score(self, path: Path, rows: list[Fields]) -> _Chunk:
         chunk, scored_by = _Chunk.read(path), _digest(self.scorer.name, self.scorer.digest, rows)
         if chunk.scored_by != scored_by:
             rewards = [
@@ -103,7 +105,7 @@ class Sampling:
         return chunk
 
 
-def draw_prompts(settings: RoundSettings, number: int, kind: Kind) -> list[Row]:
+def draw_prompts(settings: RoundSettings, number: int, kind: Kind) -> list[Fields]:
     """This round's prompts. With more draws than prompts, each comes up about equally often."""
     if not settings.prompts:
         if kind == "chat":
@@ -112,6 +114,17 @@ def draw_prompts(settings: RoundSettings, number: int, kind: Kind) -> list[Row]:
     rows = read_prompts(settings.prompts)
     random.Random(f"{settings.seed} {number}").shuffle(rows)
     return [rows[draw % len(rows)] for draw in range(settings.draws or len(rows))]
+
+
+def read_prompts(path: str) -> list[Fields]:
+    """Rows that have a sound `prompt`. Their other keys are the scorer's business."""
+
+    def checked(row: Fields) -> Fields:
+        if "prompt" not in row:
+            raise ValueError(f"no prompt among its keys ({', '.join(row)})")
+        return row | GenerationTest(prompt=row["prompt"]).model_dump(include={"prompt"})
+
+    return parse_rows(path, checked)
 
 
 def keep_best(valid: list[Candidate], min_reward: float | None) -> list[Candidate]:
@@ -143,4 +156,4 @@ def summarise(number: int, sampled: int, valid: list[Candidate], kept: list[Cand
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return text_digest(json.dumps(parts), 32)

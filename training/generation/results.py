@@ -3,13 +3,19 @@
 from ..stored import Record, StoredRecord
 
 
+class Answer(Record):
+    text: str  # special tokens are spelled out, apart from the one that ended it
+    ids: list[int]
+    stopped: bool  # the model ended it, before it ran out of tokens
+
+
 class Check(Record):
     name: str
     passed: bool
     problem: str = ""
 
 
-class Attempt(Record):
+class MarkedAnswer(Record):
     """One model's answer to one test."""
 
     text: str
@@ -23,8 +29,8 @@ class Outcome(Record):
     prompt: str
     reference: str | None = None  # the data's own answer to a held-out prompt
     seen_in_training: bool = False
-    base: Attempt
-    tuned: Attempt
+    base: MarkedAnswer
+    tuned: MarkedAnswer
 
 
 class Scored(Record):

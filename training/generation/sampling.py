@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,15 +11,8 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ..data.store import Kind
 from ..errors import UserError
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    """Special tokens are spelled out, apart from the one that ended the answer."""
-    ids: list[int]
-    stopped: bool
-    """The model ended the answer itself, before it ran out of tokens."""
+from ..models.lora import without_adapter_shell
+from .results import Answer
 
 
 def generate(
@@ -105,13 +97,13 @@ def _answer(tokenizer: Any, before: int, row: list[int], stops: list[int]) -> An
     lead, whole = tokenizer.batch_decode(
         [[before], [before, *row[:end]]], clean_up_tokenization_spaces=False
     )
-    return Answer(whole.removeprefix(lead), row[:end], stopped=end is not None)
+    return Answer(text=whole.removeprefix(lead), ids=row[:end], stopped=end is not None)
 
 
 @contextmanager
 def _plain_decoding(model: Any, tokenizer: Any) -> Generator[tuple[Any, list[int]]]:
     """Set aside the model's shipped settings: a repetition penalty would also count padding."""
-    decoder = model.get_base_model() if hasattr(model, "get_base_model") else model
+    decoder = without_adapter_shell(model)
     shipped, was_training = decoder.generation_config, model.training
     declared = np.atleast_1d(shipped.eos_token_id).tolist()
     stops = [token for token in (tokenizer.eos_token_id, *declared) if token is not None]

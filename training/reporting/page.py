@@ -1,22 +1,16 @@
-"""The shell that every page shares. Whatever is not `Markup` is escaped."""
+"""Fills the templates of this folder. Whatever is not `Markup` is escaped."""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
 
 from ..units import change, count, duration, money, number, percent, size
 
 
-def page(title: str, body: Markup) -> str:
-    """A whole document with its style inside. Its policy forbids scripts and any request."""
-    return render("page.html.jinja", title=title, body=body)
-
-
 def render(template: str, /, **values: Any) -> str:
-    """Fill a template of this folder. The functions of `units` are its filters."""
+    """The functions of `units` are a template's filters."""
     return _environment().get_template(template).render(values)
 
 

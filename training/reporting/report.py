@@ -2,22 +2,22 @@
 
 import csv
 import io
-import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.metadata import version
 
 from markupsafe import Markup
 
 from ..diagnosis.doctor import diagnose
+from ..diagnosis.past_run import PastRun
 from ..generation.results import Outcome, Round
 from ..planning.plan import Plan
 from ..records import History, RunSummary
 from ..units import change, count, duration, money, percent, size
 from .charts import Series, line_chart
-from .page import page, render
+from .page import render
 from .results import Results, without_secrets
+from .spelling import spelled
 
 _MOST_TESTS = 50
 _MOST_EVENTS = 100
@@ -25,19 +25,11 @@ _SHOWCASE_CHARACTERS = 400
 _LOG_SCALE_RATIO = 300  # past this, a linear axis would show most of the run as a flat line
 
 
-@dataclass(frozen=True)
-class _Comparison:
-    what: str
-    forecast: str
-    actual: str
-    difference: str
-
-
 def report_page(run: Results, history: History, plan: Plan) -> str:
     tests = run.generations.tests
     if len(tests) > _MOST_TESTS:
         tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
-    body = render(
+    page = render(
         "report.html.jinja",
         run=run,
         plan=plan,
@@ -45,15 +37,15 @@ def report_page(run: Results, history: History, plan: Plan) -> str:
         showcase=_showcase(run.generations.tests),
         events=history.events[-_MOST_EVENTS:],
         earlier_events=max(0, len(history.events) - _MOST_EVENTS),
-        diagnosis=diagnose(history, run.summary, run.settings, run.name),
-        comparisons=list(_forecast_against_actual(plan, run.summary)),
+        diagnosis=diagnose(PastRun(run.name, run.settings, history, run.summary, run.metrics)),
+        forecasts=list(_forecast_against_actual(plan, run.summary)),
         loss_chart=_loss_chart(history),
         small_charts=_small_charts(history),
         reward_chart=_reward_chart(run.generations.rounds),
-        settings={key: _spelled(value) for key, value in run.chosen_settings().items()},
+        settings={key: spelled(value) for key, value in run.chosen_settings().items()},
         version=version("fournee"),
     )
-    return without_secrets(page(f"{run.name} · Fournée report", Markup(body)))
+    return without_secrets(page)
 
 
 def curves_table(history: History) -> str:
@@ -107,7 +99,7 @@ def _reward_chart(rounds: list[Round]) -> Markup:
     return line_chart("Mean reward", series, "rounds of training")
 
 
-def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[_Comparison]:
+def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[tuple[str, ...]]:
     for what, key, spell in (
         ("Time", "seconds", duration),
         ("Training", "training_seconds", duration),
@@ -121,8 +113,4 @@ def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[_Compa
     ):
         forecast, actual = getattr(plan, key), getattr(summary, key)
         if forecast is not None and actual is not None and (forecast or actual):
-            yield _Comparison(what, spell(forecast), spell(actual), change(actual, forecast))
-
-
-def _spelled(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield what, spell(forecast), spell(actual), change(actual, forecast)

@@ -2,18 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from ..data.summary import DataSummary
-from ..evaluation.gates import Verdict, judge
+from ..evaluation.gates import Verdict, check_gates
 from ..evaluation.metrics import Metrics
 from ..generation.results import Generations
 from ..recipe import settle
 from ..records import RunSummary
 from ..settings.experiment import Experiment
+from .spelling import dotted
 
 _PATH_KEY = re.compile(
     r"name|file|template|scorer|prompts|after|core|callbacks|.*(source|folder|config)"
@@ -42,7 +42,7 @@ class Results:
     @property
     def verdict(self) -> Verdict:
         publishing = self.settings.push.repo is not None
-        verdict = judge(self.settings.gates, self.metrics, self.generations, publishing)
+        verdict = check_gates(self.settings.gates, self.metrics, self.generations, publishing)
         return verdict.as_advice() if self.rounds_left else verdict
 
     @property
@@ -65,7 +65,7 @@ class Results:
             exclude_defaults=True,
             exclude={"generate": {"tests"}, "tracking": True, "storage": True},
         )
-        return dict(_flatten(chosen, ""))
+        return dotted({key: _portable(key, section) for key, section in chosen.items() if section})
 
 
 def without_secrets(text: str) -> str:
@@ -74,14 +74,6 @@ def without_secrets(text: str) -> str:
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "[hidden]")
     return _CREDENTIAL.sub("[hidden]", text)
-
-
-def _flatten(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif prefix or value:
-            yield f"{prefix}{key}", _portable(key, value)
 
 
 def _portable(key: str, value: Any) -> Any:

@@ -81,5 +81,7 @@ def test_a_run_that_diverged_still_gets_a_report_with_its_diagnosis(workspace):
 
 @pytest.mark.slow
 def test_the_report_and_push_stages_import_no_torch():
-    script = "import sys, fournee.tasks.report, fournee.tasks.push; print('torch' in sys.modules)"
+    script = (
+        "import sys; from fournee.tasks.stages import report, push; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

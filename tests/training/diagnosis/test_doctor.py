@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fournee.training.data.store import TokenStore
 from fournee.training.diagnosis.doctor import diagnose
+from fournee.training.diagnosis.past_run import PastRun
 from fournee.training.records import Event, History, Placement
 from tests.training.diagnosis.runs import counting, trained
 from tests.training.planning.profiles import METHOD, experiment, profile, step
@@ -25,7 +26,8 @@ def held_out(tmp_path_factory):
 
 
 def examine(data, held_out, **sections):
-    return diagnose(*trained(data, held_out, **sections), "run")
+    history, summary, chosen = trained(data, held_out, **sections)
+    return diagnose(PastRun("run", chosen, history, summary))
 
 
 def change_of(found):
@@ -94,7 +96,7 @@ def test_too_frequent_validation_is_named(data):
 def recorded(losses, events=(), method=METHOD, **sections):
     steps = [step(number, loss=loss) for number, loss in enumerate(losses, 1)]
     history = History(steps=steps, events=list(events))
-    return diagnose(history, profile(method=method), experiment(**sections), "run")
+    return diagnose(PastRun("run", experiment(**sections), history, profile(method=method)))
 
 
 FALLING = [3 - number / 50 for number in range(50)]
@@ -139,4 +141,4 @@ def test_sharded_gpus_that_mostly_wait_are_told_to_try_ddp():
 
 def test_a_run_that_failed_in_its_dry_run_is_diagnosed_too():
     history = History(steps=[step(1, loss=3.0), step(2, loss=math.inf)])
-    assert diagnose(history, None, experiment(train={"lr": 5}), "run").kind == "not_finite"
+    assert diagnose(PastRun("run", experiment(train={"lr": 5}), history, None)).kind == "not_finite"

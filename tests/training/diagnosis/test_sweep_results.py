@@ -4,6 +4,7 @@ from fournee.training.diagnosis.scaling import fit_law
 from fournee.training.diagnosis.search_space import Dimension
 from fournee.training.diagnosis.sweep_results import SweepResults, Trial
 from fournee.training.errors import UserError
+from fournee.training.reporting.sweep import sweep_page
 
 
 def test_a_known_law_is_recovered():
@@ -30,14 +31,14 @@ def test_the_law_goes_through_the_best_trial_of_each_depth():
     ]
     results = SweepResults.of("s", "bits_per_byte", trials)
     assert results.law.at(1e10) == pytest.approx(3.0)
-    assert "against compute" in results.page()
+    assert "against compute" in sweep_page(results)
 
 
 def test_only_a_finished_trial_is_best_and_its_values_stay_text():
     trials = [trial("a", 1.0, "stopped early", x="1"), trial("b", 2.0, x="<script>")]
     results = SweepResults.of("s", "validation_loss", trials)
     assert (results.best, results.law) == ("b", None)
-    assert "<script>" not in results.page()
+    assert "<script>" not in sweep_page(results)
 
 
 @pytest.mark.parametrize(

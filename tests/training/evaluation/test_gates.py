@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fournee.training.evaluation.gates import judge
+from fournee.training.evaluation.gates import check_gates
 from fournee.training.evaluation.metrics import Metrics, Score
 from fournee.training.generation.results import Generations, Round
 from fournee.training.settings.evaluation import EvaluateSettings, GateSettings
@@ -14,7 +14,7 @@ SCORES = {"quiz": Score(value=0.6, items=10)}
 def blocking(gates=None, publishing=True, passed=10, total=10, held_out=False, **metrics):
     tests = Generations(total=total, passed=passed, held_out=held_out)
     measured = Metrics(**SOUND | metrics, scores=SCORES)
-    verdict = judge(GateSettings(**gates or {}), measured, tests, publishing)
+    verdict = check_gates(GateSettings(**gates or {}), measured, tests, publishing)
     return [gate.name for gate in verdict.blocking]
 
 
@@ -62,7 +62,7 @@ def test_after_rounds_the_reward_decides_and_not_the_loss_on_the_model_s_own_ans
     counts = dict.fromkeys(("number", "sampled", "valid", "distinct", "kept"), 1)
     rounds = [Round(**counts, mean_reward=r, kept_reward=1, best=[]) for r in (0.5, 0.9, last)]
     tests = Generations(total=1, passed=1, rounds=rounds)
-    verdict = judge(GateSettings(), Metrics(loss=2, base_loss=1), tests, publishing=True)
+    verdict = check_gates(GateSettings(), Metrics(loss=2, base_loss=1), tests, publishing=True)
     assert [gate.name for gate in verdict.blocking] == ([] if passes else ["beats_base"])
 
 

@@ -38,7 +38,7 @@ def test_each_check_tells_a_good_answer_from_a_bad_one(check, good, bad):
     ],
 )
 def test_a_loop_is_one_phrase_over_and_over_until_the_end(ids, loops):
-    assert checks.does_not_loop(ids).passed is not loops
+    assert checks.ends_in_loop(ids) is loops
 
 
 @pytest.mark.parametrize(

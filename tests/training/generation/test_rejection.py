@@ -3,14 +3,14 @@ import pytest
 from fournee.training.errors import UserError
 from fournee.training.generation import rejection
 from fournee.training.generation.rejection import Candidate, Sampling, draw_prompts, keep_best
-from fournee.training.generation.rewards import Reward, load_scorer
+from fournee.training.scoring.metric import Reward, load_metric
 from fournee.training.settings.rounds import RoundSettings
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
 def scorer(folder, body):
     (folder / "score.py").write_text(f"calls = []\ndef reward(answer, row):\n    {body}\n")
-    return load_scorer(f"{folder}/score.py:reward")
+    return load_metric(f"{folder}/score.py:reward", "rounds.scorer")
 
 
 def test_each_draw_keeps_its_best_answer_that_is_not_taken():
@@ -18,33 +18,6 @@ def test_each_draw_keeps_its_best_answer_that_is_not_taken():
     table += [(2, "q", "a", 2.5), (3, "r", "d", 0.5)]
     valid = [Candidate(d, p, text, Reward(value=v, identity=text)) for d, p, text, v in table]
     assert [(c.draw, c.text) for c in keep_best(valid, 1)] == [(0, "a"), (2, "a"), (1, "c")]
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("return answer == ' x'", Reward(value=1, identity="x")),
-        ("return 0", Reward(value=0, identity="x")),
-        ("return 2, 'X'", Reward(value=2, identity="X")),
-        ("return None", None),
-        ("return float('nan')", None),
-    ],
-)
-def test_what_a_scorer_may_return(tmp_path, body, expected):
-    assert scorer(tmp_path, body)(" x", {"prompt": ""}) == expected
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("return row['sum']", r"failed on the answer 'x': KeyError: 'sum' \(score.py line 3\)"),
-        ("return 'good'", "returned 'good'. Return a number"),
-        ("return (", "cannot be loaded: SyntaxError"),
-    ],
-)
-def test_a_faulty_scorer_gets_one_message(tmp_path, body, message):
-    with pytest.raises(UserError, match=message):
-        scorer(tmp_path, body)("x", {"prompt": ""})
 
 
 def test_each_round_draws_other_prompts_and_a_chat_model_needs_some(tmp_path):

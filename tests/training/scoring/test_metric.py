@@ -1,0 +1,37 @@
+import pytest
+
+from fournee.training.errors import UserError
+from fournee.training.scoring.metric import Reward, load_metric
+
+
+def metric(folder, body):
+    """One from outside the package."""
+    (folder / "score.py").write_text(f"import os, time\ndef reward(answer, row):\n    {body}\n")
+    return load_metric(f"{folder}/score.py:reward", "evaluate.metrics")
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("return answer == ' x'", Reward(value=1, identity="x")),
+        ("return 0", Reward(value=0, identity="x")),
+        ("return 2, 'X'", Reward(value=2, identity="X")),
+        ("return None", None),
+        ("return float('nan')", None),
+    ],
+)
+def test_what_a_metric_may_return(tmp_path, body, expected):
+    assert metric(tmp_path, body)(" x", {"prompt": ""}) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return row['sum']", r"failed on the answer 'x': KeyError: 'sum' \(score.py line 3\)"),
+        ("return 'good'", "returned 'good'. Return a number"),
+        ("return (", "cannot be loaded: SyntaxError"),
+    ],
+)
+def test_a_faulty_metric_gets_one_message(tmp_path, body, message):
+    with pytest.raises(UserError, match=message):
+        metric(tmp_path, body)("x", {"prompt": ""})

@@ -1,0 +1,101 @@
+"""A run as the doctor and a comparison see it, and what the doctor says of it."""
+
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from ..evaluation.metrics import Metrics
+from ..recipe import Recipe, settle
+from ..records import History, Method, Placement, Profile, RunSummary
+from ..settings.experiment import Experiment
+from ..settings.train import TrainSettings
+from ..stored import Record
+
+
+class Diagnosis(Record):
+    kind: str
+    problem: str
+    evidence: str
+    remedy: str  # one change, so that its effect can be told
+    command: str
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """An experiment that has made at least one step."""
+
+    name: str
+    settings: Experiment
+    history: History
+    account: RunSummary | Profile | None
+    """An unfinished run has only its profile, and one that failed in its dry run has neither."""
+    metrics: Metrics | None = None
+    mark: str | None = None
+
+    @property
+    def summary(self) -> RunSummary | None:
+        return self.account if isinstance(self.account, RunSummary) else None
+
+    @cached_property
+    def method(self) -> Method:
+        if self.account:
+            return self.account.method
+        first = self.history.steps[0]
+        parameters = round(first.flops / max(1, first.tokens) / 6)  # six FLOPs a parameter a token
+        return Method(
+            placement=Placement(),
+            precision=self.settings.train.precision,
+            fast_path=self.settings.hardware.fast_path,
+            attention="unknown",
+            micro_batch_tokens=first.tokens,
+            parameters=parameters,
+            trainable_parameters=parameters,
+            peak_flops=None,
+        )
+
+    @cached_property
+    def train(self) -> Recipe:
+        """With its defaults filled in."""
+        return self._settled(self.settings.train)
+
+    @property
+    def default_rate(self) -> float:
+        return self._settled(self.settings.train.model_copy(update={"lr": None, "final_lr": 0})).lr
+
+    @property
+    def learns_own_answers(self) -> bool:
+        """In a round of rejection sampling the reward shows progress, and the loss does not."""
+        return bool(self.settings.rounds and self.settings.rounds.after)
+
+    def results(self) -> dict[str, Any]:
+        """None stands for what was not measured."""
+        steps, summary, metrics = self.history.steps, self.summary, self.metrics
+        training = sum(step.seconds for step in steps)
+        seconds = summary.seconds if summary else training
+        validated = [record.loss for record in self.history.validations if record.step]
+        return {
+            "mark": self.mark,
+            "finished": summary is not None,
+            "steps": steps[-1].step,
+            "validation_loss": min((loss for loss in validated if loss == loss), default=None),
+            "loss": metrics and metrics.loss,
+            "bits_per_byte": metrics and metrics.bits_per_byte,
+            "tokens_per_second": sum(step.tokens for step in steps) / training,
+            "mfu": summary and summary.mfu,
+            "peak_memory_bytes": summary.peak_memory_bytes if summary else steps[-1].memory_bytes,
+            "seconds": seconds,
+            "dollars": self.settings.cost.dollars(seconds) or (summary and summary.dollars) or None,
+        }
+
+    def command(self, key: str, value: Any) -> str:
+        words = ["fournee", "run", self.name, "--set", f"{key}={value}"]
+        if key.startswith(("hardware.", "checkpoint.")):
+            # These change no result, so under the old name there would be nothing to do.
+            words += ["--name", f"{self.name}-{key.rpartition('.')[2].replace('_', '-')}"]
+        return shlex.join(words)
+
+    def _settled(self, train: TrainSettings) -> Recipe:
+        length = fmean(step.tokens / max(1, step.samples) for step in self.history.steps)
+        return settle(train, self.settings.model, length or 1)

@@ -1,0 +1,75 @@
+"""Runs side by side: the settings that differ, and what came of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from markupsafe import Markup
+
+from .. import units
+from ..diagnosis.past_run import PastRun
+from .charts import Series, line_chart
+from .page import render
+from .spelling import dotted, spelled
+
+_RESULTS = {
+    "mark": ("Mark", str),
+    "finished": ("Finished", lambda finished: "yes" if finished else "no"),
+    "steps": ("Steps", units.count),
+    "validation_loss": ("Best validation loss", units.number),
+    "loss": ("Held-out loss", units.number),
+    "bits_per_byte": ("Bits per byte", units.number),
+    "tokens_per_second": ("Tokens/s", units.count),
+    "mfu": ("MFU", units.percent),
+    "peak_memory_bytes": ("Peak memory", units.size),
+    "seconds": ("Time", units.duration),
+    "dollars": ("Cost", units.money),
+}
+
+
+def differences(runs: Sequence[PastRun]) -> dict[str, list[Any]]:
+    """Each setting that is not the same in all runs, defaults included, with its value in each."""
+    flat = [
+        dotted(r.settings.model_dump(mode="json") | {"train": r.train.model_dump(mode="json")})
+        for r in runs
+    ]
+    keys = dict.fromkeys(key for values in flat for key in values)
+    table = {key: [values.get(key) for values in flat] for key in keys}
+    return {key: row for key, row in table.items() if any(value != row[0] for value in row)}
+
+
+def setting_rows(runs: Sequence[PastRun]) -> dict[str, list[str]]:
+    return {key: [spelled(value, 120) for value in row] for key, row in differences(runs).items()}
+
+
+def result_rows(runs: Sequence[PastRun]) -> dict[str, list[str]]:
+    results = [run.results() for run in runs]
+    return {
+        label: ["–" if result[key] is None else show(result[key]) for result in results]
+        for key, (label, show) in _RESULTS.items()
+        if any(result[key] is not None for result in results)
+    }
+
+
+def comparison_page(runs: Sequence[PastRun]) -> str:
+    return render(
+        "comparison.html.jinja",
+        names=[run.name for run in runs],
+        settings=setting_rows(runs),
+        results=result_rows(runs),
+        charts=_overlaid_curves(runs),
+    )
+
+
+def _overlaid_curves(runs: Sequence[PastRun]) -> list[Markup]:
+    validation = [
+        Series(run.name, [(v.step, v.loss) for v in run.history.validations], dots=True)
+        for run in runs
+    ]
+    charts = [line_chart("Validation loss", validation)]
+    for title, field in (("Training loss", "loss"), ("Learning rate", "lr")):
+        series = [
+            Series(run.name, [(s.step, getattr(s, field)) for s in run.history.steps])
+            for run in runs
+        ]
+        charts.append(line_chart(title, series))
+    return charts

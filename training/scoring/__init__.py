@@ -1,0 +1,1 @@
+"""Scores of single answers: the metrics of evaluation, and the rewards of training."""
