@@ -161,7 +161,7 @@ ABLATIONS: dict[str, Contender] = {
     "no shared prefix": partial(_without, {"fastpath.packing._SHORTEST_SHARED_PREFIX": 2**31}),
     "no packing": partial(fournee, micro_batch_size=1),
     "one sample a pass, no fast path": partial(fournee, micro_batch_size=1, fast_path=False),
-    "no lean layers": partial(_without, {"fastpath.lean._FAMILIES": ()}),
+    "no lean layers": partial(_without, {"fastpath.cpu.lean._FAMILIES": ()}),
     "no allocator settings": partial(_without, {"engine.assembly.keep_freed_memory": lambda: None}),
 }
 if prefers_onednn() and not torch.cuda.is_available():

@@ -24,13 +24,14 @@ from ..settings.train import CheckpointSettings, RepairSettings, ValidationSetti
 from .cutting import Limits
 from .examples import Examples
 from .fitting import Fitting, first_limits, nothing_fits
-from .language import LanguageObjective
+from .language import LanguageModelWithLoss
 from .loader import Loader, StepBatch
-from .objective import Objective
+from .model_with_loss import ModelWithLoss
 from .optimizers import OptimizerChoice, build_optimizers
 from .path_choice import choose_path
 from .precision import Precision
-from .stepper import DoesNotFit, Gradients, Stepper
+from .stepper import DoesNotFit, Gradients, Means, Stepper
+from .validation import mean_loss
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Engine:
 
     def __init__(
         self,
-        objective: Objective,
+        module: ModelWithLoss,
         examples: Examples,
         held_out: Examples | None,
         settings: RunSettings,
@@ -63,48 +64,47 @@ class Engine:
         if not len(examples):
             raise UserError("There is nothing to train on: the training data is empty.")
         hardware, recipe = settings.hardware, settings.recipe
-        self.objective, self.examples, self.held_out = objective, examples, held_out
+        self.module, self.examples, self.held_out = module, examples, held_out
+        self.objective = module  # an earlier name, until its callers have moved
         self.settings, self.placement, self.world = settings, placement, world
         self.precision = Precision.choose(recipe.precision, world.device)
         if world.device.type == "cpu":
             keep_freed_memory()
         try:
-            self.parallel = spread(objective, world, placement, hardware, self.precision.dtype)
+            self.parallel = spread(module, world, placement, hardware, self.precision.dtype)
         except torch.OutOfMemoryError as error:
             raise nothing_fits("the model's weights") from error
 
-        shape = self._choose_path(objective) if isinstance(objective, LanguageObjective) else None
+        shape = self._choose_path(module) if isinstance(module, LanguageModelWithLoss) else None
         compile_by_default = shape is not None and world.device.type == "cuda"
         if {"auto": compile_by_default, "on": True, "off": False}[hardware.compile]:
-            objective.compile_layers()
-        self.optimizers = build_optimizers(objective.model, recipe, optimizer)
-        self.stepper = Stepper(objective, self.parallel, self.optimizers, self.precision)
-        self.loader = Loader(
-            examples, objective.collate, world, hardware.workers, hardware.prefetch
-        )
+            module.compile_layers()
+        self.optimizers = build_optimizers(module.model, recipe, optimizer)
+        self.stepper = Stepper(module, self.parallel, self.optimizers, self.precision)
+        self.loader = Loader(examples, module.collate, world, hardware.workers, hardware.prefetch)
         self.fitting = Fitting(
             world.follow(first_limits(shape, recipe, hardware, placement, self.precision)),
             may_recompute=hardware.activation_checkpointing != "off",
             notes=folder and folder / f"limits-{conditions(hardware, placement)}.json",
         )
         # Counted now, as an export merges an adapter away.
-        size = shape or ModelShape.of_any(objective.model)
+        size = shape or ModelShape.of_any(module.model)
         self._parameters, self._trainable = size.parameters, size.trainable
         one_device = peak_flops(placement.device_name, self.precision.name) if shape else None
         self._peak_flops = one_device and one_device * world.size
 
     @property
     def model(self) -> nn.Module:
-        return self.objective.model
+        return self.module.model
 
     @property
     def method(self) -> Method:
         return Method(
             placement=self.placement,
             precision=self.precision.name,
-            fast_path=self.objective.padded_because is None,
-            padded_because=self.objective.padded_because,
-            attention=self.objective.attention,
+            fast_path=self.module.padded_because is None,
+            padded_because=self.module.padded_because,
+            attention=self.module.attention,
             micro_batch_tokens=self.fitting.limits.tokens,
             parameters=self._parameters,
             trainable_parameters=self._trainable,
@@ -138,19 +138,27 @@ class Engine:
                 raise nothing_fits("the optimizer's state") from error
             raise
 
+    def validate(self, indices: np.ndarray) -> Means:
+        """On these of the held-out examples."""
+        assert self.held_out is not None
+        limits = self.fitting.limits.model_copy(update={"passes": 1})
+        means = mean_loss(self.module, self.held_out, indices, limits, self.precision, self.world)
+        self.parallel.rest()
+        return means
+
     def whole_model(self) -> Any:
         """The model with all its weights and no wrapper, on the leader; elsewhere None."""
         assembled = self.parallel.assemble()
         return assembled and assembled.model
 
-    def _choose_path(self, objective: LanguageObjective) -> ModelShape:
+    def _choose_path(self, module: LanguageModelWithLoss) -> ModelShape:
         if self.settings.hardware.fast_path:
             first = [self.examples.get(index) for index in range(min(2, len(self.examples)))]
-            choose_path(objective, first, self.precision)
+            choose_path(module, first, self.precision)
             self.parallel.rest()
         else:
-            objective.padded_because = "hardware.fast_path is off"
-        return objective.shape
+            module.padded_because = "hardware.fast_path is off"
+        return module.shape
 
 
 def conditions(hardware: HardwareSettings, placement: Placement) -> str:

@@ -1,8 +1,8 @@
-"""Next-token prediction with any transformers causal model: packed if it can be, else padded."""
+"""Any transformers causal model under an objective: packed if it can be, else padded."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,20 +14,25 @@ from ..data.store import Sample
 from ..fastpath.attention import IMPLEMENTATION, Kernel, PackedAttention
 from ..fastpath.head import Head
 from ..fastpath.packing import Pack, pack
+from ..internals import attention_named
 from ..models.layers import Forwards, swapped
 from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
-from .objective import Batch, Objective
+from ..objectives.protocol import Loss, Objective, Scores
+from ..objectives.sft import SFT
+from .model_with_loss import Batch, ModelWithLoss
 
 _NO_TARGET = -100  # what transformers' losses ignore
 
 
-class LanguageObjective(Objective):
+class LanguageModelWithLoss(ModelWithLoss):
     """Starts on the padded path. `choose_path` moves it to the packed one, after checking."""
 
-    def __init__(self, model: nn.Module, neftune: float = 0.0) -> None:
+    def __init__(
+        self, model: nn.Module, objective: Objective | None = None, neftune: float = 0.0
+    ) -> None:
         super().__init__(model)
-        self.neftune = neftune
+        self.objective, self.neftune = objective or SFT(), neftune
         self.shape = ModelShape.of(model)
         self.head = Head.of(self.causal.config.get_text_config())
         # Left unset, as in GPT-2, this means the same and prints a warning.
@@ -41,21 +46,34 @@ class LanguageObjective(Objective):
     def causal(self) -> Any:
         return without_adapter_shell(self.model)
 
-    def collate(self, examples: list[Sample]) -> Batch:
-        weight = sum(int(sample.mask[1:].sum()) for sample in examples)
+    def collate(self, examples: Sequence[Any], objective: Objective | None = None) -> Batch:
+        objective = objective or self.objective
+        samples = [sample for example in examples for sample in objective.sequences(example)]
         if self.kernel is None:
-            lengths = np.array([len(sample.ids) for sample in examples])
-            tokens = int(lengths.sum())
-            return Batch(_padded(examples), weight, self.shape.flops(tokens, tokens, lengths))
-        packed = pack(examples, self.share_prefix)
-        flops = self.shape.flops(packed.ids.shape[1], weight, packed.boundaries.lengths)
-        return Batch(packed, weight, flops)
+            inputs, lengths = _padded(samples), np.array([len(sample.ids) for sample in samples])
+            flops = self.shape.flops(int(lengths.sum()), int(lengths.sum()), lengths)
+        else:
+            inputs = pack(samples, self.share_prefix)
+            lengths = inputs.boundaries.lengths
+            flops = self.shape.flops(inputs.ids.shape[1], len(inputs.targets), lengths)
+        return Batch(inputs, sum(map(objective.weight, examples)), flops, examples, objective)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def survey_of(self, batch: Batch) -> Batch | None:
+        return self.objective.survey and self.collate(batch.examples, self.objective.survey)
+
+    def forward(self, batch: Batch) -> Loss:
+        objective = batch.objective or self.objective
+        supervised = isinstance(objective, SFT)
         with self._noisy_embeddings(batch):
-            if self.kernel is None:
-                return self.model(**batch.inputs, use_cache=False).loss.float() * batch.weight
-            return self._packed_loss(batch.inputs, self.kernel)
+            if self.kernel:
+                log_probs = self._packed_log_probs(batch.inputs, self.kernel, supervised)
+            elif supervised:  # the model's own loss, with any auxiliary terms
+                return Loss(self.model(**batch.inputs, use_cache=False).loss.float() * batch.weight)
+            else:
+                log_probs = self._padded_log_probs(**batch.inputs)
+        samples = (sample for example in batch.examples for sample in objective.sequences(example))
+        counts = [int(sample.mask[1:].sum()) for sample in samples]
+        return objective.loss(Scores(batch.examples, log_probs, counts, batch.survey))
 
     def compile_layers(self) -> None:
         super().compile_layers()
@@ -65,15 +83,11 @@ class LanguageObjective(Objective):
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         config = self.causal.config.get_text_config()
-        own = config._attn_implementation
-        config._attn_implementation = IMPLEMENTATION if self.kernel else own
-        try:
-            with super().engaged(recompute), swapped(self.lean):
-                yield
-        finally:
-            config._attn_implementation = own
+        attention = attention_named(config, IMPLEMENTATION) if self.kernel else nullcontext()
+        with attention, super().engaged(recompute), swapped(self.lean):
+            yield
 
-    def _packed_loss(self, packed: Pack, kernel: Kernel) -> Tensor:
+    def _packed_log_probs(self, packed: Pack, kernel: Kernel, one_slope: bool) -> Tensor:
         self.last_attention = PackedAttention(kernel, packed.boundaries)
         hidden = self.causal.base_model(
             input_ids=packed.ids,
@@ -82,9 +96,16 @@ class LanguageObjective(Objective):
             packed=self.last_attention,
         ).last_hidden_state
         predicting = hidden.squeeze(0).index_select(0, packed.predictors)
-        return self.head.summed_loss(
-            self.causal.get_output_embeddings(), predicting, packed.targets
+        linear = self.causal.get_output_embeddings()
+        return self.head.log_probs(linear, predicting, packed.targets, one_slope)
+
+    def _padded_log_probs(self, labels: Tensor, **inputs: Tensor) -> Tensor:
+        logits, is_target = (
+            self.model(**inputs, use_cache=False).logits,
+            labels[:, 1:] != _NO_TARGET,
         )
+        chosen = logits[:, :-1][is_target].float()
+        return -nn.functional.cross_entropy(chosen, labels[:, 1:][is_target], reduction="none")
 
     def _noisy_embeddings(self, batch: Batch) -> ExitStack:
         """NEFTune: uniform noise within alpha / sqrt(length x width), by each sample's length."""
@@ -117,3 +138,8 @@ def _padded(samples: list[Sample]) -> dict[str, Tensor]:
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
         "labels": pad_sequence(labels, batch_first=True, padding_value=_NO_TARGET),
     }
+
+
+def LanguageObjective(model: nn.Module, neftune: float = 0.0) -> LanguageModelWithLoss:
+    """An earlier name, until its callers have moved."""
+    return LanguageModelWithLoss(model, None, neftune)

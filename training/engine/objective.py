@@ -1,66 +1,7 @@
-"""What is minimised: a model, how examples become its input, and how that becomes a loss."""
+"""Earlier names, until their callers have moved."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from .model_with_loss import Batch, map_tensors
+from .model_with_loss import CustomModelWithLoss as CustomObjective
+from .model_with_loss import ModelWithLoss as Objective
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import default_collate
-
-from ..models.layers import Layers
-from ..models.lora import keep_four_bit_weights_trainable
-
-
-class Batch(NamedTuple):
-    inputs: Any  # tensors, in any nest of tuples, lists and dicts
-    weight: int
-    flops: float = 0.0
-
-
-def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
-    return batch._replace(inputs=tree_map_only(Tensor, change, batch.inputs))
-
-
-class Objective(nn.Module):
-    """The module that DDP or FSDP wraps. Its forward pass gives a batch's summed loss."""
-
-    attention = "the model's own"
-    padded_because: str | None = "it has its own loss function"
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        keep_four_bit_weights_trainable(model)
-        self.model = model
-        self.layers = Layers(model)
-
-    def collate(self, examples: list[Any]) -> Batch:
-        raise NotImplementedError
-
-    def compile_layers(self) -> None:
-        self.layers.compile()
-
-    @contextmanager
-    def engaged(self, recompute: bool = False) -> Iterator[None]:
-        """Hold this over a forward pass and its backward pass. Outside, the model is as it came."""
-        with self.layers.wrapped(recompute):
-            yield
-
-
-class CustomObjective(Objective):
-    """Any module, with a function `loss(model, batch)` that gives the mean over a batch."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        loss: Callable[[Any, Any], Tensor],
-        collate: Callable[[list[Any]], Any] | None = None,
-    ) -> None:
-        super().__init__(model)
-        self._loss, self._collate = loss, collate or default_collate
-
-    def collate(self, examples: list[Any]) -> Batch:
-        return Batch(self._collate(examples), len(examples))
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self._loss(self.model, batch.inputs) * batch.weight
+__all__ = ["Batch", "CustomObjective", "Objective", "map_tensors"]

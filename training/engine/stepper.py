@@ -2,17 +2,23 @@
 
 import gc
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..memory import is_out_of_memory
+from ..objectives.protocol import Loss
 from ..parallel import shards
-from ..parallel.wrapping import Whole
+from ..parallel.world import World
+from ..parallel.wrapping import Unwrapped
 from .cutting import Limits
 from .loader import MicroBatch, StepBatch
-from .objective import Objective, map_tensors
+from .model_with_loss import Batch, ModelWithLoss, map_tensors
 from .optimizers import Optimizers
 from .precision import Precision
 
@@ -32,41 +38,105 @@ class Gradients:
     norm: float
     flops: float
     scale: float
+    figures: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
+class Means(NamedTuple):
+    loss: float
+    weight: float
+    figures: dict[str, float]
+
+
+class Tally:
+    """Sums that stay on the device until they are all read at once."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        zero = torch.zeros((), dtype=torch.float64, device=world.device)
+        self.sums: dict[str, Tensor] = defaultdict(lambda: zero, loss=zero)
+        self.counts: dict[str, float] = defaultdict(float)
+
+    def add(self, loss: Loss, micro: MicroBatch) -> None:
+        for name, values in {**loss.figures, "loss": loss.summed}.items() if micro.sizes else ():
+            self.sums[name] = self.sums[name] + values.detach().sum()
+            self.counts[name] += micro.batch.weight if name == "loss" else values.numel()
+
+    def read(self, *others: Tensor) -> tuple[Means, list[float]]:
+        """The means over all devices, and this device's `others`."""
+        values = torch.stack([*self.sums.values(), *others]).tolist()
+        own = {name: (values.pop(0), self.counts[name]) for name in self.sums}
+        totals = defaultdict(lambda: np.zeros(2))
+        for name, pair in (item for each in self.world.gather(own) for item in each.items()):
+            totals[name] += pair
+        means = {name: float(total / count) for name, (total, count) in totals.items() if count}
+        return Means(means.pop("loss", 0.0), float(totals["loss"][1]), means), values
+
+
+@torch.no_grad()
+def forward_only(
+    module: ModelWithLoss, micro_batches: Sequence[MicroBatch], precision: Precision
+) -> Iterator[Loss]:
+    for micro in micro_batches:
+        with module.engaged(), precision.products(), precision.autocast():
+            loss = module(_on(precision.device, micro.batch))
+        yield loss
+
+
+def surveyed(
+    module: ModelWithLoss, micro_batches: list[MicroBatch], precision: Precision, world: World
+) -> list[MicroBatch]:
+    """The micro-batches, each with the figures of the objective's survey of them all."""
+    surveys = [replace(m, batch=b) for m in micro_batches if (b := module.survey_of(m.batch))]
+    if not surveys:
+        return micro_batches
+    tally = Tally(world)
+    for micro, loss in zip(surveys, forward_only(module, surveys, precision), strict=True):
+        tally.add(loss, micro)
+    figures = tally.read()[0].figures
+    return [replace(micro, batch=micro.batch._replace(survey=figures)) for micro in micro_batches]
+
+
+def _on(device: torch.device, batch: Batch) -> Batch:
+    return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+
 class Stepper:
     def __init__(
-        self, objective: Objective, parallel: Whole, optimizers: Optimizers, precision: Precision
+        self,
+        module: ModelWithLoss,
+        parallel: Unwrapped,
+        optimizers: Optimizers,
+        precision: Precision,
     ) -> None:
-        self.objective, self.parallel, self.optimizers = objective, parallel, optimizers
+        self.module, self.parallel, self.optimizers = module, parallel, optimizers
         self.precision, self.world = precision, parallel.world
 
     def gradients(self, step: StepBatch, limits: Limits, scale: float = 1.0) -> Gradients:
         """Of the mean loss over the whole step's weight, however it was cut and shared out."""
-        self.objective.train().zero_grad()
+        self.module.train().zero_grad()
+        real = [micro.batch for micro in step.micro_batches if micro.sizes]
+        weight, flops = self.world.sum([sum(b.weight for b in real), sum(b.flops for b in real)])
         # Reduction takes the mean over devices, and a sum is wanted.
-        factor = scale * self.world.size / max(1, step.weight)
-        summed = self._accumulate(step.micro_batches, limits, factor)
+        factor = scale * self.world.size / (weight or 1)
+        micro_batches = surveyed(self.module, step.micro_batches, self.precision, self.world)
+        tally = self._accumulate(micro_batches, limits, factor)
         norm = shards.whole(torch.nn.utils.get_total_norm(self._all_gradients()))
-        # The step's one read from the device.
-        own_loss, norm = torch.stack([summed, norm.to(summed)]).tolist()
-        own_flops = sum(micro.batch.flops for micro in step.micro_batches if micro.sizes)
-        loss, flops = self.world.sum([own_loss, own_flops])
-        return Gradients(loss / max(1, step.weight), norm / scale, flops, scale)
+        means, (norm,) = tally.read(norm.to(self.world.device))  # the step's one read
+        return Gradients(means.loss, norm / scale, flops, scale, means.figures)
 
     def update(self, gradients: Gradients, clip: float, rate_factor: float) -> None:
         shrink = min(1.0, clip / (gradients.norm + 1e-6)) if clip else 1.0
         if (factor := shrink / gradients.scale) != 1:
-            gradients_here = [shards.local(each) for each in self._all_gradients()]
-            torch._foreach_mul_(gradients_here, factor)  # pyright: ignore[reportPrivateImportUsage]
+            for gradient in self._all_gradients():
+                shards.local(gradient).mul_(factor)
         self.optimizers.step(rate_factor)
 
-    def _accumulate(self, micro_batches: list[MicroBatch], limits: Limits, factor: float) -> Tensor:
-        summed = torch.zeros((), device=self.world.device)
+    def _accumulate(self, micro_batches: list[MicroBatch], limits: Limits, factor: float) -> Tally:
+        tally = Tally(self.world)
         too_large: list[int] = []
         reducing = self.parallel.sharded  # whether other devices are waiting on this one
         for micro in micro_batches:
@@ -75,16 +145,17 @@ class Stepper:
             try:
                 with (
                     self.parallel.accumulating(last),
-                    self.objective.engaged(recompute),
+                    self.module.engaged(recompute),
                     self.precision.products(),
                 ):
-                    loss = self._forward(micro)
+                    with self.precision.autocast():
+                        loss = self.parallel.forward(_on(self.world.device, micro.batch))
                     # The last backward pass reduces, so this is the last moment to back out.
                     if last and not self.parallel.sharded:
                         self._agree_that_it_fits(too_large)
                         reducing = self.world.size > 1
-                    (loss * factor).backward()
-                    summed += loss.detach()
+                    (loss.summed * (factor if micro.sizes else 0)).backward()
+                    tally.add(loss, micro)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -94,14 +165,7 @@ class Stepper:
             raise DoesNotFit(too_large, agreed=False)
         if too_large:
             self._agree_that_it_fits(too_large)
-        return summed
-
-    def _forward(self, micro: MicroBatch) -> Tensor:
-        device = self.world.device
-        batch = map_tensors(micro.batch, lambda tensor: tensor.to(device, non_blocking=True))
-        with self.precision.autocast():
-            loss = self.parallel.forward(batch).float()
-        return loss if micro.sizes else loss * 0
+        return tally
 
     def _agree_that_it_fits(self, too_large: list[int]) -> None:
         if self.world.max([bool(too_large)])[0]:
@@ -113,4 +177,4 @@ class Stepper:
         torch.cuda.empty_cache()
 
     def _all_gradients(self) -> list[Tensor]:
-        return [p.grad for p in self.objective.parameters() if p.grad is not None]
+        return [p.grad for p in self.module.parameters() if p.grad is not None]

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ..data.store import TokenStore
 from ..parallel.world import World
 from ..progress import Progress
 from .cutting import Limits
 from .examples import Examples, examples_of
-from .language import LanguageObjective
+from .language import LanguageModelWithLoss
 from .loader import Loader
-from .objective import Objective, map_tensors
+from .model_with_loss import ModelWithLoss
 from .path_choice import choose_path
 from .precision import Precision
+from .stepper import Means, Tally, forward_only, surveyed
 
 _EXAMPLES_AT_ONCE = 256
 
@@ -42,17 +42,17 @@ def held_out_loss(
     if not len(indices):
         return HeldOut(0.0, 0, 0)
     precision = Precision.choose("auto", model.device)
-    objective = LanguageObjective(model).train(model.training)
-    choose_path(objective, [examples.get(int(index)) for index in indices[:2]], precision)
+    module = LanguageModelWithLoss(model).train(model.training)
+    choose_path(module, [examples.get(int(index)) for index in indices[:2]], precision)
     limits = Limits(tokens=1024 if model.device.type == "cpu" else 8192)
     with Progress("Held-out loss", int(examples.sizes[indices].sum()), "tokens") as progress:
         world = World(model.device)
-        nats = summed_loss(objective, examples, indices, limits, precision, world, progress.advance)
+        means = mean_loss(module, examples, indices, limits, precision, world, progress.advance)
     spelled = 0
     if token_bytes is not None:
         samples = (examples.get(int(index)) for index in indices)
         spelled = sum(int(token_bytes[s.ids[1:][s.mask[1:]]].sum()) for s in samples)
-    return HeldOut(nats, int(examples.weights[indices].sum()), spelled)
+    return HeldOut(means.loss * means.weight, int(means.weight), spelled)
 
 
 def subset(examples: Examples, max_tokens: int | None) -> np.ndarray:
@@ -64,26 +64,28 @@ def subset(examples: Examples, max_tokens: int | None) -> np.ndarray:
     return np.sort(drawn[: max(1, int(count))])
 
 
-@torch.no_grad()
-def summed_loss(
-    objective: Objective,
+def mean_loss(
+    module: ModelWithLoss,
     examples: Examples,
     indices: np.ndarray,
     limits: Limits,
     precision: Precision,
     world: World,
     advance: Callable[[int], None] = lambda tokens: None,
-) -> float:
-    was_training = objective.training
-    objective.eval()
-    loader = Loader(examples, objective.collate, world)
-    summed = torch.zeros((), dtype=torch.float64, device=world.device)
+) -> Means:
+    was_training = module.training
+    loader, tally = Loader(examples, module.eval().collate, world), Tally(world)
     for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-        for micro in loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches:
-            batch = map_tensors(micro.batch, lambda t: t.to(world.device, non_blocking=True))
-            with objective.engaged(), precision.products(), precision.autocast():
-                loss = objective(batch)
-            summed += loss if micro.sizes else 0
+        micros = loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches
+        micros = surveyed(module, micros, precision, world)
+        for micro, loss in zip(micros, forward_only(module, micros, precision), strict=True):
+            tally.add(loss, micro)
             advance(sum(micro.sizes))
-    objective.train(was_training)
-    return world.sum([summed.item()])[0]
+    module.train(was_training)
+    return tally.read()[0]
+
+
+def summed_loss(*arguments: Any) -> float:
+    """An earlier form, until its caller has moved."""
+    means = mean_loss(*arguments)
+    return means.loss * means.weight

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import UserError
+from ..internals import forget_reduction
 from ..models.layers import repeated_layers
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
@@ -19,7 +20,7 @@ from . import shards
 from .world import World
 
 
-class Whole:
+class Unwrapped:
     """One device holds everything. The other strategies differ from this as little as they can."""
 
     sharded = False
@@ -55,7 +56,7 @@ class Whole:
             shards.fill(tensor, value)
 
 
-class Replicated(Whole):
+class Replicated(Unwrapped):
     def __init__(
         self, module: nn.Module, world: World, placement: Placement, hardware: HardwareSettings
     ) -> None:
@@ -77,11 +78,10 @@ class Replicated(Whole):
         super().abandon_step()
         # Devices stopped at different places: one that had come to the last backward pass would
         # reduce on its next, alone.
-        self.ddp.reducer._reset_state()
-        self.ddp.require_forward_param_sync = True
+        forget_reduction(self.ddp)
 
 
-class Sharded(Whole):
+class Sharded(Unwrapped):
     """Only the leader's `module` needs weights; the others' may be on the meta device."""
 
     sharded = True
@@ -161,9 +161,9 @@ def spread(
     placement: Placement,
     hardware: HardwareSettings,
     dtype: torch.dtype,
-) -> Whole:
+) -> Unwrapped:
     if world.size == 1 and not placement.offload:
-        return Whole(module.to(world.device), world)
+        return Unwrapped(module.to(world.device), world)
     if placement.strategy in ("single", "ddp"):
         return Replicated(module.to(world.device), world, placement, hardware)
     if any(hasattr(parameter, "quant_state") for parameter in module.parameters()):

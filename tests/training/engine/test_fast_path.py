@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fournee.training import Trainer
 from fournee.training.data.store import Sample, write_store
-from fournee.training.engine.language import LanguageObjective
+from fournee.training.engine.language import LanguageModelWithLoss
 from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
 from fournee.training.engine.validation import held_out_loss
@@ -173,11 +173,14 @@ def test_the_stop_token_is_supervised_when_it_is_also_the_padding(tmp_path):
     [({}, 0, True), ({"attention_dropout": 0.1}, 0, False), ({}, 5, False)],
 )
 def test_a_prefix_is_computed_once_unless_noise_makes_the_copies_differ(changes, neftune, shared):
-    objective, samples = LanguageObjective(lively(**changes), neftune), list(random_samples(4))
-    choose_path(objective, samples, Precision("fp32", torch.device("cpu")))
-    row = objective.collate(samples).inputs.ids[0]
-    assert objective.padded_because is None
-    assert int((objective.collate(samples).inputs.positions == 0).sum()) == (1 if shared else 4)
+    module, samples = (
+        LanguageModelWithLoss(lively(**changes), None, neftune),
+        list(random_samples(4)),
+    )
+    choose_path(module, samples, Precision("fp32", torch.device("cpu")))
+    row = module.collate(samples).inputs.ids[0]
+    assert module.padded_because is None
+    assert int((module.collate(samples).inputs.positions == 0).sum()) == (1 if shared else 4)
     assert row[: len(PREFIX)].tolist() == PREFIX.tolist()
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...internals import through_softmax
+
 BLOCK = 128  # smaller blocks waste less on the masked half, and make slower products
 
 
@@ -40,9 +42,7 @@ class _Blockwise(torch.autograd.Function):
             d_output_GQD = _grouped(d_output[0][rows], len(k_GTD))
             d_v[:, : rows.stop] += weights_GQK.mT @ d_output_GQD
             d_scores_GQK = d_output_GQD @ v_GTD[:, : rows.stop].contiguous().mT
-            torch.ops.aten._softmax_backward_data.out(
-                d_scores_GQK, weights_GQK, -1, q_THD.dtype, grad_input=d_scores_GQK
-            )
+            through_softmax(d_scores_GQK, weights_GQK)
             _put(d_q[rows], d_scores_GQK @ k_GKD)
             d_k[:, : rows.stop] += d_scores_GQK.mT @ q_GQD
         return d_q, d_k, d_v

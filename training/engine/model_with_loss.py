@@ -1,0 +1,73 @@
+"""A model, how examples become its input, and how that becomes a loss."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from ..internals import map_nested
+from ..models.layers import Layers
+from ..models.lora import keep_four_bit_weights_trainable
+from ..objectives.protocol import Loss, Objective
+
+
+class Batch(NamedTuple):
+    inputs: Any  # tensors, in any nest of tuples, lists and dicts
+    weight: float  # its share of the step's divisor
+    flops: float = 0.0
+    examples: Sequence[Any] = ()
+    objective: Objective | None = None
+    survey: Mapping[str, float] = {}
+
+
+def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    return batch._replace(inputs=map_nested(change, batch.inputs))
+
+
+class ModelWithLoss(nn.Module):
+    """The module that DDP or FSDP wraps. Its forward pass gives a batch's `Loss`."""
+
+    attention = "the model's own"
+    padded_because: str | None = "it has its own loss function"
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        keep_four_bit_weights_trainable(model)
+        self.model = model
+        self.layers = Layers(model)
+
+    def collate(self, examples: Sequence[Any]) -> Batch:
+        raise NotImplementedError
+
+    def survey_of(self, batch: Batch) -> Batch | None:
+        """The same examples, for a pass with no gradients that must come first."""
+
+    def compile_layers(self) -> None:
+        self.layers.compile()
+
+    @contextmanager
+    def engaged(self, recompute: bool = False) -> Iterator[None]:
+        """Hold this over a forward pass and its backward pass. Outside, the model is as it came."""
+        with self.layers.wrapped(recompute):
+            yield
+
+
+class CustomModelWithLoss(ModelWithLoss):
+    """Any module, with a function `loss(model, batch)` that gives the mean over a batch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], Tensor],
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        super().__init__(model)
+        self._loss, self._collate = loss, collate or default_collate
+
+    def collate(self, examples: Sequence[Any]) -> Batch:
+        return Batch(self._collate(list(examples)), len(examples))
+
+    def forward(self, batch: Batch) -> Loss:
+        return Loss(self._loss(self.model, batch.inputs).float() * batch.weight)
