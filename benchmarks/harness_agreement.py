@@ -21,7 +21,7 @@ from lm_eval.tasks import TaskManager
 from fournee.training.evaluation.benchmarks import Response, respond
 from fournee.training.evaluation.harness import as_harness_model
 from fournee.training.evaluation.questions import read_benchmarks
-from fournee.training.models.folders import load
+from fournee.training.models.loading import load
 from fournee.training.settings.evaluation import BenchmarkSettings, EvaluateSettings
 
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from .callbacks import Callback as Callback
     from .data.library import load_tokens as load_tokens
     from .errors import FourneeError as FourneeError
-    from .models.folders import load as load
-    from .models.folders import save as save
+    from .models.export import save as save
+    from .models.loading import load as load
     from .models.shape import ModelShape as ModelShape
     from .planning.devices import detect_devices as detect_devices
     from .planning.memory_estimate import estimate_memory as estimate_memory
@@ -24,9 +24,9 @@ _HOMES = {
     "Trainer": "trainer",
     "detect_devices": "planning.devices",
     "estimate_memory": "planning.memory_estimate",
-    "load": "models.folders",
+    "load": "models.loading",
     "load_tokens": "data.library",
-    "save": "models.folders",
+    "save": "models.export",
 }
 __all__ = list(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
 

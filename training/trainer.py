@@ -21,7 +21,7 @@ from .engine.objective import CustomObjective, Objective
 from .engine.observers import Narrator, named_callback
 from .engine.optimizers import OptimizerChoice
 from .errors import UserError
-from .models.folders import save
+from .models.export import save
 from .models.shape import ModelShape
 from .parallel.world import World
 from .planning.placement import place

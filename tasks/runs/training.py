@@ -22,7 +22,7 @@ from ...training.engine.ledger import Ledger
 from ...training.engine.loop import Run
 from ...training.engine.precision import Precision
 from ...training.errors import UserError
-from ...training.models.export import export_model, finished
+from ...training.models.export import finished, save
 from ...training.models.loading import build_skeleton, build_trainable
 from ...training.parallel.world import World
 from ...training.recipe import settle
@@ -126,9 +126,7 @@ class Site:
         engine.optimizers.forget()
         if model := engine.whole_model():
             try:
-                export_model(
-                    finished(model, self.job.settings.model, dtype), self.tokenizer, folder
-                )
+                save(finished(model, self.job.settings.model, dtype), self.tokenizer, folder)
             except (OSError, SafetensorError) as error:
                 raise UserError(
                     f"The model could not be written to {folder} ({error}). Free some disk space, "

@@ -23,11 +23,11 @@ def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
     return model
 
 
-def export_model(model: Any, tokenizer: Any, folder: Path) -> None:
+def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
     """Each file appears whole, and other files in `folder` are left alone."""
-    causal = without_adapter_shell(model)
+    causal, folder = without_adapter_shell(model), Path(folder).resolve()
     _agree_on_special_tokens(causal, tokenizer)
-    draft = folder.resolve().with_name(f".{folder.resolve().name}.draft")
+    draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     try:
         model.save_pretrained(draft)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from ..errors import UserError
@@ -71,6 +71,12 @@ def build_skeleton(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, **_attention(config))
         return add_adapter(model, settings.lora) if settings.lora else model
+
+
+def load(name: str | Path, device: str = "cpu") -> tuple[Any, Any]:
+    """The model and the tokenizer of a Hub id or a folder. On the CPU, weights come in fp32."""
+    with hub_errors(f"the tokenizer of {name}"):
+        return open_model(name, device), AutoTokenizer.from_pretrained(name)
 
 
 def open_model(folder: str | Path, device: str = "auto") -> Any:

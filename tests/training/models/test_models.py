@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fournee.training import FourneeError, Trainer, load_tokens, save
-from fournee.training.models.export import export_model, finished
+from fournee.training.models.export import finished
 from fournee.training.models.loading import build_model, build_trainable, open_model
 from fournee.training.settings.model import ModelSettings
 from tests.engines import random_store, same_weights
@@ -36,7 +36,7 @@ def test_a_lora_export_gives_the_adapters_logits(
     assert summary.final_loss < trainer.history.steps[0].loss - 0.05
     expected = model(IDS).logits
 
-    export_model(finished(model, settings, torch.float32), tokenizer, tmp_path / "out")
+    save(finished(model, settings, torch.float32), tokenizer, tmp_path / "out")
 
     assert (tmp_path / "out/model.safetensors").exists() == (export == "merged")
     # An adapter that was trained on 4-bit weights is loaded onto the whole ones.
