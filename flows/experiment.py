@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
@@ -27,6 +27,7 @@ from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _RETRY_SECONDS = "5,15,45,135"
 # The server may be away when a run ends, so the caller does not ask it how the run went.
 _endings: ContextVar[list[FourneeError | None]] = ContextVar("endings")
@@ -56,7 +57,9 @@ def fournee(
         ]
     try:
         with stopping_at_once(), showing_own_log(), warm_process():
-            request = _check(experiment, overrides or [], name)
+            request = _run_task(
+                "check", lambda: read_request(enter_workspace(), experiment, overrides or [], name)
+            )
             stages = stages_until(until)
             checkpoint = find_checkpoint(request, resume, stages) if resume else None
             with recorded(request):
@@ -89,17 +92,6 @@ def run_flow(name: str, overrides: list[str], until: str | None, resume: Path | 
         log.warning("Prefect could not record how the run ended: %s", error)
     if endings and endings[0]:
         raise endings[0]
-
-
-def _check(experiment: str, overrides: list[str], name: str | None) -> Request:
-    requests: list[Request] = []
-
-    def read() -> bool:
-        requests.append(read_request(enter_workspace(), experiment, overrides, name))
-        return True
-
-    _run_task("check", read)
-    return requests[-1]
 
 
 def _build(request: Request, stages: list[str], resume: Path | None = None) -> None:
@@ -139,10 +131,10 @@ def _run_stage(request: Request, stage: str, resumes: list[Path], force: bool = 
     return ran
 
 
-def _run_task(title: str, work: Callable[[], bool]) -> bool:
-    """Run `work` as a task, retrying what may pass. Returns what it does: whether it had to run."""
+def _run_task(title: str, work: Callable[[], T]) -> T:
+    """Run `work` as a task, retrying what may pass. If it returns False, it shows as cached."""
     delays = _retry_delays()
-    outcomes: list[bool | FourneeError] = []
+    outcomes: list[Any] = []
 
     def may_pass(*_: object) -> bool:
         if not (outcomes and isinstance(outcomes[-1], TransientError)):
@@ -171,7 +163,7 @@ def _run_task(title: str, work: Callable[[], bool]) -> bool:
     if outcomes and isinstance(outcomes[-1], FourneeError):
         raise outcomes[-1]
     state.result()  # raises what was not expected
-    return bool(outcomes[-1])
+    return outcomes[-1]
 
 
 def _retry_delays() -> list[float]:

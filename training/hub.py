@@ -57,16 +57,13 @@ def hub_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         # transformers and datasets wrap the client's errors in their own: the innermost one tells.
-        for cause in reversed(list(_causes(error))):
+        causes: list[BaseException] = [error]
+        while causes[0].__cause__:
+            causes.insert(0, causes[0].__cause__)
+        for cause in causes:
             if explained := _explain(cause, what[:1].upper() + what[1:]):
                 raise explained from error
         raise
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _explain(error: BaseException, what: str) -> FourneeError | None:

@@ -8,12 +8,13 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ...tasks.runs.mirror import mirror_of
 from ...tasks.workspace.layout import Layout
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 REMOTE = "storage"
 TRANSFERS = 8
+CacheFile = Annotated[str, Field(pattern=r"^(files/md5|runs)(/\w+)+(\.dir)?$")]
 
 
 class Inventory(StoredRecord):
@@ -35,7 +37,9 @@ class Inventory(StoredRecord):
     A new machine has no dvc.lock to tell it which of the remote's files it needs.
     """
 
-    stages: dict[str, list[str]] = {}
+    stages: dict[
+        str, list[Annotated[str, Field(pattern=r"^(files/md5|runs)(/\w+)+(\.dir)?$")]]
+    ] = {}
 
 
 def pull(root: Path, name: str, storage: str | None) -> None:
@@ -89,19 +93,12 @@ def _register(root: Path, url: str) -> Path:
 
 
 def _inventory(bucket: Bucket, name: str) -> Inventory:
-    try:
+    with suppress(ValidationError):
         found = Inventory.model_validate_json(bucket.read(f"experiments/{name}.json") or b"{}")
-    except ValidationError:
-        found = None
-    files = (file for files in found.stages.values() for file in files) if found else ()
-    if found is None or found.format > Inventory().format or not all(map(_is_cache_file, files)):
-        log.warning("Passing over %s/experiments/%s.json, which is unreadable.", bucket.url, name)
-        return Inventory()
-    return found
-
-
-def _is_cache_file(file: str) -> bool:
-    return file.startswith(("files/md5/", "runs/")) and ".." not in file
+        if found.format <= Inventory().format:
+            return found
+    log.warning("Passing over %s/experiments/%s.json, which is unreadable.", bucket.url, name)
+    return Inventory()
 
 
 def _fetch(remote: Bucket, file: str, cache: Path) -> None:
@@ -131,7 +128,7 @@ def _finished_stages(root: Path, name: str, cache: Path) -> dict[str, list[str]]
     runs = {path: _read_yaml(path) for path in cache.glob("runs/*/*/*") if not path.suffix}
     finished = {}
     for key, stage in ours.items():
-        objects = [file for out in stage.get("outs", []) for file in _objects(out["md5"], cache)]
+        objects = [file for out in stage.get("outs", []) for file in cache_files(out["md5"], cache)]
         entries = [path for path, run in runs.items() if _signature(run) == _signature(stage)]
         if entries and all((cache / file).exists() for file in objects):
             finished[key.partition("@")[0]] = [*objects, entries[0].relative_to(cache).as_posix()]
@@ -147,13 +144,13 @@ def _signature(stage: dict[str, Any]) -> tuple[Any, ...]:
     return stage.get("cmd"), stage.get("params"), {file["path"]: file.get("md5") for file in files}
 
 
-def _objects(digest: str, cache: Path) -> list[str]:
+def cache_files(digest: str, cache: Path) -> list[str]:
     """The cache files of one output. A folder is a listing, and a file for each of its own."""
     file = f"files/md5/{digest[:2]}/{digest[2:]}"
     if not digest.endswith(".dir") or not (cache / file).exists():
         return [file]
     listed = json.loads((cache / file).read_bytes())
-    return [*(part for entry in listed for part in _objects(entry["md5"], cache)), file]
+    return [*(part for entry in listed for part in cache_files(entry["md5"], cache)), file]
 
 
 def _push_stages(bucket: Bucket, name: str, stages: dict[str, list[str]], cache: Path) -> None:

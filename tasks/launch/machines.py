@@ -48,10 +48,12 @@ def join(layout: Layout) -> None:
     served = None
     log.info("Waiting for `fournee run %s` on the first machine.", layout.name)
     while True:
+        time.sleep(POLL_SECONDS)
         spec = LaunchSpec.read(path) if path.exists() else None
         if spec and spec.address and spec.nodes > 1 and spec.id != served:
-            with suppress(_NoSeat), gpus_for(spec) as gpus:
-                node = _take_seat(spec, spec.address)
+            with gpus_for(spec) as gpus:
+                if (node := _take_seat(spec, spec.address)) is None:
+                    continue
                 served = spec.id
                 log.info("Joined %s as machine %d of %d.", spec.stage, node + 1, spec.nodes)
                 if run_ranks(spec, spec.address, node, gpus):
@@ -60,7 +62,6 @@ def join(layout: Layout) -> None:
                     log.warning("%s Waiting for the next launch.", error)
                 elif spec.stage == "train":
                     return
-        time.sleep(POLL_SECONDS)
 
 
 @contextmanager
@@ -77,10 +78,6 @@ def gpus_for(spec: LaunchSpec) -> Iterator[list[str]]:
         )
     with claim(gpus, spec.processes) as taken:
         yield taken
-
-
-class _NoSeat(Exception):
-    """The launch is over, or has all its machines."""
 
 
 def _split(address: str | None) -> tuple[str, int]:
@@ -113,13 +110,11 @@ def _await_machines(store: TCPStore, spec: LaunchSpec) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _take_seat(spec: LaunchSpec, address: tuple[str, int]) -> int:
-    try:
+def _take_seat(spec: LaunchSpec, address: tuple[str, int]) -> int | None:
+    """This machine's number. None if the launch is over, or has all its machines."""
+    with suppress(OSError, DistError):
         socket.create_connection(address, timeout=3).close()  # the store would retry, and loudly
         store = TCPStore(*address, timeout=timedelta(seconds=10))
-        node = store.add(f"{spec.id}/seats", 1) if store.check([spec.id]) else spec.nodes
-    except (OSError, DistError):
-        raise _NoSeat from None
-    if node >= spec.nodes:
-        raise _NoSeat
-    return node
+        if store.check([spec.id]) and (node := store.add(f"{spec.id}/seats", 1)) < spec.nodes:
+            return node
+    return None

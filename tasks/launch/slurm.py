@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -31,30 +30,29 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0  # a busy controller should not be asked more often
 
 
-class Submission(StoredRecord):
-    """The job last submitted for an experiment. It outlives a stage that is killed."""
+class Queued(StoredRecord):
+    """A submitted job. An experiment's last one is kept on disk, as it outlives a killed stage."""
 
     job: str
     name: str
 
-
-@dataclass(frozen=True)
-class Queued:
-    id: str
-    name: str
-    log: Path
+    def log(self, layout: Layout) -> Path:
+        """That of its first node."""
+        return layout.state / "slurm" / f"{self.job}_0_log.err"
 
     def state(self) -> str | None:
         """PENDING, RUNNING and so on; None once it has left the queue."""
         # submitit asks sacct, which needs an accounting database that not every cluster has.
-        asked = _slurm("squeue", "--noheader", "--format=%T", "--name", self.name, "--job", self.id)
+        asked = _slurm(
+            "squeue", "--noheader", "--format=%T", "--name", self.name, "--job", self.job
+        )
         if asked.returncode and "Invalid job id" not in asked.stderr:
             return "UNKNOWN"  # the controller is busy or restarting
         return asked.stdout.strip() or None
 
     def stop(self, state: str) -> None:
         """Have it save first, if it runs."""
-        _slurm("scancel", *(["--signal=USR1"] if state == "RUNNING" else []), self.id)
+        _slurm("scancel", *(["--signal=USR1"] if state == "RUNNING" else []), self.job)
 
 
 def run_on_slurm(job: Job, stage: str, slurm: SlurmSettings, each_poll: Callable[[], None]) -> None:
@@ -64,18 +62,19 @@ def run_on_slurm(job: Job, stage: str, slurm: SlurmSettings, each_poll: Callable
             "hardware.slurm is set, but this machine has no sbatch. Run this on the cluster's "
             "login node, or remove hardware.slurm."
         )
-    _end_leftover(job.layout)
+    if (submission := job.layout.state / "slurm" / "submission.json").exists():
+        _end_leftover(Queued.read(submission))
     processes = slurm.gpus_per_node or job.settings.hardware.devices or 1
     device = "cuda" if slurm.gpus_per_node else "cpu"
     spec = LaunchSpec.new(job, stage, slurm.nodes, processes, device)
     spec.write(spec.path)
     with deferring_stop() as stop:
         queued = submit(job.layout, stage, slurm, processes, _run_node, spec, slurm.requeues)
-        Submission(job=queued.id, name=queued.name).write(_submission(job.layout))
-        _follow(queued, stop, each_poll)
+        queued.write(submission)
+        _follow(queued, output := queued.log(job.layout), stop, each_poll)
     error = cause_of_end(spec.endings, stop.requested)
     if isinstance(error, TransientError):
-        raise TransientError(f"Slurm job {queued.id} failed. {error} Its log is {queued.log}.")
+        raise TransientError(f"Slurm job {queued.job} failed. {error} Its log is {output}.")
     if error:
         raise error
 
@@ -100,8 +99,7 @@ def submit(
             raise TransientError(f"Slurm did not take the job: {why}") from None
         raise UserError(f"Slurm refused the job: {why}. Correct hardware.slurm.") from None
     log.info("Submitted %s as Slurm job %s.", purpose, submitted.job_id)
-    first_node = layout.state / "slurm" / f"{submitted.job_id}_0_log.err"
-    return Queued(submitted.job_id, name, first_node)
+    return Queued(job=submitted.job_id, name=name)
 
 
 def sbatch_parameters(slurm: SlurmSettings, name: str, processes: int) -> dict[str, Any]:
@@ -147,16 +145,16 @@ def _run_node(spec: LaunchSpec, requeues: int) -> None:
         _slurm("scontrol", "requeue", place.job_id)
 
 
-def _follow(queued: Queued, stop: StopRequest, each_poll: Callable[[], None]) -> None:
+def _follow(queued: Queued, output: Path, stop: StopRequest, each_poll: Callable[[], None]) -> None:
     shown, before = 0, None
     while True:
         state = queued.state()
-        shown += _show(queued.log, shown)
+        shown += _show(output, shown)
         each_poll()
         if state is None:
             return
         if state == "PENDING" and before != state:
-            log.info("Slurm job %s is waiting in the queue.", queued.id)
+            log.info("Slurm job %s is waiting in the queue.", queued.job)
         if stop.requested and state in ("PENDING", "RUNNING"):
             queued.stop(state)
         before = state
@@ -174,19 +172,11 @@ def _show(path: Path, offset: int) -> int:
     return len(lines + newline)
 
 
-def _end_leftover(layout: Layout) -> None:
+def _end_leftover(earlier: Queued) -> None:
     """A job goes on when the stage that submitted it is killed, perhaps with older settings."""
-    if not _submission(layout).exists():
-        return
-    earlier = Submission.read(_submission(layout))
-    queued = Queued(earlier.job, earlier.name, Path(os.devnull))
-    if queued.state():
-        log.warning("Slurm job %s is left from an earlier run. It will save and stop.", queued.id)
-        _follow(queued, StopRequest(signal.SIGTERM), lambda: None)
-
-
-def _submission(layout: Layout) -> Path:
-    return layout.state / "slurm" / "submission.json"
+    if earlier.state():
+        log.warning("Slurm job %s is left from an earlier run. It will save and stop.", earlier.job)
+        _follow(earlier, Path(os.devnull), StopRequest(signal.SIGTERM), lambda: None)
 
 
 def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
