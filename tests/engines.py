@@ -24,15 +24,15 @@ def random_store(folder, rows=12, seed=0):
     return write_store(folder, random_samples(rows, seed), "chat", 64)
 
 
+def target_log_probs(model, sample):
+    """One sample through the model's own forward pass, with the softmax in fp64."""
+    ids, mask = torch.tensor(sample.ids, device=model.device), torch.tensor(sample.mask[1:])
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].double()
+    return -torch.nn.functional.cross_entropy(logits[mask], ids[1:][mask], reduction="none")
+
+
 def reference_loss(model, samples):
-    """One sample at a time through the model's own forward pass, with cross-entropy in fp64."""
-    summed, targets = 0, 0
-    for ids, mask in samples:
-        ids, mask = torch.tensor(ids, device=model.device), torch.tensor(mask[1:])
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].double()
-        summed += torch.nn.functional.cross_entropy(logits[mask], ids[1:][mask], reduction="sum")
-        targets += int(mask.sum())
-    return summed / targets
+    return -torch.cat([target_log_probs(model, sample) for sample in samples]).mean()
 
 
 def same_weights(one, other):

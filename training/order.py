@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     """Passes over the data, each shuffled anew, laid end to end and cut into steps."""
 
     samples: int
@@ -51,8 +51,11 @@ class Order:
         """The indices of the samples that steps 1 to `step` meet."""
         return _shuffle(self.samples, self.seed, 0)[: self.samples_until(step)]
 
-    def doubled_after(self, steps: list[int]) -> "Order":
+    def doubled_after(self, steps: list[int]) -> "SampleOrder":
         return replace(self, doublings=(*self.doublings, *steps))
+
+
+Order = SampleOrder
 
 
 @lru_cache(maxsize=2)

@@ -6,7 +6,7 @@
 import math
 
 from .errors import UserError
-from .order import Order
+from .order import SampleOrder
 from .settings.model import ModelSettings
 from .settings.train import LENGTHS, MuonSettings, TrainSettings, ValidationSettings
 
@@ -52,14 +52,14 @@ def settle(train: TrainSettings, model: ModelSettings | None, mean_length: float
     return Recipe(**dict(train) | settled)
 
 
-def order_of(recipe: Recipe, samples: int) -> Order:
+def order_of(recipe: Recipe, samples: int) -> SampleOrder:
     limit = max(1, round(recipe.passes * samples)) if recipe.passes else None
     growth = recipe.growth
     if not growth:
-        return Order(samples, recipe.batch_size, recipe.seed, limit)
+        return SampleOrder(samples, recipe.batch_size, recipe.seed, limit)
     count = math.ceil(math.log2(growth.max_batch_size / recipe.batch_size))
     fixed = () if growth.on_plateau else tuple(growth.patience * (n + 1) for n in range(count))
-    return Order(samples, recipe.batch_size, recipe.seed, limit, fixed, growth.max_batch_size)
+    return SampleOrder(samples, recipe.batch_size, recipe.seed, limit, fixed, growth.max_batch_size)
 
 
 def count_steps(recipe: Recipe, samples: int, tokens: int, parameters: int) -> int:

@@ -1,35 +1,57 @@
-"""The pipeline's engine, for use from Python."""
+"""Trains a model: for a Python program, and for the pipeline's stages."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
 from .callbacks import Callback
+from .checkpoints.folder import holding_run
+from .checkpoints.state import RunState
 from .data.store import TokenStore
 from .engine.assembly import Engine, RunSettings
+from .engine.batches import Batches
+from .engine.checkpointer import Checkpointer
 from .engine.examples import Indexable, examples_of
-from .engine.language import LanguageObjective
-from .engine.ledger import Ledger
-from .engine.loop import Run
-from .engine.objective import CustomObjective, Objective
-from .engine.observers import Narrator, named_callback
+from .engine.language import LanguageModelWithLoss
+from .engine.loop import Run, StopCheck
+from .engine.model_with_loss import CustomModelWithLoss, ModelWithLoss
+from .engine.narrator import Narrator
 from .engine.optimizers import OptimizerChoice
+from .engine.recorder import Recorder
+from .engine.validator import Validator
 from .errors import UserError
 from .models.export import save
 from .models.shape import ModelShape
+from .objectives.protocol import Objective
 from .parallel.world import World
 from .planning.placement import place
 from .recipe import count_steps, settle
-from .records import History, RunSummary
+from .records import History, Placement, RunSummary
 from .settings.hardware import HardwareSettings
+from .settings.interval import Interval
 from .settings.keywords import section_of
 from .settings.train import CheckpointSettings, RepairSettings, TrainSettings, ValidationSettings
+from .user_code import explaining, load_user_code
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the pipeline settles before it makes a Trainer. It also holds the folder's lock."""
+
+    placement: Placement
+    world: World
+    origin: dict[str, Any]  # what decides the weights: a checkpoint with another is refused
+    rebuild: Callable[[], nn.Module]  # gives the starting model again
+    started: float | None  # by time.monotonic(); loading is billed too
+    steps: int | None  # a budget's length, or the one that a started run keeps
 
 
 class Trainer:
@@ -52,6 +74,7 @@ class Trainer:
         *,
         loss: Callable[[Any, Any], Tensor] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
+        objective: Objective | str | None = None,
         optimizer: str | OptimizerChoice = None,
         callbacks: Sequence[Callback | str] = (),
         folder: str | Path | None = None,
@@ -59,6 +82,7 @@ class Trainer:
         checkpoint: Mapping[str, Any] | None = None,
         repair: Mapping[str, Any] | None = None,
         hardware: Mapping[str, Any] | None = None,
+        _launch: Launch | None = None,
         **train: Any,
     ) -> None:
         if isinstance(optimizer, str):
@@ -74,63 +98,74 @@ class Trainer:
             section_of(RepairSettings, repair),
             section_of(HardwareSettings, hardware),
         )
-        _refuse_what_cannot_apply(settings, validation_data is not None)
-        objective = _objective(model, data, loss, collate, asked.neftune)
+        if isinstance(objective, str):
+            objective = instance_of(objective, Objective, "objective")
+        module = _with_loss(model, data, loss, collate, objective, asked.neftune)
         shape = ModelShape.of(model) if loss is None else ModelShape.of_any(model)
-        placement = place(
-            settings.hardware, shape, settings.recipe, int(examples.sizes.max(initial=1))
+        sizes, recipe = examples.sizes, settings.recipe
+        self.total_steps = (_launch and _launch.steps) or count_steps(
+            recipe, max(1, len(sizes)), max(1, int(sizes.sum())), shape.parameters
         )
-        world = World.join(placement, settings.hardware.timeout_seconds)
-
+        if _launch:
+            placement, world = _launch.placement, _launch.world
+            self._origin = _launch.origin | {"the step count": self.total_steps}
+        else:
+            _refuse_what_cannot_apply(settings, validation_data is not None)
+            placement = place(settings.hardware, shape, recipe, int(sizes.max(initial=1)))
+            world = World.join(placement, settings.hardware.timeout_seconds)
+            self._origin = asked.identity("train") | {
+                "validation": settings.validation.identity("train"),
+                "the data": data.digest if isinstance(data, TokenStore) else len(data),
+            }
+        self._launch, self._objective = _launch, objective
         self._folder = Path(folder) if folder else None
+        self._callbacks = [as_callback(callback) for callback in callbacks]
         held_out = None if validation_data is None else examples_of(validation_data)
-        self._engine = Engine(
-            objective,
-            examples,
-            held_out,
-            settings,
-            placement,
-            world,
-            optimizer=optimizer,
-            folder=self._folder,
-        )
-        tokens = int(examples.sizes.sum())
-        self._steps = count_steps(settings.recipe, len(examples), tokens, shape.parameters)
-        self._callbacks = [named_callback(c) if isinstance(c, str) else c for c in callbacks]
-        self._origin = asked.identity("train") | {
-            "validation": settings.validation.identity("train"),
-            "the data": data.digest if isinstance(data, TokenStore) else len(data),
-        }
+        parts = module, examples, held_out, settings, placement, world
+        self.engine = Engine(*parts, optimizer=optimizer, folder=self._folder)
         self.history = History()
 
     @property
     def leads(self) -> bool:
         """True in the one process that should print and write."""
-        return self._engine.world.leads
+        return self.engine.world.leads
 
-    def train(self, resume: str | Path | None = None) -> RunSummary:
+    def train(
+        self, resume: str | Path | None = None, *, _should_stop: StopCheck = lambda run: None
+    ) -> RunSummary:
         """Train to the end. The model is left with its best weights, in evaluation mode."""
-        engine = self._engine
         with ExitStack() as held:
             folder = self._folder
-            if self.leads:
+            if self.leads and not self._launch:
                 folder = folder or Path(held.enter_context(TemporaryDirectory(prefix="fournee-")))
-                folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(folder / ".lock"))
-            callbacks = [Narrator(), *self._callbacks]
-            ledger = Ledger(engine, engine.world.follow(folder), self._origin, callbacks)
-            run = Run(engine, ledger, self._steps)
+                held.enter_context(holding_run(folder))
+            run = self.new_run(self.engine.world.follow(folder), Narrator())
             try:
-                run.train(resume=Path(resume) if resume else None)
+                run.train(_should_stop, resume=Path(resume) if resume else None)
             finally:
                 self.history = run.state.history
-            summary = run.summary(ledger.restore_best(), run.state.seconds)
-        engine.objective.eval().zero_grad()
+            summary = run.recorder.summary(run.checkpointer.restore_best())
+        self.engine.module.eval().zero_grad()
         return summary
+
+    def new_run(self, folder: Path, narrator: Narrator) -> Run:
+        """Not public. The dry run takes only the first steps of one."""
+        engine, launch, steps = self.engine, self._launch, self.total_steps
+        settings, state = engine.settings, RunState(origin=self._origin)
+        validating, saving = (
+            Interval.parse(section.every, len(engine.examples) / settings.recipe.batch_size, steps)
+            for section in (settings.validation, settings.checkpoint)
+        )
+        recorder = Recorder(engine, state, folder, [narrator, *self._callbacks])
+        recorder.started = (launch and launch.started) or recorder.started
+        batches = Batches(recorder, steps, self._objective)
+        validator = Validator(recorder, validating, steps)
+        checkpointer = Checkpointer(recorder, saving, launch.rebuild if launch else None)
+        return Run(engine, state, steps, batches, recorder, validator, checkpointer)
 
     def save(self, folder: str | Path, tokenizer: Any = None) -> None:
         """Write the whole model, also when it is sharded. Every process must call this."""
-        if (model := self._engine.whole_model()) is not None:
+        if (model := self.engine.whole_model()) is not None:
             if tokenizer is not None:
                 save(model, tokenizer, folder)
             elif hasattr(model, "save_pretrained"):
@@ -138,20 +173,36 @@ class Trainer:
             else:
                 Path(folder).mkdir(parents=True, exist_ok=True)
                 save_model(model, str(Path(folder, "model.safetensors")))
-        self._engine.world.follow()
+        self.engine.world.follow()
 
 
-def _objective(model: nn.Module, data: Any, loss: Any, collate: Any, neftune: float) -> Objective:
+def instance_of(name: str, kind: type[_T], setting: str) -> _T:
+    """An instance of the user's class, which takes no arguments."""
+    made = load_user_code(name, setting)
+    if not (isinstance(made, type) and issubclass(made, kind)):
+        raise UserError(f"{setting}: {name} must subclass fournee.training.{kind.__name__}.")
+    with explaining(f"{setting}: {name} cannot be made with no arguments"):
+        return made()
+
+
+def as_callback(given: Callback | str) -> Callback:
+    return instance_of(given, Callback, "train.callbacks") if isinstance(given, str) else given
+
+
+def _with_loss(
+    model: nn.Module, data: Any, loss: Any, collate: Any, objective: Any, neftune: float
+) -> ModelWithLoss:
     if loss is not None:
-        if neftune:
-            raise UserError("neftune is for language models trained with no loss function.")
-        return CustomObjective(model, loss, collate)
+        if neftune or objective:
+            what = "neftune" if neftune else "objective"
+            raise UserError(f"{what} is for language models trained with no loss function.")
+        return CustomModelWithLoss(model, loss, collate)
     if collate or not (isinstance(data, TokenStore) and hasattr(model, "config")):
         raise UserError(
             "Pass loss=, a function of the model and a batch. Only a transformers causal model "
             "with data from load_tokens needs none."
         )
-    return LanguageObjective(model, neftune)
+    return LanguageModelWithLoss(model, objective, neftune)
 
 
 def _refuse_what_cannot_apply(settings: RunSettings, validates: bool) -> None:

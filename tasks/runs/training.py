@@ -3,23 +3,20 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from ...training.callbacks import Callback
-from ...training.checkpoints.folder import find_damage
+from ...training.checkpoints.folder import find_damage, holding_run
 from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
-from ...training.engine.assembly import Engine, RunSettings
+from ...training.engine.assembly import Engine
 from ...training.engine.examples import examples_of
-from ...training.engine.language import LanguageObjective
-from ...training.engine.ledger import Ledger
-from ...training.engine.loop import Run
 from ...training.engine.precision import Precision
 from ...training.errors import UserError
 from ...training.models.export import finished, save
@@ -28,6 +25,7 @@ from ...training.parallel.world import World
 from ...training.recipe import settle
 from ...training.records import Placement
 from ...training.stored import StoredRecord
+from ...training.trainer import Launch, Trainer
 from ..workspace.job import Job
 from .mirror import mirrored
 from .past_runs import run_folder
@@ -35,6 +33,7 @@ from .past_runs import run_folder
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # for another run's lock, a download or an export
+_SECTIONS = ("validation", "checkpoint", "repair", "hardware")
 
 
 class Length(StoredRecord):
@@ -48,77 +47,65 @@ def model_at(job: Job, checkpoint: Path) -> Any:
     if damage := find_damage(checkpoint):
         raise UserError(f"{checkpoint} is not a usable checkpoint: {damage}. Name another step-N.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer, settings = load_tokenizer(job.layout.tokenizer), job.settings
-    model = build_trainable(
-        settings.model,
-        tokenizer,
-        settings.data.max_length,
-        settings.train.seed,
-        device,
-        torch.float32,
-    )
+    model = _starting_model(job, load_tokenizer(job.layout.tokenizer), device, torch.float32)
     load_weights(checkpoint, model)
     return model.to(device).eval()
 
 
-class Site:
-    """One process's place in a run: its data, its devices, and the right to the run's folder."""
+def _starting_model(job: Job, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    settings, max_length = job.settings, TokenStore(job.layout.tokens / "train").max_length
+    seed = settings.train.seed
+    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype)
 
-    def __init__(
-        self, job: Job, placement: Placement, world: World, mirror: list[Callback]
-    ) -> None:
-        self.job, self.placement, self.world, self.mirror = job, placement, world, mirror
-        self.patient = world.side_channel(_LONGEST_WAIT_SECONDS)
+
+class OpenRun:
+    """A run's folder, data and devices, as one of its processes has them."""
+
+    def __init__(self, job: Job, placement: Placement, world: World) -> None:
+        self.job, self.placement, self.world = job, placement, world
+        self.wait_for_leader = world.side_channel(_LONGEST_WAIT_SECONDS).follow
         self.folder = run_folder(job.layout)
+        self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
         settings = job.settings
-        self.examples = examples_of(self.store, settings.train.seed)
-        mean_length = float(self.examples.sizes.mean()) if len(self.examples) else 1.0
+        self.sizes = examples_of(self.store, settings.train.seed).sizes
+        mean_length = float(self.sizes.mean()) if len(self.sizes) else 1.0
         self.recipe = settle(settings.train, settings.model, mean_length)
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
 
-    def build_engine(self) -> Engine:
+    def trainer(
+        self, steps: int | None, started: float | None, callbacks: Sequence[Callback | str]
+    ) -> Trainer:
         settings = self.job.settings
+        build = partial(_starting_model, self.job, self.tokenizer, self.world.device, self.dtype)
         sharded = self.placement.strategy in ("hybrid", "full")
         if sharded and not self.world.leads:  # the leader sends each device its own rows
             model = build_skeleton(
                 settings.model, len(self.tokenizer), self.store.max_length, self.dtype
             )
         else:
-            model = self._starting_model()
-        self.patient.follow()
-        engine = Engine(
-            LanguageObjective(model, self.recipe.neftune),
-            self.examples,
-            examples_of(TokenStore(self.job.layout.tokens / "validation")),
-            RunSettings(
-                self.recipe,
-                settings.validation,
-                settings.checkpoint,
-                settings.repair,
-                settings.hardware,
-            ),
-            self.placement,
-            self.world,
-            folder=self.folder,
-        )
-        if why := engine.method.padded_because:
-            log.info("This model takes the slower padded path: %s.", why)
-        return engine
-
-    def new_run(
-        self, engine: Engine, steps: int, callbacks: Sequence[Callback], folder: Path | None = None
-    ) -> Run:
-        identity = self.job.settings.identity("train")
+            model = build()
+        self.wait_for_leader()
+        identity = settings.identity("train")
         origin = {
             f"{part}.{key}": value for part in identity for key, value in identity[part].items()
         }
         origin.pop("model.name", None)  # a folder may move; its content is in the fingerprint
-        origin |= {"the tokenized data": self.store.digest[:12], "the step count": steps}
-        origin |= {"the run's fingerprint": self.folder.name}
-        ledger = Ledger(engine, folder or self.folder, origin, callbacks, self._starting_model)
-        return Run(engine, ledger, steps)
+        origin["the tokenized data"] = self.store.digest[:12]
+        origin["the run's fingerprint"] = self.folder.name
+        trainer = Trainer(
+            model,
+            self.store,
+            TokenStore(self.job.layout.tokens / "validation"),
+            folder=self.folder,
+            _launch=Launch(self.placement, self.world, origin, build, started, steps),
+            **{key: dict(getattr(settings, key)) for key in _SECTIONS},
+            **dict(self.recipe) | {"callbacks": callbacks},
+        )
+        if why := trainer.engine.method.padded_because:
+            log.info("This model takes the slower padded path: %s.", why)
+        return trainer
 
     def export(self, engine: Engine, folder: Path) -> None:
         """In bf16 if that is all that the forward pass ever saw of the weights."""
@@ -132,43 +119,19 @@ class Site:
                     f"The model could not be written to {folder} ({error}). Free some disk space, "
                     "and run the same command again."
                 ) from error
-        self.patient.follow()
-
-    def _starting_model(self) -> Any:
-        return build_trainable(
-            self.job.settings.model,
-            self.tokenizer,
-            self.store.max_length,
-            self.recipe.seed,
-            self.world.device,
-            self.dtype,
-        )
+        self.wait_for_leader()
 
 
 @contextmanager
-def site_of(job: Job, placement: Placement) -> Iterator[Site]:
+def open_run(job: Job, placement: Placement) -> Iterator[OpenRun]:
+    """Join the other processes, lock the run's folder, and fetch what its bucket has."""
     world = World.join(placement, job.settings.hardware.timeout_seconds)
-    site = Site(job, placement, world, mirror=[])
+    opened = OpenRun(job, placement, world)
     with ExitStack() as held:
         if world.leads:
-            held.enter_context(_lock(site.folder))
-            site.mirror += held.enter_context(mirrored(job, site.folder))
-        site.patient.follow()
-        yield site
-        site.patient.follow()
+            held.enter_context(holding_run(opened.folder))
+            opened.mirror += held.enter_context(mirrored(job, opened.folder))
+        opened.wait_for_leader()
+        yield opened
+        opened.wait_for_leader()
     world.leave()
-
-
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting: another run is using %s.", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

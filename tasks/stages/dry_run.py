@@ -1,6 +1,7 @@
 """The dry run: measure a few real steps, forecast the rest, and refuse what cannot succeed."""
 
 import logging
+import os
 import shutil
 import time
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from ...training.checkpoints.folder import discard, list_checkpoints
 from ...training.engine.assembly import conditions
-from ...training.engine.observers import Narrator, named_callback
+from ...training.engine.narrator import Narrator
 from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
 from ...training.evaluation.inputs import check_inputs
@@ -24,9 +25,10 @@ from ...training.publishing.access import check_push_access
 from ...training.recipe import count_steps
 from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
+from ...training.trainer import as_callback
 from ..launch.dispatch import launch
-from ..launch.stop_signals import caught_stop_signals
-from ..runs.training import Length, Site, site_of
+from ..runs.training import Length, OpenRun, open_run
+from ..stopping import deferring_stop
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
@@ -37,61 +39,55 @@ _STEPS_BEFORE_BUDGET_IS_KNOWN = 1000  # only gives the timed steps a gentle sche
 def run(job: Job) -> None:
     import_seconds = time.monotonic() - job.started
     check_inputs(job.settings)
-    check_push_access(job.settings.push)
+    if "RANK" not in os.environ:  # a compute node may have no network; its launcher has checked
+        check_push_access(job.settings.push)
     services(job.settings.tracking)
     for name in job.settings.train.callbacks:
-        named_callback(name)
+        as_callback(name)
     launch(job, "dry_run", partial(_dry_run, import_seconds=import_seconds))
 
 
 def _dry_run(job: Job, placement: Placement, import_seconds: float) -> None:
-    with site_of(job, placement) as site:
+    with open_run(job, placement) as opened:
         # A new price or repository needs a new forecast, but no new measurement.
-        path, key = site.folder / "rehearsal.json", conditions(job.settings.hardware, placement)
-        known = site.world.follow(path.exists() and Profile.read(path))
-        profile = known if known and known.conditions == key else _measure(site, import_seconds)
-        if site.world.leads:
+        path, key = opened.folder / "rehearsal.json", conditions(job.settings.hardware, placement)
+        known = opened.world.follow(path.exists() and Profile.read(path))
+        profile = known if known and known.conditions == key else _measure(opened, import_seconds)
+        if opened.world.leads:
             profile.model_copy(update={"conditions": key}).write(path)
-            _plan(site, profile)
+            _plan(opened, profile)
 
 
-def _measure(site: Site, import_seconds: float) -> Profile:
-    began = time.monotonic()
-    engine = site.build_engine()
-    loading_seconds = import_seconds + time.monotonic() - began
+def _measure(opened: OpenRun, import_seconds: float) -> Profile:
+    started, recipe = time.monotonic() - import_seconds, opened.recipe
+    budgeted, scratch = bool(recipe.hours or recipe.dollars), opened.folder / ".rehearsal"
+    trainer = opened.trainer(_STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else None, None, [])
+    loading_seconds = time.monotonic() - started
 
-    recipe, scratch = site.recipe, site.folder / ".rehearsal"
-    budgeted = bool(recipe.hours or recipe.dollars)
-    total = _STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else _count(site, engine.method.parameters)
     # These steps are the run's own first ones, unless its schedule is not known yet, it has
     # started already, or the user's callbacks would miss them.
-    kept = not (budgeted or recipe.callbacks or list_checkpoints(site.folder))
-    if site.world.leads:
+    kept = not (budgeted or recipe.callbacks or list_checkpoints(opened.folder))
+    if opened.world.leads:
         _clear(scratch)
-    kept = site.patient.follow(kept)
-    steps = profile_steps(total)
-    trial = site.new_run(engine, total, [Narrator("Dry run", steps)], None if kept else scratch)
+    kept = opened.wait_for_leader(kept)
+    steps = profile_steps(trainer.total_steps)
+    trial = trainer.new_run(opened.folder if kept else scratch, Narrator("Dry run", steps))
     try:
-        with caught_stop_signals() as signals:
+        with deferring_stop() as stop:
             stopped = Stopped("The dry run was stopped. The same command goes on.")
-            profile = take_profile(
-                trial,
-                steps,
-                lambda *_: stopped if signals else None,
-                timing_seconds(site.job.settings),
-                kept,
-            )
-            if site.world.max([len(signals)])[0]:
+            least_seconds = timing_seconds(opened.job.settings)
+            profile = take_profile(trial, steps, lambda _: stop.by and stopped, least_seconds, kept)
+            if opened.world.max([stop.requested])[0]:
                 raise stopped
         began = time.monotonic()
-        site.export(engine, scratch / "model")
+        opened.export(trainer.engine, scratch / "model")
         measured = {
             "startup_seconds": profile.startup_seconds + loading_seconds,
             "export_seconds": time.monotonic() - began,
             "export_bytes": size_on_disk(scratch / "model"),
         }
     finally:
-        if site.world.leads:
+        if opened.world.leads:
             _clear(scratch)
     return profile.model_copy(update=measured)
 
@@ -102,24 +98,22 @@ def _clear(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _plan(site: Site, profile: Profile) -> None:
-    settings, layout = site.job.settings, site.job.layout
-    fixed = site.folder / layout.length.name
+def _plan(opened: OpenRun, profile: Profile) -> None:
+    settings, layout = opened.job.settings, opened.job.layout
+    fixed = opened.folder / layout.length.name
     if fixed.exists():
         steps = Length.read(fixed).steps
-    elif site.recipe.hours or site.recipe.dollars:
+    elif opened.recipe.hours or opened.recipe.dollars:
         steps = steps_within_budget(settings, profile)
     else:
-        steps = _count(site, profile.method.parameters)
+        steps = count_steps(
+            opened.recipe, profile.samples, profile.tokens, profile.method.parameters
+        )
     plan = forecast(settings, profile, steps)
     log.info("%s", in_brief(plan))
     for warning in plan.warnings:
         log.warning("%s", warning)
-    free_bytes = shutil.disk_usage(site.folder).free + size_on_disk(site.folder)
+    free_bytes = shutil.disk_usage(opened.folder).free + size_on_disk(opened.folder)
     refuse_if_unaffordable(plan, settings, free_bytes)
     plan.write(layout.plan)
     Length(steps=steps).write(layout.length)
-
-
-def _count(site: Site, parameters: int) -> int:
-    return count_steps(site.recipe, len(site.examples), int(site.examples.sizes.sum()), parameters)

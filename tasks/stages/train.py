@@ -2,22 +2,22 @@
 
 import logging
 import math
-import signal
 import time
 from functools import partial
 
 from ...training.checkpoints.folder import discard, list_checkpoints
-from ...training.engine.loop import Run, StopCheck
-from ...training.engine.observers import Narrator, named_callback
+from ...training.engine.loop import Run
 from ...training.errors import Paused, Stopped
 from ...training.files import size_on_disk
-from ...training.records import Placement, StepRecord
+from ...training.memory import peak_memory
+from ...training.records import Placement, RunSummary
 from ...training.settings.experiment import Experiment
 from ...training.tracking.trackers import trackers
+from ...training.trainer import Trainer
 from ...training.units import duration
 from ..launch.dispatch import launch
-from ..launch.stop_signals import caught_stop_signals
-from ..runs.training import Length, Site, site_of
+from ..runs.training import Length, OpenRun, open_run
+from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
 from .evaluate import evaluate_checkpoint
 
@@ -35,64 +35,56 @@ def run(job: Job) -> None:
 
 def _train(job: Job, placement: Placement, import_seconds: float) -> None:
     settings, layout = job.settings, job.layout
-    with site_of(job, placement) as site:
+    with open_run(job, placement) as opened:
         started = time.monotonic() - import_seconds
-        length = Length.read(layout.length)
-        callbacks = []
-        if site.world.leads:
-            length.write(site.folder / layout.length.name)
-            callbacks = [
-                Narrator(),
-                *trackers(settings, layout.name, site.folder.name, site.tokenizer, layout.state),
-                *site.mirror,
-                *map(named_callback, settings.train.callbacks),
-            ]
-        training = site.new_run(site.build_engine(), length.steps, callbacks)
-        training.ledger.started = started
-        with caught_stop_signals() as signals:
-            training.train(resume=job.resume, should_stop=stop_check(settings, signals, training))
-        _export(site, training)
+        length, folder, callbacks = Length.read(layout.length), opened.folder, []
+        if opened.world.leads:
+            length.write(folder / layout.length.name)
+            dashboards = trackers(
+                settings, layout.name, folder.name, opened.tokenizer, layout.state
+            )
+            callbacks = [*dashboards, *opened.mirror, *settings.train.callbacks]
+        trainer = opened.trainer(length.steps, started, callbacks)
+        with deferring_stop() as stop:
+            summary = trainer.train(job.resume, _should_stop=partial(_should_stop, settings, stop))
+        _export(opened, trainer, summary)
 
 
-def stop_check(settings: Experiment, signals: list[int], training: Run) -> StopCheck:
+def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped | None:
     window, cost = settings.window, settings.cost
-
-    def should_stop(record: StepRecord, seconds: float) -> Stopped | None:
-        where = f"at step {record.step} of {training.total_steps}, which is saved"
-        if signals:
-            name = signal.Signals(signals[0]).name
-            return Stopped(f"Stopped by {name} {where}. The same command goes on from there.")
-        if cost.cap and cost.dollars(seconds + record.seconds) >= cost.cap:
-            return Stopped(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to go on.")
-        spent = seconds - training.ledger.earlier_seconds
-        over = window.hours and spent >= window.hours * 3600
-        if window.passes:
-            before = training.order.passes_until(record.step - 1)
-            ended = [math.floor(done / window.passes + 1e-9) for done in (before, record.passes)]
-            over = over or ended[0] < ended[1]
-        if over:
-            return Paused(f"The window ended {where}. The next run goes on from there.")
-        return None
-
-    return should_stop
+    record, seconds = run.state.history.steps[-1], run.recorder.seconds
+    where = f"at step {record.step} of {run.total_steps}, which is saved"
+    if stop.by:
+        return Stopped(f"Stopped by {stop.by.name} {where}. The same command goes on from there.")
+    if cost.cap and cost.dollars(seconds + record.seconds) >= cost.cap:
+        return Stopped(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to go on.")
+    over = window.hours and seconds - run.recorder.earlier_seconds >= window.hours * 3600
+    if window.passes:
+        before = run.batches.order.passes_until(record.step - 1)
+        ended = [math.floor(done / window.passes + 1e-9) for done in (before, record.passes)]
+        over = over or ended[0] < ended[1]
+    return Paused(f"The window ended {where}. The next run goes on from there.") if over else None
 
 
-def _export(site: Site, training: Run) -> None:
-    settings, layout, began = site.job.settings, site.job.layout, time.monotonic()
-    exported_step = training.ledger.restore_best()
-    site.export(training.engine, layout.model)
-    seconds = training.state.seconds + time.monotonic() - began
-    summary = training.summary(exported_step, seconds)
-    if not site.world.leads:
+def _export(opened: OpenRun, trainer: Trainer, summary: RunSummary) -> None:
+    settings, layout, began = opened.job.settings, opened.job.layout, time.monotonic()
+    opened.export(trainer.engine, layout.model)
+    if not trainer.leads:
         return
-    disk_bytes = max(summary.disk_bytes, size_on_disk(site.folder) + size_on_disk(layout.model))
-    measured = {"dollars": settings.cost.dollars(seconds), "disk_bytes": disk_bytes}
-    training.state.history.write(layout.history)
-    summary.model_copy(update=measured).write(layout.summary)
+    seconds = summary.seconds + time.monotonic() - began
+    on_disk = size_on_disk(opened.folder) + size_on_disk(layout.model)
+    with_export = {
+        "seconds": seconds,
+        "dollars": settings.cost.dollars(seconds),
+        "disk_bytes": max(summary.disk_bytes, on_disk),
+        "peak_memory_bytes": max(summary.peak_memory_bytes, peak_memory(opened.world.device)),
+    }
+    trainer.history.write(layout.history)
+    summary.model_copy(update=with_export).write(layout.summary)
     if settings.checkpoint.every == "never":
-        for checkpoint in list_checkpoints(site.folder):
+        for checkpoint in list_checkpoints(opened.folder):
             discard(checkpoint)
     log.info(
         "Trained %d steps in %s, at %.0f tokens/s. Exported step %d.",
-        *(summary.steps, duration(seconds), summary.tokens_per_second, exported_step),
+        *(summary.steps, duration(seconds), summary.tokens_per_second, summary.exported_step),
     )

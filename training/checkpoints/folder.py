@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 import zlib
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
 from ..files import flush_to_disk
+from ..locks import holding
 from ..stored import Record, StoredRecord
 
 MANIFEST = "checkpoint.json"
@@ -36,6 +38,10 @@ class Manifest(StoredRecord):
 
 def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields | {"crc32": 0}, sort_keys=True).encode())
+
+
+def holding_run(run_folder: Path) -> AbstractContextManager[None]:
+    return holding(run_folder / ".lock", f"Waiting: another run is using {run_folder}.")
 
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:
@@ -80,10 +86,8 @@ def draft_path(run_folder: Path, step: int) -> Path:
 
 def commit(run_folder: Path, manifest: Manifest) -> Path:
     """Give a finished draft its manifest, and then its name."""
-    draft, folder = (
-        draft_path(run_folder, manifest.step),
-        checkpoint_path(run_folder, manifest.step),
-    )
+    draft = draft_path(run_folder, manifest.step)
+    folder = checkpoint_path(run_folder, manifest.step)
     manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(draft / MANIFEST)
     flush_to_disk(draft)
     if folder.exists():

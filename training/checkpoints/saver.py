@@ -35,11 +35,11 @@ class Saver:
         settings: CheckpointSettings,
         world: World,
         gather: bool,
+        on_saved: Callable[[int, Path, int], None],
     ) -> None:
         self.folder, self.model, self.optimizers = folder, model, optimizers
-        self.settings, self.gather = settings, gather
+        self.settings, self.gather, self.on_saved = settings, gather, on_saved
         self.world = world.side_channel(_SLOWEST_DISK_SECONDS)
-        self.on_saved: Callable[[int, Path, int], None] = lambda step, folder, held_bytes: None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Event | None] | None = None
         if world.leads:
@@ -98,9 +98,8 @@ class Saver:
             return self.settings.background == "on"
         values = (value for kind in contents.values() for value in kind.values())
         size = sum(shards.local(value).nbytes for value in values if isinstance(value, Tensor))
-        needed, crowded = self.world.sum([size])[0], 0.0
-        if self.world.device.type == "cpu" and size > 2**28:
-            crowded = 1.0  # on a CPU the copy would nearly double the run's peak memory
+        needed = self.world.sum([size])[0]
+        crowded = self.world.device.type == "cpu" and size > 2**28  # it would double the peak
         return not self.world.max([crowded or 2 * needed > free_host_memory()])[0]
 
     def _write(

@@ -1,6 +1,7 @@
-"""Training data as the engine sees it: numbered examples, each with a size and a weight."""
+"""Training data as the engine sees it: numbered examples, each with a size."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -17,8 +18,6 @@ class Indexable(Protocol):
 class Examples(ABC):
     sizes: np.ndarray
     """What each example costs in a micro-batch: its tokens."""
-    weights: np.ndarray
-    """What each adds to the divisor of the loss: its supervised tokens."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -32,18 +31,28 @@ class Items(Examples):
 
     def __init__(self, dataset: Indexable) -> None:
         self.dataset = dataset
-        self.sizes = self.weights = np.ones(len(dataset), np.int64)
+        self.sizes = np.ones(len(dataset), np.int64)
 
     def get(self, index: int, pass_number: int = 0) -> Any:
         return self.dataset[index]
+
+
+class Listed(Examples):
+    """Examples in memory, each made of the token sequences that `sequences` gives for it."""
+
+    def __init__(self, examples: list[Any], sequences: Callable[[Any], Sequence[Sample]]) -> None:
+        self.examples = examples
+        self.sizes = np.array([sum(len(s.ids) for s in sequences(each)) for each in examples])
+
+    def get(self, index: int, pass_number: int = 0) -> Any:
+        return self.examples[index]
 
 
 class Chats(Examples):
     """Samples that each stand alone."""
 
     def __init__(self, store: TokenStore) -> None:
-        self.store = store
-        self.sizes, self.weights = store.lengths, store.supervised
+        self.store, self.sizes = store, store.lengths
 
     def get(self, index: int, pass_number: int = 0) -> Sample:
         return self.store[index]
@@ -64,7 +73,6 @@ class Blocks(Examples):
         full, rest = divmod(max(0, self.total - 1), self.stride)
         tail = [rest + 1] if rest and seed is None else []
         self.sizes = np.append(np.full(full, length), tail).astype(np.int64)
-        self.weights = self.sizes - 1
         self._arrangement = lru_cache(maxsize=2)(self._arrange)
 
     def get(self, index: int, pass_number: int = 0) -> Sample:

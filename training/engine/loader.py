@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..order import Order
+from ..order import SampleOrder
 from ..parallel.world import World
 from .cutting import Limits, cut
 from .examples import Examples
-from .objective import Batch, map_tensors
+from .model_with_loss import Batch, map_tensors
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class StepBatch:
     micro_batches: list[MicroBatch]
     samples: int
     tokens: int
-    weight: int
 
 
 class Loader:
@@ -45,9 +44,9 @@ class Loader:
         self.examples, self.collate, self.world = examples, collate, world
         self.depth = workers * prefetch
         self._pool = ThreadPoolExecutor(workers, "loader") if workers else None
-        self._ahead: dict[tuple[int, Order, Limits], Future[StepBatch]] = {}
+        self._ahead: dict[tuple[int, SampleOrder, Limits], Future[StepBatch]] = {}
 
-    def step(self, step: int, last: int, order: Order, limits: Limits) -> StepBatch:
+    def step(self, step: int, last: int, order: SampleOrder, limits: Limits) -> StepBatch:
         """Work done ahead under another order or other limits is dropped."""
         if self._pool is None:
             return self._prepare_step(step, order, limits)
@@ -73,9 +72,8 @@ class Loader:
                 with torch.cuda.device(self.world.device):  # or a thread would open the first GPU
                     batch = map_tensors(batch, torch.Tensor.pin_memory)
             micro_batches.append(MicroBatch(batch, [sizes[place] for place in places]))
-        weight = int(self.examples.weights[indices].sum())
-        return StepBatch(micro_batches, len(indices), sum(sizes), weight)
+        return StepBatch(micro_batches, len(indices), sum(sizes))
 
-    def _prepare_step(self, step: int, order: Order, limits: Limits) -> StepBatch:
+    def _prepare_step(self, step: int, order: SampleOrder, limits: Limits) -> StepBatch:
         passes, indices = order.draws(step)
         return self.prepare(indices, limits, passes)

@@ -10,7 +10,7 @@ from ..checkpoints.folder import checkpoint_path
 from ..errors import Stopped, TransientError
 from ..files import size_on_disk
 from ..memory import peak_memory
-from ..records import Profile, StepRecord
+from ..records import Profile
 from .loop import Run, StopCheck
 
 _MOST_STEPS = 20
@@ -31,7 +31,7 @@ def take_profile(
     It takes more than `steps` if those last less than `least_seconds`. If they are `kept`,
     training will read their checkpoint and warm up a second time.
     """
-    engine, ledger = run.engine, run.ledger
+    engine = run.engine
     between = _train(run, steps, should_stop, least_seconds)
     done = [step for step in run.state.history.steps if step.tokens]
     # The first steps also compile, and allocate the optimizer's state.
@@ -51,7 +51,7 @@ def take_profile(
         save_seconds=save_seconds,
         export_seconds=0.0,
         peak_memory_bytes=int(engine.world.max([peak_memory(engine.world.device)])[0]),
-        checkpoint_bytes=size_on_disk(checkpoint_path(ledger.folder, run.state.step)),
+        checkpoint_bytes=size_on_disk(checkpoint_path(run.recorder.folder, run.state.step)),
         export_bytes=0,
         samples=len(engine.examples),
         tokens=int(engine.examples.sizes.sum()),
@@ -63,15 +63,15 @@ def _train(run: Run, steps: int, should_stop: StopCheck, least_seconds: float) -
     """Returns the usual time from the end of one step to the start of the next."""
     ends: list[tuple[float, float]] = []
 
-    def watch(record: StepRecord, seconds: float) -> Stopped | None:
-        ends.append((seconds, record.seconds))
-        return should_stop(record, seconds)
+    def watch(run: Run) -> Stopped | None:
+        ends.append((run.recorder.seconds, run.state.history.steps[-1].seconds))
+        return should_stop(run)
 
-    run.train(until=steps, should_stop=watch)
+    run.train(watch, until=steps)
     usual = median(step.seconds for step in run.state.history.steps)
     wanted = min(run.engine.world.follow(int(least_seconds / usual)), run.total_steps - 1)
     if wanted > steps:
-        run.train(until=wanted, should_stop=watch)
+        run.train(watch, until=wanted)
     gaps = [end - length - before for (before, _), (end, length) in pairwise(ends)]
     return max(0.0, median(gaps)) if len(gaps) > 4 else 0.0  # the few that validate are left out
 
@@ -85,14 +85,14 @@ def _time_validation(run: Run) -> tuple[float, float]:
     if len(validations) == 1:
         engine = run.engine
         most = _VALIDATION_PASSES_TO_TIME * engine.fitting.limits.tokens * engine.world.size
-        again = run.measure_validation(most)
+        again = run.validator.measure(most)
         seconds = min(seconds, again.seconds * first.tokens / again.tokens)
     return seconds, max(0.0, first.seconds - seconds)
 
 
 def _try_longest_batch(run: Run) -> None:
     """Two full micro-batches a device, as the second must fit beside the first one's gradients."""
-    engine, order = run.engine, run.order
+    engine, order = run.engine, run.batches.order
     seen = order.first_seen(run.total_steps)
     longest = seen[np.argsort(-engine.examples.sizes[seen], kind="stable")]
     longest = longest[: order.batch_size_at(run.total_steps)]
@@ -100,34 +100,37 @@ def _try_longest_batch(run: Run) -> None:
     count = np.searchsorted(np.cumsum(engine.examples.sizes[longest]), room, side="right")
     chosen = longest[: max(2 * engine.world.size, int(count))]
     engine.gradients(
-        run.state.step, lambda limits: engine.loader.prepare(chosen, limits), 1.0, run.ledger.record
+        run.state.step,
+        lambda limits: engine.loader.prepare(chosen, limits),
+        1.0,
+        run.recorder.record,
     )
 
 
 def _write_and_read_checkpoint(run: Run) -> tuple[float, float]:
     """Returns how long a save holds training up, and how long a resume takes to read it."""
-    ledger, on_gpu = run.ledger, run.engine.world.device.type == "cuda"
+    saver, on_gpu = run.checkpointer.saver, run.engine.world.device.type == "cuda"
     began = time.perf_counter()
-    ledger.saver.save(run.state, essential=True)
+    saver.save(run.state, essential=True)
     handed_over = time.perf_counter()
-    ledger.saver.wait()
+    saver.wait()
     # On a CPU, a write in the background takes its time from training all the same.
     written = time.perf_counter()
     seconds = (handed_over if on_gpu else written) - began
-    path = checkpoint_path(ledger.folder, run.state.step)
-    if damage := ledger.saver.damage_of(path):
+    path = checkpoint_path(saver.folder, run.state.step)
+    if damage := saver.damage_of(path):
         raise TransientError(f"{path} did not read back as written: {damage}. Check the disk.")
-    run.engine.objective.zero_grad()
-    ledger.saver.load(path)
+    run.engine.module.zero_grad()
+    saver.load(path)
     return seconds, time.perf_counter() - written
 
 
 def _flops_in_a_pass(run: Run) -> float:
     """The work for a token, as real steps pack it, times the tokens of a pass."""
     engine = run.engine
-    steps = min(run.total_steps, max(1, _SAMPLES_TO_COUNT // run.recipe.batch_size))
+    steps = min(run.total_steps, max(1, _SAMPLES_TO_COUNT // engine.settings.recipe.batch_size))
     batches = [
-        engine.loader.step(step, steps, run.order, engine.fitting.limits)
+        engine.loader.step(step, steps, run.batches.order, engine.fitting.limits)
         for step in range(1, steps + 1)
     ]
     own = sum(

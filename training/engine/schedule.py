@@ -3,8 +3,9 @@
 import math
 from statistics import fmean
 
+from ..checkpoints.state import RunState
 from ..recipe import Recipe
-from ..records import StepRecord, ValidationRecord
+from ..records import ValidationRecord
 from ..settings.train import GrowthSettings
 
 
@@ -41,10 +42,12 @@ def _plateaus(validations: list[ValidationRecord], patience: int) -> int:
     return plateaus
 
 
-def batch_should_double(growth: GrowthSettings, steps: list[StepRecord], last_doubled: int) -> bool:
+def batch_should_double(growth: GrowthSettings | None, state: RunState, batch_size: int) -> bool:
     """Whether the loss has reached a plateau since the batch last doubled."""
-    reach = growth.window * (growth.lookback + 1)
-    if not growth.on_plateau or len(steps) < max(reach, last_doubled + growth.patience):
+    if not (growth and growth.on_plateau and batch_size < growth.max_batch_size):
+        return False
+    steps, reach = state.history.steps, growth.window * (growth.lookback + 1)
+    if len(steps) < max(reach, max(state.doublings, default=0) + growth.patience):
         return False
     earlier = [step.loss for step in steps[-reach:][: growth.window] if step.applied]
     recent = [step.loss for step in steps[-growth.window :] if step.applied]

@@ -1,80 +1,68 @@
-"""A run's account of itself: its state, the history in it, and the checkpoints that keep it."""
+"""When a run saves, and how it goes back to a save: at a resume, a rollback or the export."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from ..callbacks import Callback
 from ..checkpoints import folder as disk
 from ..checkpoints.saver import Saver
 from ..checkpoints.state import STATE_FILE, RunState
 from ..checkpoints.tensors import load_weights
 from ..errors import UserError
 from ..parallel.wrapping import named_tensors
-from ..records import Event, History, StepRecord, ValidationRecord
-from . import guard
-from .assembly import Engine
-from .journal import Entry, add_to_history, append_to_journal, read_journal, restart_journal
-from .observers import Observers
-
-_HOOKS = {StepRecord: "on_step_end", ValidationRecord: "on_validation", Event: "on_event"}
+from ..records import Event, History, ValidationRecord
+from ..settings.interval import Interval
+from . import spikes
+from .journal import read_journal
+from .recorder import Recorder
 
 
-class Ledger:
-    """Every device keeps one, with the same state. Only the leader's writes and tells.
-
-    `origin` names what decides the weights: a checkpoint with another is refused.
-    `rebuild` gives the starting model again, for a rollback to before the first checkpoint.
-    """
+class Checkpointer:
+    """`rebuild` gives the starting model again, for a rollback to before the first checkpoint."""
 
     def __init__(
-        self,
-        engine: Engine,
-        folder: Path,
-        origin: dict[str, Any],
-        callbacks: Sequence[Callback] = (),
-        rebuild: Callable[[], nn.Module] | None = None,
+        self, recorder: Recorder, every: Interval, rebuild: Callable[[], nn.Module] | None
     ) -> None:
-        self.engine, self.folder, self.rebuild = engine, folder, rebuild
-        self.leads = engine.world.leads
-        self.state = RunState(origin=origin)
-        self.observers = Observers(callbacks if self.leads else [])
+        engine, settings = recorder.engine, recorder.engine.settings
+        self.engine, self.state, self.folder = engine, recorder.state, recorder.folder
+        self.recorder, self.every, self.rebuild = recorder, every, rebuild
+        self.active = every != Interval()
         self.saver = Saver(
-            folder,
+            self.folder,
             engine.model,
             engine.optimizers.members,
-            engine.settings.checkpoint,
+            settings.checkpoint,
             engine.world,
-            gather=engine.settings.hardware.checkpoint_layout == "full",
+            gather=settings.hardware.checkpoint_layout == "full",
+            on_saved=recorder.checkpoint_written,
         )
-        self.saver.on_saved = self._saved
-        self.started = time.monotonic()
-        self.earlier_seconds = 0.0
+        self._saved_at = time.monotonic()
 
-    @property
-    def seconds(self) -> float:
-        return self.earlier_seconds + time.monotonic() - self.started
-
-    def record(self, *entries: Entry) -> None:
-        for entry in entries:
-            add_to_history(self.state.history, entry)
-            if self.leads:
-                append_to_journal(self.folder, entry)
-            self.observers.tell(_HOOKS[type(entry)], entry)
+    def due(self) -> bool:
+        waited = time.monotonic() - self._saved_at
+        return self.every.due(self.state.step, waited) and not self.state.bad_steps
 
     def save(self, essential: bool) -> None:
-        began = time.monotonic()
-        self.state.seconds = self.seconds
-        self.record(*self.saver.save(self.state, essential))
-        self.state.saving_seconds += time.monotonic() - began
+        began, self.state.seconds = time.monotonic(), self.recorder.seconds
+        self.recorder.record(*self.saver.save(self.state, essential))
+        self._saved_at = time.monotonic()
+        self.state.saving_seconds += self._saved_at - began
 
-    def finish_saving(self) -> None:
+    @contextmanager
+    def saving(self) -> Generator[None]:
+        """However the block ends, the save in flight ends first."""
+        try:
+            yield
+        finally:
+            self._finish_saving()
+
+    def _finish_saving(self) -> None:
         began = time.monotonic()
-        self.record(*self.saver.wait())
+        self.recorder.record(*self.saver.wait())
         self.state.saving_seconds += time.monotonic() - began
 
     def resume(self, named: Path | None = None) -> list[Event]:
@@ -85,24 +73,24 @@ class Ledger:
         heard = read_journal(self.folder).events
         if path:
             self._refuse_other_origin(path)
-            self.state = self.saver.load(path)
-            self.earlier_seconds = self.state.seconds
+            vars(self.state).update(self.saver.load(path))  # in place, as others hold it
+            self.recorder.earlier_seconds = self.state.seconds
             message = f"Going on from step {self.state.step}."
             events.append(
                 Event(step=self.state.step, kind="resumed", message=message, level="info")
             )
         self.state.history.events.extend([e for e in heard if e not in self.state.history.events])
-        self._restart_journal()
+        self.recorder.restart_journal()
         return events
 
     def roll_back(self) -> None:
         now = self.state
-        offending = guard.offending_steps(now, self.engine.settings.repair)
-        self.finish_saving()
+        offending = spikes.offending_steps(now, self.engine.settings.repair)
+        self._finish_saving()
         kept = [disk.step_of(path) for path in disk.list_checkpoints(self.folder)]
         can_go_back = self.rebuild is not None or min(kept, default=now.step) < offending.start
         if not self.engine.world.follow(can_go_back):
-            raise guard.divergence(now, "no checkpoint from before that is left")
+            raise spikes.divergence(now, "no checkpoint from before that is left")
         path, damaged = self.saver.newest_intact(before=offending.start)
         then = self.saver.load(path) if path else self._start_over()
 
@@ -112,12 +100,12 @@ class Ledger:
         now.history.validations[:] = then.history.validations
         now.skipped = sorted({*now.skipped, *offending})
         now.rollbacks += 1
-        self._restart_journal()
+        self.recorder.restart_journal()
         message = (
             f"The loss went bad for several steps. Back to step {then.step}; steps "
             f"{offending.start} to {offending[-1]} will be skipped."
         )
-        self.record(*damaged, Event(step=offending[-1], kind="rollback", message=message))
+        self.recorder.record(*damaged, Event(step=offending[-1], kind="rollback", message=message))
 
     def restore_best(self) -> int:
         """Put the weights to export into the model, and return their step."""
@@ -133,7 +121,7 @@ class Ledger:
                 break
         if last != best:
             message = f"The best checkpoint, step {best}, is damaged. Step {last} is the next best."
-            self.record(Event(step=best, kind="damaged_checkpoint", message=message))
+            self.recorder.record(Event(step=best, kind="damaged_checkpoint", message=message))
         return last
 
     def _adopt(self, named: Path) -> int:
@@ -143,7 +131,7 @@ class Ledger:
         self._refuse_other_origin(named)
         manifest = disk.Manifest.read(named / disk.MANIFEST)
         best = named.with_name(f"step-{manifest.best_step}")
-        if self.leads and named.resolve().parent != self.folder.resolve():
+        if self.engine.world.leads and named.resolve().parent != self.folder.resolve():
             for source in {named, best} if best.is_dir() else {named}:
                 disk.copy_in(source, self.folder)
         self.engine.world.follow()
@@ -161,22 +149,11 @@ class Ledger:
 
     def _start_over(self) -> RunState:
         if self.rebuild is None:
-            raise guard.divergence(self.state, "no checkpoint from before that is intact")
-        weights = (
-            dict(named_tensors(nn.ModuleDict({"model": self.rebuild()}))) if self.leads else {}
-        )
-        self.engine.parallel.copy_from_leader(weights)
+            raise spikes.divergence(self.state, "no checkpoint from before that is intact")
+        start = nn.ModuleDict({"model": self.rebuild()} if self.engine.world.leads else {})
+        self.engine.parallel.copy_from_leader(dict(named_tensors(start)))
         self.engine.optimizers.forget()
         return RunState(history=History(validations=self.state.history.validations[:1]))
-
-    def _restart_journal(self) -> None:
-        self.engine.world.follow()  # every device has read the old one
-        if self.leads:
-            restart_journal(self.folder, self.state.history)
-
-    def _saved(self, step: int, folder: Path, held_bytes: int) -> None:
-        self.state.peak_disk_bytes = max(self.state.peak_disk_bytes, held_bytes)
-        self.observers.tell("on_checkpoint", step, folder)
 
 
 def _loss_or_worst(validation: ValidationRecord) -> float:

@@ -5,31 +5,33 @@ from statistics import median
 
 from ..checkpoints.state import RunState
 from ..errors import DivergedError
-from ..records import StepRecord
 from ..settings.train import RepairSettings
 
 _RECENT_STEPS = 50
 _FEWEST_STEPS = 5  # the median of fewer says nothing
 
 
-def is_bad(record: StepRecord, state: RunState, repair: RepairSettings) -> bool:
-    """Judged against the steps before the current run of bad ones."""
-    if not record.applied:
-        return True
-    end = len(state.history.steps) - state.bad_steps
-    before = state.history.steps[max(0, end - _RECENT_STEPS) : end]
-    losses = [step.loss for step in before if step.applied]
-    if len(losses) < _FEWEST_STEPS:
-        return False
-    return record.loss > max(median(losses) * repair.spike, median(losses) + 1)
+def judge_last_step(state: RunState, repair: RepairSettings) -> None:
+    """Count it if it is bad, against the steps before the current run of bad ones."""
+    steps = state.history.steps
+    end = len(steps) - 1 - state.bad_steps
+    losses = [step.loss for step in steps[max(0, end - _RECENT_STEPS) : end] if step.applied]
+    usual = median(losses) if len(losses) >= _FEWEST_STEPS else math.inf
+    bad = not steps[-1].applied or steps[-1].loss > max(usual * repair.spike, usual + 1)
+    state.bad_steps = state.bad_steps + 1 if bad else 0
+
+
+def has_diverged(state: RunState, repair: RepairSettings, total_steps: int) -> bool:
+    if state.step == total_steps and not any(step.applied for step in state.history.steps):
+        raise divergence(state, "no step at all could be applied")
+    return state.bad_steps >= repair.patience
 
 
 def offending_steps(state: RunState, repair: RepairSettings) -> range:
     """The bad steps and the one before them, whose update may be what did the harm."""
-    steps = range(max(1, state.step - state.bad_steps), state.step + 1)
     if state.rollbacks >= repair.rollbacks:
         raise divergence(state, f"repair.rollbacks ({repair.rollbacks}) is used up")
-    return steps
+    return range(max(1, state.step - state.bad_steps), state.step + 1)
 
 
 def divergence(state: RunState, why_final: str) -> DivergedError:

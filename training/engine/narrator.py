@@ -1,0 +1,35 @@
+"""The callback that shows a run's progress, validations and events."""
+
+import logging
+import math
+
+from ..callbacks import Callback, RunView
+from ..progress import Progress
+from ..records import Event, StepRecord, ValidationRecord
+
+log = logging.getLogger(__name__)
+
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+
+
+class Narrator(Callback):
+    def __init__(self, label: str = "Training", until: int | None = None) -> None:
+        self._label, self._until = label, until
+
+    def on_train_start(self, run: RunView) -> None:
+        done, total = len(run.history.steps), self._until or run.total_steps
+        self._progress = Progress(self._label, total if done < total else None, "steps", done)
+        self._progress.__enter__()
+
+    def on_step_end(self, record: StepRecord) -> None:
+        note = f"loss {record.loss:.4f}" if math.isfinite(record.loss) else "loss not finite"
+        self._progress.advance(record.step - self._progress.done, note)
+
+    def on_validation(self, record: ValidationRecord) -> None:
+        log.info("Step %d: validation loss %.4f.", record.step, record.loss)
+
+    def on_event(self, event: Event) -> None:
+        log.log(_LEVELS[event.level], "%s", event.message)
+
+    def on_train_end(self, run: RunView) -> None:
+        self._progress.__exit__(None)
