@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from .models.export import save as save
     from .models.loading import load as load
     from .models.shape import ModelShape as ModelShape
+    from .objectives.protocol import Loss as Loss
+    from .objectives.protocol import Objective as Objective
+    from .objectives.protocol import Scores as Scores
     from .planning.devices import detect_devices as detect_devices
     from .planning.memory_estimate import estimate_memory as estimate_memory
     from .trainer import Trainer as Trainer
@@ -20,7 +23,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Callback": "callbacks",
     "FourneeError": "errors",
+    "Loss": "objectives.protocol",
     "ModelShape": "models.shape",
+    "Objective": "objectives.protocol",
+    "Scores": "objectives.protocol",
     "Trainer": "trainer",
     "detect_devices": "planning.devices",
     "estimate_memory": "planning.memory_estimate",
