@@ -17,7 +17,7 @@ from fournee.training.allocator import keep_freed_memory
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.fastpath.cpu.products import fastest_products, prefers_onednn
 from fournee.training.memory import peak_memory
-from fournee.training.order import Order
+from fournee.training.order import SampleOrder
 from fournee.training.planning.memory_estimate import activation_bytes
 from fournee.training.records import StepRecord
 from fournee.training.stored import StoredRecord
@@ -60,7 +60,7 @@ def fournee(workload: Workload, folder: Path, **hardware: Any) -> Outcome:
     model, _, samples = workload.build(folder)
     steps, seed = workload.warmup + workload.steps, 42
     # Placed so that the engine's shuffle brings the samples back into the order that TRL reads.
-    places = np.argsort(Order(len(samples), workload.batch_size, seed).first_seen(steps))
+    places = np.argsort(SampleOrder(len(samples), workload.batch_size, seed).first_seen(steps))
     placed = (samples[int(index)] for index in places)
     watch = Stopwatch(workload, model, samples)
     trainer = Trainer(

@@ -65,7 +65,6 @@ class Engine:
             raise UserError("There is nothing to train on: the training data is empty.")
         hardware, recipe = settings.hardware, settings.recipe
         self.module, self.examples, self.held_out = module, examples, held_out
-        self.objective = module  # an earlier name, until its callers have moved
         self.settings, self.placement, self.world = settings, placement, world
         self.precision = Precision.choose(recipe.precision, world.device)
         if world.device.type == "cpu":

@@ -138,8 +138,3 @@ def _padded(samples: list[Sample]) -> dict[str, Tensor]:
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
         "labels": pad_sequence(labels, batch_first=True, padding_value=_NO_TARGET),
     }
-
-
-def LanguageObjective(model: nn.Module, neftune: float = 0.0) -> LanguageModelWithLoss:
-    """An earlier name, until its callers have moved."""
-    return LanguageModelWithLoss(model, None, neftune)

@@ -83,9 +83,3 @@ def mean_loss(
             advance(sum(micro.sizes))
     module.train(was_training)
     return tally.read()[0]
-
-
-def summed_loss(*arguments: Any) -> float:
-    """An earlier form, until its caller has moved."""
-    means = mean_loss(*arguments)
-    return means.loss * means.weight

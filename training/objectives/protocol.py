@@ -34,11 +34,12 @@ class Objective(ABC):
     """Keep each example's loss independent of the others in its micro-batch. A step's loss is then
     the same however it is cut, and on any number of devices."""
 
+    name = "custom"
     survey: "Objective | None" = None
     """Run over the whole step first, with no gradients, for what no micro-batch knows alone."""
 
     def sequences(self, example: Any) -> Sequence[Sample]:
-        return [example]
+        return [example] if isinstance(example, Sample) else example
 
     def weight(self, example: Any) -> float:
         """What the example adds to the step's divisor. By default, its targets."""

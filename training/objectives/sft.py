@@ -9,5 +9,7 @@ from .protocol import Loss, Objective, Scores
 class SFT(Objective):
     """Every target has the same slope, so the head can work out its gradients going forward."""
 
+    name = "sft"
+
     def loss(self, scores: Scores) -> Loss:
         return Loss(-scores.log_probs.sum())
