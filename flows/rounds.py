@@ -41,36 +41,29 @@ def run_rounds(name: str, overrides: Sequence[str] = ()) -> Layout:
         return Layout(root, train_rounds())
 
 
-def _require_samples(layout: Layout) -> None:
-    sampled = Generations.read(layout.generations).rounds[-1]
+def next_round(settings: Experiment, rounds: RoundSettings, before: Layout) -> list[str]:
+    """The overrides that turn the experiment into the round after `before`."""
+    sampled = Generations.read(before.generations).rounds[-1]
     if not sampled.kept:
         raise UserError(
-            f"{layout.name} gave nothing to train on: {sampled.valid} of its {sampled.sampled} "
+            f"{before.name} gave nothing to train on: {sampled.valid} of its {sampled.sampled} "
             "answers were valid, and none was kept. Check the scorer, lower rounds.min_reward, or "
             "raise rounds.candidates or rounds.max_new_tokens."
         )
 
-
-def next_round(settings: Experiment, rounds: RoundSettings, before: Layout) -> list[str]:
-    """The overrides that turn the experiment into the round after `before`."""
-    _require_samples(before)
-
     def kept(section: Any, keys: set[str]) -> dict[str, Any]:
         return section.model_dump(mode="json", include=keys, exclude_defaults=True)
 
+    inside = Layout(Path(), before.name)  # paths from the workspace, which may move
     train = {"lr": rounds.lr, "passes": rounds.passes, "batch_size": rounds.batch_size}
     train |= {"schedule": "constant", "warmup": 0, "export": "last"}
     # A model can write what no row may hold, such as a token of its template.
-    data = {"source": _inside(before, before.samples), "test_size": 0, "on_bad_row": "skip"}
+    data = {"source": inside.samples.as_posix(), "test_size": 0, "on_bad_row": "skip"}
     sections = {
         "model": {"experiment": before.name} | kept(settings.model, {"lora"}),
         "data": data | kept(settings.data, _TOKENIZING),
         "tokenizer": kept(settings.tokenizer, {"special_tokens"}),
         "train": train | kept(settings.train, {"precision", "seed", "callbacks"}),
-        "rounds.after": _inside(before, before.generations),
+        "rounds.after": inside.generations.as_posix(),
     }
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in sections.items()]
-
-
-def _inside(layout: Layout, path: Path) -> str:
-    return path.relative_to(layout.root).as_posix()

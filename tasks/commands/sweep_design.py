@@ -113,9 +113,7 @@ def _search(asked: str | None, space: tuple[Dimension, ...]) -> Search:
         return "bayes" if ranges else "grid"
     if asked == "grid" and ranges:
         raise UserError(f"A grid needs choices, and {ranges[0]} is a range. List its values.")
-    for search in _SEARCHES:
-        if search == asked:
-            return search
-    raise UserError(
-        f"--search is {asked!r}.{did_you_mean(asked, _SEARCHES)} Choose grid, random or bayes."
-    )
+    if asked not in _SEARCHES:
+        hint = did_you_mean(asked, _SEARCHES)
+        raise UserError(f"--search is {asked!r}.{hint} Choose grid, random or bayes.")
+    return asked

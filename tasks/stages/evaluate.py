@@ -30,14 +30,10 @@ def run(job: Job) -> None:
 
 
 def evaluate_checkpoint(job: Job, checkpoint: Path) -> Metrics:
-    """Evaluate a checkpoint outside the pipeline, and write the result to `result_path`."""
+    """Evaluate a checkpoint outside the pipeline, where no gate reads the result."""
     metrics = _compare_with_base(job, lambda: checkpoint_model(job, checkpoint))
-    metrics.write(result_path(job, checkpoint))
+    metrics.write(job.layout.outputs / "evaluations" / f"{checkpoint.name}.json")
     return metrics
-
-
-def result_path(job: Job, checkpoint: Path) -> Path:
-    return job.layout.outputs / "evaluations" / f"{checkpoint.name}.json"
 
 
 def choose_checkpoint(job: Job, named: str | None) -> Path:

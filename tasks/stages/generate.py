@@ -7,14 +7,10 @@ from typing import Any
 
 from ...training.data.tokenizer import load_tokenizer
 from ...training.files import write_atomically
-from ...training.generation.cases import (
-    Case,
-    seen_in_training,
-    spell,
-)
+from ...training.generation.cases import seen_in_training, spell
 from ...training.generation.examination import Examination
 from ...training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
-from ...training.generation.results import Generations, MarkedAnswer, Outcome, Round
+from ...training.generation.results import Generations, Outcome, Round
 from ...training.scoring.metric import load_metric
 from ...training.units import number
 from ..runs.examination import examination_of
@@ -35,37 +31,31 @@ def run(job: Job) -> None:
     del model
     base = examination.put_to(base_model(job, examination.tokenizer), "Base model")
 
+    seen = seen_in_training(layout.rows, [case.prompt for case in cases])
+    if any(seen):
+        log.warning("%d of the %d test prompts are in the training data.", sum(seen), len(seen))
     results = Generations(
         export=export_digest(layout),
         total=len(cases),
         passed=sum(attempt.passed for attempt in tuned),
         base_passed=sum(attempt.passed for attempt in base),
         held_out=not settings.has_tests,
-        tests=_outcomes(job, cases, base, tuned),
+        tests=[
+            Outcome(
+                prompt=spell(case.prompt),
+                reference=case.reference,
+                seen_in_training=known,
+                base=before,
+                tuned=after,
+            )
+            for case, known, before, after in zip(cases, seen, base, tuned, strict=True)
+        ],
         rounds=rounds,
     )
     results.write(layout.generations)
     log.info(
         "%d of %d tests pass (base model: %d)", results.passed, results.total, results.base_passed
     )
-
-
-def _outcomes(
-    job: Job, cases: list[Case], base: list[MarkedAnswer], tuned: list[MarkedAnswer]
-) -> list[Outcome]:
-    seen = seen_in_training(job.layout.rows, [case.prompt for case in cases])
-    if any(seen):
-        log.warning("%d of the %d test prompts are in the training data.", sum(seen), len(seen))
-    return [
-        Outcome(
-            prompt=spell(case.prompt),
-            reference=case.reference,
-            seen_in_training=known,
-            base=before,
-            tuned=after,
-        )
-        for case, known, before, after in zip(cases, seen, base, tuned, strict=True)
-    ]
 
 
 def _sample_round(job: Job, model: Any, examination: Examination) -> list[Round]:

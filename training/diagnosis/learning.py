@@ -19,11 +19,8 @@ def not_finite(run: PastRun) -> Diagnosis | None:
     # fp16's scaler overflows on purpose now and then, to find its scale.
     if len(bad) <= (10 + len(steps) // 100 if fp16 else 0):
         return None
-    if fp16:
-        remedy = "Use bf16, which has the range of fp32."
-        command = run.command("train.precision", "bf16")
-    else:
-        remedy, command = _calmer(run)
+    bf16 = "Use bf16, which has the range of fp32.", run.command("train.precision", "bf16")
+    remedy, command = bf16 if fp16 else _calmer(run)
     return Diagnosis(
         kind="not_finite",
         problem="The loss is not finite" + ("" if fp16 else ": the learning rate is too high"),

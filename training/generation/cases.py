@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data.reading.listings import as_typed, parse_rows
-from ..data.rows import prompt_hash, read_index, read_rows
+from ..data.rows import Row, prompt_hash, read_index, read_rows
 from ..errors import did_you_mean
 from ..settings.evaluation import GenerateSettings, GenerationTest
 from .checks import refuse_unknown_language
@@ -35,13 +35,8 @@ class Case:
 def seen_in_training(rows: Path, prompts: list[Prompt]) -> list[bool]:
     """Whether a training row opens with the same question."""
     known = read_index(rows, "train")["prompt"]
-    return [np.uint64(prompt_hash(_first_question(prompt))) in known for prompt in prompts]
-
-
-def _first_question(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return next(turn["content"] for turn in prompt if turn["role"] == "user")
+    chats = ([{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts)
+    return [np.uint64(prompt_hash(Row("", chat).prompt or "")) in known for chat in chats]
 
 
 def spell(prompt: Prompt) -> str:

@@ -84,7 +84,9 @@ class Sampling:
     def _sample(self, prompts: list[list[int]], start: int, progress: Progress) -> Path:
         seed = (self.settings.seed, self.number, start)
         how = (self.settings.max_new_tokens, self.settings.temperature, seed)
-        path = self.folder / f"{_digest(self.weights_digest, prompts, how)}.json"
+        path = (
+            self.folder / f"{text_digest(json.dumps([self.weights_digest, prompts, how]), 32)}.json"
+        )
         if path.exists():
             progress.advance(len(prompts))
             return path
@@ -94,7 +96,8 @@ class Sampling:
         return path
 
     def _score(self, path: Path, rows: list[Fields]) -> _Chunk:
-        chunk, scored_by = _Chunk.read(path), _digest(self.scorer.name, self.scorer.digest, rows)
+        chunk = _Chunk.read(path)
+        scored_by = text_digest(json.dumps([self.scorer.name, self.scorer.digest, rows]), 32)
         if chunk.scored_by != scored_by:
             rewards = [
                 self.scorer(text, row) if text and text.strip() else None
@@ -153,7 +156,3 @@ def summarise(number: int, sampled: int, valid: list[Candidate], kept: list[Cand
             for best in kept[:_BEST_SHOWN]
         ],
     )
-
-
-def _digest(*parts: object) -> str:
-    return text_digest(json.dumps(parts), 32)

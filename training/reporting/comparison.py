@@ -8,8 +8,7 @@ from markupsafe import Markup
 from .. import units
 from ..diagnosis.past_run import PastRun
 from .charts import Series, line_chart
-from .page import render
-from .spelling import dotted, spelled
+from .page import dotted, render, spelled
 
 _RESULTS = {
     "mark": ("Mark", str),

@@ -15,9 +15,8 @@ from ..planning.plan import Plan
 from ..records import History, RunSummary
 from ..units import change, count, duration, money, percent, size
 from .charts import Series, line_chart
-from .page import render
+from .page import render, spelled
 from .results import Results, without_secrets
-from .spelling import spelled
 
 _MOST_TESTS = 50
 _MOST_EVENTS = 100

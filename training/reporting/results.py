@@ -13,7 +13,7 @@ from ..generation.results import Generations
 from ..recipe import settle
 from ..records import RunSummary
 from ..settings.experiment import Experiment
-from .spelling import dotted
+from .page import dotted
 
 _PATH_KEY = re.compile(
     r"name|file|template|scorer|prompts|after|core|callbacks|.*(source|folder|config)"
