@@ -1,7 +1,7 @@
 """Token stores: samples laid end to end in flat files, which training memory-maps."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import count, cycle, groupby, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,12 @@ from ..stored import StoredRecord
 Kind = Literal["chat", "text"]
 """`chat`: each sample stands alone. `text`: each is a document, and the engine cuts blocks."""
 
-FILES = ("ids.bin", "mask.bin", "index.bin")
+LearnFrom = Literal["answers", "pairs", "labels"]
+"""`pairs`: a row is a chosen sample and then a rejected one. `labels`: a sample is good or bad."""
+
+_FILES = ("ids.bin", "mask.bin", "index.bin")
+_FLAGS = "flags.bin"  # a byte a sample, up to the last that has a flag; absent if none has
+_SAME_ROW, _BAD = 1, 2
 _ID = np.dtype("<u4")
 _INDEX = np.dtype([("length", "<i8"), ("supervised", "<i8")])
 
@@ -30,18 +35,34 @@ class StoreHeader(StoredRecord):
     digest: str
 
 
+class _FlaggedHeader(StoreHeader):
+    """Of a store that a reader of format 1 would take for good samples that each stand alone."""
+
+    format: int = 2
+    learn_from: LearnFrom = "answers"
+
+
 class TokenStore:
     """The samples of one split. Only the index is held in memory."""
 
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
-        header = StoreHeader.read(self.folder / "store.json")
+        header = _FlaggedHeader.read(self.folder / "store.json")
         self.kind: Kind = header.kind
         self.max_length = header.max_length
         self.digest = header.digest
         index = np.fromfile(self.folder / "index.bin", _INDEX)
         self.lengths: np.ndarray = index["length"].copy()
         self.supervised: np.ndarray = index["supervised"].copy()
+        self.learn_from: LearnFrom = header.learn_from
+        flags = np.zeros(len(index), np.uint8)
+        if (self.folder / _FLAGS).exists():
+            written = np.fromfile(self.folder / _FLAGS, np.uint8)
+            flags[: len(written)] = written
+        self.rows: np.ndarray = np.cumsum(flags & _SAME_ROW == 0) - 1
+        """Each sample's row. A pair has two samples, and a chat one for each context it needs."""
+        self.labels: np.ndarray = flags & _BAD == 0
+        """False for a sample that is labelled bad, or is the rejected side of a pair."""
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._ids = _mapped(self.folder / "ids.bin", _ID)
         self._mask = _mapped(self.folder / "mask.bin", np.dtype(bool))
@@ -71,18 +92,37 @@ class TokenStore:
             yield Sample(ids, np.fromfile(self.folder / "mask.bin", bool, tokens, offset=start))
 
 
-def write_store(folder: Path, samples: Iterable[Sample], kind: Kind, max_length: int) -> TokenStore:
+class StoredRow(NamedTuple):
+    samples: Sequence[Sample]
+    labels: Sequence[bool]
+
+
+def write_store(
+    folder: Path,
+    samples: Iterable[Sample],
+    kind: Kind,
+    max_length: int,
+    learn_from: LearnFrom = "answers",
+    labels: Iterable[bool] | None = None,
+    rows: Iterable[int] | None = None,
+) -> TokenStore:
+    """`labels` and `rows` are as a store gives them. Pairs need neither."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in FILES:
+    for name in (*_FILES, _FLAGS):
         (folder / name).unlink(missing_ok=True)  # it may be a hard link into a cache
-    remaining = iter(samples)
+    width = 2 if learn_from == "pairs" else 1
+    rows = (number // width for number in count()) if rows is None else rows
+    labels = cycle([True, False][:width]) if labels is None else labels
+    groups = groupby(zip(rows, samples, labels, strict=False), lambda entry: entry[0])
+    remaining = (StoredRow(*list(zip(*group, strict=True))[1:]) for _, group in groups)
     while batch := list(islice(remaining, 1024)):
-        append_samples(folder, batch)
-    return seal_store(folder, kind, max_length)
+        append_rows(folder, batch)
+    return seal_store(folder, kind, max_length, learn_from)
 
 
-def append_samples(folder: Path, samples: Sequence[Sample]) -> None:
+def append_rows(folder: Path, rows: Sequence[StoredRow]) -> None:
     """Add to a store that is not sealed yet."""
+    samples = [sample for row in rows for sample in row.samples]
     index = [(len(ids), np.count_nonzero(mask[1:])) for ids, mask in samples]
     contents = (
         b"".join(np.asarray(sample.ids, _ID).tobytes() for sample in samples),
@@ -90,17 +130,35 @@ def append_samples(folder: Path, samples: Sequence[Sample]) -> None:
         np.array(index, _INDEX).tobytes(),
     )
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in zip(FILES, contents, strict=True):
+    for name, content in zip(_FILES, contents, strict=True):
         with (folder / name).open("ab") as file:
             file.write(content)
+    flags = bytes(
+        _SAME_ROW * (place > 0) + _BAD * (not label)
+        for row in rows
+        for place, label in enumerate(row.labels)
+    )
+    if any(flags):
+        with (folder / _FLAGS).open("ab") as file:
+            file.truncate((folder / "index.bin").stat().st_size // _INDEX.itemsize - len(flags))
+            file.write(flags.rstrip(b"\0"))
 
 
-def seal_store(folder: Path, kind: Kind, max_length: int) -> TokenStore:
+def seal_store(
+    folder: Path, kind: Kind, max_length: int, learn_from: LearnFrom = "answers"
+) -> TokenStore:
     """Write the header, which makes the store readable."""
-    append_samples(folder, [])
-    parts = b"".join(bytes.fromhex(file_digest(folder / name)) for name in FILES)
-    digest = text_digest(f"{kind} {max_length}".encode() + parts)
-    header = StoreHeader(kind=kind, max_length=max_length, digest=digest)
+    append_rows(folder, [])
+    files = [folder / name for name in (*_FILES, _FLAGS) if (folder / name).exists()]
+    parts = b"".join(bytes.fromhex(file_digest(file)) for file in files)
+    if learn_from == "answers" and len(files) == len(_FILES):
+        digest = text_digest(f"{kind} {max_length}".encode() + parts)
+        header = StoreHeader(kind=kind, max_length=max_length, digest=digest)
+    else:
+        digest = text_digest(f"{kind} {max_length} {learn_from}".encode() + parts)
+        header = _FlaggedHeader(
+            kind=kind, max_length=max_length, digest=digest, learn_from=learn_from
+        )
     header.write(folder / "store.json")
     return TokenStore(folder)
 

@@ -21,7 +21,7 @@ from .overlap import near_copies
 from .reading.records import BadRow
 from .rows import SKIPPED, Row, read_index, read_summary, rows_at
 from .shards import ShardLog, append
-from .store import Kind, Sample, TokenStore, append_samples, seal_store
+from .store import Kind, Sample, StoredRow, TokenStore, append_rows, seal_store
 from .summary import SPLITS, DataSummary, Overlap, RowsSummary, SplitSummary, reasons
 from .tokenizer import save_tokenizer
 
@@ -105,7 +105,7 @@ def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Pa
                 samples = []
                 for outcome, source in zip(batch, sources, strict=False):
                     samples += _take(outcome, split, int(source), given, settings, tally, folder)
-                append_samples(folder / split, samples)
+                append_rows(folder / split, [StoredRow([one], [True]) for one in samples])
                 shards.note(5 * sum(len(sample.ids) for sample in samples))
                 progress.advance(len(batch))
             if unread := given.rows[split] - tally.done[split]:
