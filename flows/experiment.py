@@ -21,6 +21,7 @@ from ..tasks.workspace.request import Request, read_request, recorded
 from ..tasks.workspace.root import enter_workspace
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from .artifacts import publish_summary, relaying, showing_own_log
+from .deployments import is_overtaken
 from .dvc import remote
 from .dvc.repro import reproduce
 from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
@@ -51,6 +52,9 @@ def fournee(
         name: The name to record the changed experiment under.
     """
     log_to_console()
+    if is_overtaken():
+        message = "It was missed, and a later run of its schedule is due."
+        return _end(experiment, Completed(name="Skipped", message=message), None)
     if isinstance(overrides, dict):
         overrides = [
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()
@@ -100,8 +104,7 @@ def _build(request: Request, stages: list[str], resume: Path | None = None) -> N
     if parent:
         _build_parent(read_request(layout.root, parent), layout.name)
     with taking_turns(layout):
-        _run_task(f"settings@{layout.name}", partial(_run_stage, request, "settings", []))
-        remote.pull(layout.root, layout.name, storage)
+        _run_task(f"settings@{layout.name}", partial(_prepare, request))
         try:
             for stage in ["origin", *stages] if parent else stages:
                 resumes = [resume] if resume and stage == "train" else []
@@ -111,6 +114,12 @@ def _build(request: Request, stages: list[str], resume: Path | None = None) -> N
         finally:
             remote.push(layout.root, layout.name, storage)
             publish_summary(layout)
+
+
+def _prepare(request: Request) -> bool:
+    ran = _run_stage(request, "settings", [])
+    remote.pull(request.layout.root, request.layout.name, request.resolution.settings.storage)
+    return ran
 
 
 def _build_parent(parent: Request, child: str) -> None:

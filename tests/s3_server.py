@@ -1,6 +1,7 @@
 """A real MinIO on loopback, which a test can stop, freeze and start again."""
 
 import os
+import random
 import shutil
 import signal
 import socket
@@ -8,7 +9,9 @@ import subprocess
 import time
 import urllib.request
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 MISSING = "needs `minio` on PATH (conda-forge's minio-server)"
@@ -90,6 +93,55 @@ class S3Server:
         name = f"bucket-{uuid.uuid4().hex[:8]}"
         self.files().mkdir(name)
         return f"s3://{name}/lab"
+
+
+class FlakyProxy(ThreadingHTTPServer):
+    """Stands before `server`, and answers 500 wherever `fails(method, path)` says so."""
+
+    daemon_threads, block_on_close = True, False
+
+    def __init__(self, server, fails):
+        super().__init__(("127.0.0.1", 0), _Forwarder)
+        self.behind, self.fails = server.port, fails
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.passed, self.failed = [], []
+
+    def handle_error(self, *_):
+        """A client was killed, or the server is away: the connection just ends."""
+
+
+def one_in_ten(seed=0):
+    draw = random.Random(seed)
+    return lambda *_: draw.random() < 0.1
+
+
+class _Forwarder(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        request = (self.command, self.path)
+        if self.server.fails(*request):
+            self.server.failed.append(request)
+            content = b"<Error><Code>InternalError</Code><Message>Try again</Message></Error>"
+            status, headers = 500, [("Content-Length", len(content))]
+        else:
+            self.server.passed.append(request)
+            with closing(HTTPConnection("127.0.0.1", self.server.behind)) as line:
+                line.request(*request, body, dict(self.headers))  # Host too, as it is signed
+                answer = line.getresponse()
+                content, status = answer.read(), answer.status
+            dropped = ("transfer-encoding", "connection", "content-length")
+            headers = [pair for pair in answer.getheaders() if pair[0].lower() not in dropped]
+            headers.append(("Content-Length", answer.getheader("Content-Length", len(content))))
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
 
 @contextmanager

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from .errors import Stopped, TransientError, UserError
+from .settings.credentials import check_credentials
 
 PROBE_SECONDS = 3
 TRANSFER_SECONDS = 20  # of silence, not for a whole transfer
+ATTEMPTS = 8  # at each request; s3fs's waits between them grow, and add up to 10 s
 PROBES_BEFORE_GIVING_UP = 3  # an upload that fills the line can starve one or two
 
 STORAGE_ERRORS = (TransientError, UserError)
@@ -27,15 +29,20 @@ class Bucket:
 
     @classmethod
     def at(cls, url: str) -> Self:
-        return cls(url.rstrip("/"), _client(TRANSFER_SECONDS, 2), _client(PROBE_SECONDS, 1))
+        check_credentials()
+        return cls(url.rstrip("/"), _client(TRANSFER_SECONDS, ATTEMPTS), _client(PROBE_SECONDS, 1))
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, url=f"{self.url}/{name}")
 
     def probe(self) -> None:
-        """Raise at once if the server is down or refuses us."""
+        """Raise at once if the server is down or refuses us. One that answers 500 is up."""
         with self._errors():
-            self._prober.call_s3("list_objects_v2", **self._listing(), MaxKeys=1)
+            try:
+                self._prober.call_s3("list_objects_v2", **self._listing(), MaxKeys=1)
+            except OSError as error:
+                if not _is_passing_fault(error.__cause__):
+                    raise
 
     def names(self) -> set[str]:
         """The path of every object under the prefix, relative to it."""
@@ -71,6 +78,11 @@ class Bucket:
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             self._files.get_file(f"{self.url}/{name}", str(path))
+
+    def copy(self, name: str, target: "Bucket") -> None:
+        """Inside the server, with no transfer."""
+        with self._errors():
+            self._files.cp_file(f"{self.url}/{name}", f"{target.url}/{name}")
 
     def delete(self, name: str) -> None:
         with self._errors():
@@ -140,9 +152,16 @@ class Bucket:
         return TransientError(f"A transfer with {self.url} failed ({why}).")
 
 
-def _client(seconds: float, attempts: int) -> Any:
-    from s3fs import S3FileSystem
+def _is_passing_fault(error: BaseException | None) -> bool:
+    reply = getattr(error, "response", None) or {}
+    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode") in (408, 429, 500, 502, 503, 504)
 
+
+def _client(seconds: float, attempts: int) -> Any:
+    from s3fs import S3FileSystem, set_custom_error_handler
+
+    # Each request is repeated by itself. A large upload has hundreds, and some will fail.
+    set_custom_error_handler(_is_passing_fault)
     limits = {"connect_timeout": PROBE_SECONDS, "read_timeout": seconds}
     files = S3FileSystem(
         skip_instance_cache=True,

@@ -3,11 +3,12 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from .errors import FourneeError, TransientError, UserError
+from .settings.credentials import check_credentials
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,21 @@ def pin(repo_id: str, revision: str | None, kind: Kind) -> str:
     return info.sha
 
 
+def download_model(repo_id: str, commit: str) -> None:
+    """Fill the cache with the model's configuration and weights, for a machine with no network."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+    with hub_errors(f"The model {repo_id}"):
+        with suppress(errors.EntryNotFoundError):  # the cache notes that there is none
+            hf_hub_download(repo_id, "adapter_config.json", revision=commit)
+        for weights in ("*.safetensors", "pytorch_model*.bin"):  # as transformers prefers them
+            folder = snapshot_download(
+                repo_id, revision=commit, allow_patterns=["*.json", weights], ignore_patterns="*/*"
+            )
+            if any(Path(folder).glob(weights)):
+                return
+
+
 def _downloaded_commit(repo_id: str, revision: str, kind: Kind) -> str | None:
     from huggingface_hub import constants
 
@@ -51,6 +67,7 @@ def _downloaded_commit(repo_id: str, revision: str, kind: Kind) -> str | None:
 @contextmanager
 def hub_errors(what: str) -> Iterator[None]:
     """Explain a failure of the Hub. `what` names its subject, such as "The model org/name"."""
+    check_credentials()
     try:
         yield
     except FourneeError:

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, ValidationError
 
-from ...tasks.runs.mirror import mirror_of
+from ...tasks.runs.mirror import go_on_or_stop, mirror_of
 from ...tasks.workspace.layout import Layout
 from ...training.bucket import STORAGE_ERRORS, Bucket
 from ...training.digests import file_digest
@@ -43,20 +43,24 @@ class Inventory(StoredRecord):
 
 
 def pull(root: Path, name: str, storage: str | None) -> None:
-    """Fill DVC's cache with what is done. Raises only for a wrong bucket or key."""
+    """Fill DVC's cache with what is done. An outage stops a machine that has trained nothing."""
     if storage is None:
         return
-    bucket = Bucket.at(storage)
+    bucket, layout = Bucket.at(storage), Layout(root, name)
     cache = _register(root, f"{bucket.url}/dvc")
-    try:
-        bucket.probe()
+
+    def downloads() -> None:
         for stage, files in _inventory(bucket, name).stages.items():
             missing = [file for file in files if not (cache / file).exists()]
             if missing:
                 log.info("Fetching the outputs of %s from %s.", stage, storage)
                 _each(lambda file: _fetch(bucket / "dvc", file, cache), missing)
+
+    try:
+        bucket.probe()
+        bucket.run_while_up(downloads)
     except TransientError as error:
-        log.warning("%s Going on from what this machine has.", error)
+        go_on_or_stop(error, layout.model.exists() or any(layout.checkpoints.glob("*/step-*")))
 
 
 def push(root: Path, name: str, storage: str | None) -> None:
@@ -125,13 +129,15 @@ def _finished_stages(root: Path, name: str, cache: Path) -> dict[str, list[str]]
     lock = root / "dvc.lock"
     stages = (_read_yaml(lock).get("stages") or {}) if lock.exists() else {}
     ours = {key: stage for key, stage in stages.items() if key.partition("@")[2] == name}
-    runs = {path: _read_yaml(path) for path in cache.glob("runs/*/*/*") if not path.suffix}
+    entries = (path for path in cache.glob("runs/*/*/*") if not path.suffix)
+    # Parsing those of every experiment would take seconds in a large workspace.
+    runs = {path: _read_yaml(path) for path in entries if name.encode() in path.read_bytes()}
     finished = {}
     for key, stage in ours.items():
         objects = [file for out in stage.get("outs", []) for file in cache_files(out["md5"], cache)]
-        entries = [path for path, run in runs.items() if _signature(run) == _signature(stage)]
-        if entries and all((cache / file).exists() for file in objects):
-            finished[key.partition("@")[0]] = [*objects, entries[0].relative_to(cache).as_posix()]
+        made = [path for path, run in runs.items() if _signature(run) == _signature(stage)]
+        if made and all((cache / file).exists() for file in objects):
+            finished[key.partition("@")[0]] = [*objects, made[0].relative_to(cache).as_posix()]
     return finished
 
 

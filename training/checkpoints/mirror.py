@@ -8,18 +8,20 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from ..bucket import STORAGE_ERRORS, Bucket
 from ..callbacks import Callback
 from ..digests import text_digest
-from ..files import flush_to_disk, write_atomically
-from .folder import MANIFEST, Manifest, discard, find_damage, list_checkpoints, step_of
+from ..files import flush_to_disk, set_aside, write_atomically
+from .folder import MANIFEST, Manifest, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
 
 LENGTH = "length.json"
 RECORDS = (LENGTH, "rehearsal.json", "history.jsonl")
+SET_ASIDE = "set-aside"
 RETRY_SECONDS = 5.0
 
 _IN_CHECKPOINT = re.compile(r"(step-\d+)/(.+)")
@@ -32,21 +34,18 @@ class Mirror:
         self.folder = run_folder
         self.bucket = bucket
         self._seen: set[str] = set()
+        self._behind = False
+        self._unfinished_pull = run_folder / ".fetching"
+
+    @property
+    def can_go_on(self) -> bool:
+        """After a failed pull: whether a checkpoint is here, and none is known to be newer."""
+        return bool(list_checkpoints(self.folder)) and not self._behind
 
     def pull(self) -> None:
         """Fetch the mirror's checkpoints if it is ahead of us, and mend the newest and best."""
         self.bucket.probe()
-        remote = self._place()
-        stored = _by_checkpoint(remote.names())
-        whole = sorted((name for name, files in stored.items() if MANIFEST in files), key=_step)
-        ahead = bool(whole) and not self._has_reached(_step(whole[-1]))
-        for record in RECORDS:
-            wanted = ahead or not (self.folder / record).exists()
-            if wanted and (content := remote.read(record)) is not None:
-                write_atomically(self.folder / record, content)
-        for name in whole:  # oldest first, so that a pull that is cut short is taken up again
-            if (ahead or name == self._best()) and not _is_good(self.folder / name):
-                self._fetch(remote / name, stored[name], self.folder / name)
+        self.bucket.run_while_up(self._pull)
 
     def push(self) -> None:
         """Upload what the mirror lacks, newest first, and then drop what was pruned here."""
@@ -54,22 +53,70 @@ class Mirror:
         remote = self._place()
         local = list_checkpoints(self.folder)
         self._seen |= {folder.name for folder in local}
+        self._set_aside_likewise(remote)
         for record in RECORDS:
             if (self.folder / record).exists():
                 remote.write(record, (self.folder / record).read_bytes())
         mirrored = [folder for folder in reversed(local) if _send(folder, remote / folder.name)]
         if not mirrored:
             return
+        self._set_aside_likewise(remote)  # training has gone on meanwhile
+        # One that is ahead of us and was never here is the work of a lost machine: it stays.
+        pruned_below = 0 if self._unfinished_pull.exists() else step_of(mirrored[0])
         for name, files in _by_checkpoint(remote.names()).items():
-            # One that is ahead of us and was never here is the work of a lost machine: it stays.
-            superseded = name in self._seen or _step(name) < step_of(mirrored[0])
+            superseded = name in self._seen or _step(name) < pruned_below
             if superseded and self.folder / name not in local:
                 _delete(remote / name, files)
+
+    def _pull(self) -> None:
+        """First what the run needs to go on, and then the older ones that a rollback may want."""
+        remote = self._place()
+        self._set_aside_likewise(remote)
+        stored = _by_checkpoint(remote.names())
+        whole = (name for name, files in stored.items() if MANIFEST in files)
+        newest_first = sorted(whole, key=_step, reverse=True)
+        self._behind = bool(newest_first) and not self._has_reached(_step(newest_first[0]))
+        for record in RECORDS:
+            wanted = self._behind or not (self.folder / record).exists()
+            if wanted and (content := remote.read(record)) is not None:
+                write_atomically(self.folder / record, content)
+
+        @cache
+        def fetched(name: str) -> bool:
+            target = self.folder / name
+            return _is_good(target) or self._fetch(remote / name, stored[name], target)
+
+        if self._behind:
+            write_atomically(self._unfinished_pull, "")
+            any(map(fetched, newest_first))
+        if (best := self._best()) in newest_first:
+            fetched(best)
+        self._behind = False
+        if self._unfinished_pull.exists():
+            for name in newest_first:
+                fetched(name)
+            self._unfinished_pull.unlink()
+
+    def _set_aside_likewise(self, remote: Bucket) -> None:
+        """What the disk has set aside is moved in the bucket too, and so is never deleted there."""
+        for aside in self.folder.glob(f"{SET_ASIDE}/step-*/{MANIFEST}"):
+            name, manifest = aside.parent.name.partition(".")[0], aside.read_bytes()
+            in_use = self.folder / name / MANIFEST
+            if in_use.exists() and in_use.read_bytes() == manifest:
+                continue
+            # The bucket's copy of a damaged one is the good one, and stays in use.
+            if (remote / name).read(MANIFEST) == manifest and _is_good(aside.parent):
+                files = (remote / name).names()
+                target = remote / SET_ASIDE / f"{name}.{text_digest(manifest, 8)}"
+                for file in sorted(files, key=lambda file: file == MANIFEST):
+                    (remote / name).copy(file, target)
+                _delete(remote / name, files)
+                log.info("The bucket's %s is set aside as %s.", name, target.url)
 
     def _place(self) -> Bucket:
         """Where this run belongs in the bucket.
 
-        A run with a budget that starts on a new machine during an outage chooses a step count of
+        A run with a budget that starts on a new machine with no `storage` chooses a step count of
         its own. Its checkpoints must not mix with those of the first, nor replace them.
         """
         path = self.folder / LENGTH
@@ -81,14 +128,14 @@ class Mirror:
         newest_first = reversed(list_checkpoints(self.folder))
         return any(step_of(folder) >= step and _is_good(folder) for folder in newest_first)
 
-    def _best(self) -> str | None:
+    def _best(self) -> str:
         """The checkpoint that the run would export."""
         try:
             return f"step-{Manifest.read(list_checkpoints(self.folder)[-1] / MANIFEST).best_step}"
         except (IndexError, OSError, ValueError):
-            return None
+            return ""
 
-    def _fetch(self, remote: Bucket, files: set[str], target: Path) -> None:
+    def _fetch(self, remote: Bucket, files: set[str], target: Path) -> bool:
         log.info("Fetching %s.", remote.url)
         draft = self.folder / ".draft-fetched"
         shutil.rmtree(draft, ignore_errors=True)
@@ -99,10 +146,11 @@ class Mirror:
             if damage := find_damage(draft):
                 log.warning("Passing over %s, which is damaged: %s", remote.url, damage)
                 remote.delete(MANIFEST)  # so that a good one of this step takes its place
-                return
+                return False
             if target.exists():
-                discard(target)
+                set_aside(target, self.folder / SET_ASIDE)
             draft.rename(target)
+            return True
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -9,7 +9,7 @@ from dvc.repo import Repo
 
 from fournee.flows.dvc import remote
 from fournee.training.bucket import Bucket
-from fournee.training.errors import UserError
+from fournee.training.errors import TransientError, UserError
 from tests.s3_server import running_s3
 from tests.training.checkpoints.test_mirror import save
 
@@ -132,6 +132,12 @@ def test_an_outage_only_warns_and_the_next_push_catches_up(machine, storage, ser
     remote.push(root, "mine", storage)
     names = Bucket.at(storage).names()
     assert {"experiments/mine.json", "checkpoints/mine/abc/step-7/checkpoint.json"} <= names
+
+
+def test_an_outage_stops_a_machine_that_has_trained_nothing(machine, storage, server):
+    server.stop()
+    with pytest.raises(TransientError, match="does not start over"):
+        remote.pull(machine("new"), "mine", storage)
 
 
 def test_a_missing_bucket_is_refused_before_any_work(machine, storage):

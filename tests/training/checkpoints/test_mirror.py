@@ -4,13 +4,16 @@ import time
 
 import pytest
 
+from fournee.tasks.runs.mirror import mirror_of, restore
 from fournee.training import bucket as bucket_module
 from fournee.training.bucket import Bucket
 from fournee.training.checkpoints import folder as disk
 from fournee.training.checkpoints import mirror as mirror_module
 from fournee.training.checkpoints.mirror import Mirror, Uploader
 from fournee.training.errors import TransientError, UserError
-from tests.s3_server import running_s3
+from fournee.training.files import set_aside
+from tests.loopback import serving
+from tests.s3_server import FlakyProxy, one_in_ten, running_s3
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +30,14 @@ def bucket(server, monkeypatch):
     monkeypatch.setattr(bucket_module, "PROBE_SECONDS", 1)
     server.start()
     return Bucket.at(server.new_bucket())
+
+
+@pytest.fixture
+def proxy(bucket, server, monkeypatch):
+    """Every bucket that is opened from now on goes through it."""
+    with serving(FlakyProxy(server, lambda *_: False)) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 def save(run, step, content=b"weights", best=None):
@@ -142,6 +153,66 @@ def test_a_damaged_checkpoint_never_displaces_a_good_copy(bucket, tmp_path):
     disk.prune(tmp_path, keep=1)
     Mirror(tmp_path, bucket).push()
     assert mirrored_steps(bucket) == {1}
+
+
+def test_one_request_in_ten_answered_by_a_500_changes_nothing(bucket, proxy, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    for step in range(1, 7):
+        save(old, step)
+    draws = one_in_ten()
+    proxy.fails = lambda *_: not proxy.failed or draws()  # the first is the probe
+    Mirror(old, Bucket.at(bucket.url)).push()
+    Mirror(new, Bucket.at(bucket.url)).pull()
+    assert {"GET", "PUT"} <= {method for method, _ in proxy.failed}
+    assert contents(new) == contents(old)
+
+
+@pytest.fixture
+def lost(bucket, tmp_path, monkeypatch):
+    """The run of a lost machine, in the bucket, and its place on a new one."""
+    monkeypatch.setattr(bucket_module, "ATTEMPTS", 1)
+    old = tmp_path / "old" / "mine" / "abc"
+    for step in (1, 2, 3, 4):
+        save(old, step, best=2)
+    mirror_of(old, bucket).push()
+    return tmp_path / "new" / "mine" / "abc"
+
+
+@pytest.mark.parametrize("unreadable", ["", "step-4", "step-2"])  # all, the newest, the best
+def test_a_run_stops_rather_than_repeat_what_the_bucket_holds(bucket, lost, proxy, unreadable):
+    if unreadable:
+        save(lost, 1)
+    proxy.fails = lambda _, path: unreadable in path
+    with pytest.raises(TransientError, match="does not start over"):
+        restore(lost, bucket.url)
+    proxy.fails = lambda *_: False
+    restore(lost, bucket.url)
+    assert len(disk.list_checkpoints(lost)) == 4
+
+
+def test_the_newest_and_the_best_come_first_and_are_enough_to_go_on(bucket, lost, proxy):
+    proxy.fails = lambda _, path: "step-3" in path
+    restore(lost, bucket.url)
+    assert [path.name for path in disk.list_checkpoints(lost)] == ["step-2", "step-4"]
+    mirror_of(lost, bucket).push()
+    assert mirrored_steps(bucket / "checkpoints/mine/abc") == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("first", ["push", "pull"])  # a kill may come before the next upload
+def test_what_the_disk_sets_aside_the_bucket_does_too(bucket, tmp_path, first):
+    mirror = Mirror(tmp_path, bucket)
+    save(tmp_path, 1), save(tmp_path, 2), save(tmp_path, 3)
+    mirror.push()
+    for step in (2, 3):
+        set_aside(tmp_path / f"step-{step}", tmp_path / "set-aside")
+    save(tmp_path, 2, content=b"other")
+    getattr(mirror, first)()
+    mirror.push()
+    assert mirrored_steps(bucket) == {1, 2}
+    assert not (tmp_path / "step-3").exists()
+    kept = bucket / "set-aside"
+    weights = {kept.read(name) for name in kept.names() if name.endswith(".safetensors")}
+    assert weights == {b"weights" * 2, b"weights" * 3}
 
 
 def test_a_rollback_reaches_the_mirror(bucket, tmp_path):
