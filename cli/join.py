@@ -9,6 +9,7 @@ def join(
     name: Annotated[str, typer.Argument(help="An experiment with hardware.nodes above 1.")],
 ) -> None:
     """Lend this machine's devices to a run that another machine leads in the same workspace."""
+    from ..flows.status import survey
     from ..tasks.config.params import Params
     from ..tasks.workspace.layout import Layout
     from ..tasks.workspace.root import enter_workspace
@@ -17,4 +18,4 @@ def join(
     Params.read(root).require(name)  # or it would wait for good
     from ..tasks.launch import machines
 
-    machines.join(Layout(root, name))
+    machines.join(Layout(root, name), lambda: survey(root, [name])[0].stages["train"] == "done")

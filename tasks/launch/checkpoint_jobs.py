@@ -23,13 +23,7 @@ class CheckpointJobs:
     def __init__(self, job: Job, slurm: SlurmSettings, evaluate: Evaluate) -> None:
         self._job, self._folder, self._evaluate = job, run_folder(job.layout), evaluate
         self._seen = set(list_checkpoints(self._folder))
-        gpus = min(1, slurm.gpus_per_node)
-        cores = slurm.cpus_per_node and max(1, slurm.cpus_per_node // max(1, slurm.gpus_per_node))
-        share = {"nodes": 1, "gpus_per_node": gpus, "cpus_per_node": cores}
-        if slurm.memory_gb and gpus:
-            share["memory_gb"] = slurm.memory_gb / slurm.gpus_per_node
-        options = {key: value for key, value in slurm.options.items() if key != "exclusive"}
-        self._slurm = slurm.model_copy(update=share | {"options": options})
+        self._slurm = slurm.for_one_device()
 
     def submit_new(self) -> None:
         """A checkpoint that cannot be submitted is skipped: training matters more."""

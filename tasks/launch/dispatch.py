@@ -6,20 +6,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...training import hub
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.examples import examples_of
+from ...training.errors import TransientError
+from ...training.locks import holding_if_free
 from ...training.models.shape import shape_of
 from ...training.planning.placement import place
 from ...training.recipe import settle
 from ...training.records import Placement
 from ...training.settings.slurm import SlurmSettings
+from ..runs.mirror import restore
+from ..runs.past_runs import run_folder
 from ..workspace.job import Job
 from . import machines
 from .accelerate_config import with_accelerate
 from .gpu_locks import claim, gpus_like, one_device
-from .rank import run_rank
-from .spec import SPEC_VARIABLE, LaunchSpec
+from .rank import is_rank, run_rank
+from .spec import LaunchSpec
 
 if TYPE_CHECKING:
     from .checkpoint_jobs import Evaluate
@@ -47,12 +52,49 @@ def launch(job: Job, stage: str, work: Work, evaluate: "Evaluate | None" = None)
         machines.lead(spec, hardware.rendezvous)
 
 
+def launch_on_one_device(job: Job, stage: str, work: Callable[[Job], None]) -> None:
+    """Call `work` with a device of its own, which `hardware.device` then names: cpu or cuda:N.
+
+    Under Slurm a job of one GPU runs the stage anew, and comes here.
+    """
+    job = replace(job, settings=with_accelerate(job.settings))
+    hardware = job.settings.hardware
+    if is_rank():  # its launcher holds the GPU, and shows it no other
+        device = "cuda:0" if hardware.slurm and hardware.slurm.gpus_per_node else "cpu"
+        run_rank(job, lambda job: work(_with_hardware(job, device=device)))
+    elif hardware.slurm:
+        _on_slurm(_with_hardware(job, devices=1), stage, hardware.slurm.for_one_device(), None)
+    else:
+        with one_device(hardware.device) as device:
+            work(_with_hardware(job, device=device))
+
+
+def _with_hardware(job: Job, **changes: object) -> Job:
+    hardware = job.settings.hardware.model_copy(update=changes)
+    return replace(job, settings=job.settings.model_copy(update={"hardware": hardware}))
+
+
 def _on_slurm(job: Job, stage: str, slurm: SlurmSettings, evaluate: "Evaluate | None") -> None:
     from .checkpoint_jobs import CheckpointJobs
     from .slurm import run_on_slurm
 
+    _fetch_for_compute_nodes(job, stage)
     jobs = evaluate and slurm.evaluate_checkpoints and CheckpointJobs(job, slurm, evaluate)
     run_on_slurm(job, stage, slurm, jobs.submit_new if jobs else lambda: None)
+
+
+def _fetch_for_compute_nodes(job: Job, stage: str) -> None:
+    """They often have no network, but they see the workspace and the Hub's cache."""
+    model, storage = job.settings.model, job.settings.storage
+    if model.name and model.revision and not model.from_scratch:
+        try:
+            hub.download_model(model.name, model.revision)
+        except TransientError as error:
+            log.warning("%s The job will use what is downloaded already.", error)
+    if storage and stage in ("dry_run", "train"):
+        with holding_if_free((folder := run_folder(job.layout)) / ".lock") as free:
+            if free:  # otherwise a job that is left over is at work there
+                restore(folder, storage)
 
 
 def _as_rank(job: Job, work: Work) -> None:
@@ -60,7 +102,7 @@ def _as_rank(job: Job, work: Work) -> None:
     if os.environ["RANK"] == "0":
         _announce(placement)
     # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
-    locking = SPEC_VARIABLE not in os.environ and os.environ.get("LOCAL_RANK", "0") == "0"
+    locking = not is_rank() and os.environ.get("LOCAL_RANK", "0") == "0"
     count = placement.devices // placement.nodes
     gpus = list(gpus_like(placement.device)) if locking and placement.device != "cpu" else []
     with claim(gpus[:count], len(gpus[:count])):

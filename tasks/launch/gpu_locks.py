@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ...training.errors import UserError
 from ...training.locks import holding_if_free
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ def gpus_like(device: str) -> dict[str, int]:
 
     cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     _, _, chosen = device.partition(":")
+    if chosen and int(chosen) >= len(cards):
+        raise UserError(f"hardware.device is {device}, but this machine has {len(cards)} GPU(s).")
     # The placement was made for the first card, so only its like can stand in for it.
     alike = [index for index, card in enumerate(cards) if card.name == cards[0].name]
     return {f"GPU-{cards[index].uuid}": index for index in ([int(chosen)] if chosen else alike)}
@@ -46,14 +49,18 @@ def claim(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
 
 @contextmanager
 def one_device(device: str) -> Iterator[str]:
-    """Hold one GPU for `device` (auto, cpu, cuda or cuda:N), and yield the device to use."""
+    """Hold one GPU for `device` (auto, cpu, cuda or cuda:N), and yield cpu or cuda:N."""
     import torch
 
     if device == "cpu" or not torch.cuda.is_available():
-        yield device
+        if device.startswith("cuda"):
+            log.warning(
+                "hardware.device is %s, but this machine has no GPU. Using the CPU.", device
+            )
+        yield "cpu"
         return
     gpus = gpus_like(device)
-    with claim(list(gpus), 1) as taken:
+    with claim(list(gpus), 1) as taken, torch.cuda.device(gpus[taken[0]]):
         yield f"cuda:{gpus[taken[0]]}"
 
 

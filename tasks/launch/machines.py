@@ -5,10 +5,11 @@ others takes a seat in every launch: the dry run's, training's and each retry's.
 """
 
 import logging
+import math
 import shlex
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 29400
 POLL_SECONDS = 0.5
+ASK_SECONDS = 30  # whether training has ended without us
 
 
 def lead(spec: LaunchSpec, address: str | None) -> None:
@@ -42,13 +44,18 @@ def lead(spec: LaunchSpec, address: str | None) -> None:
         raise error
 
 
-def join(layout: Layout) -> None:
+def join(layout: Layout, is_trained: Callable[[], bool]) -> None:
     """Lend this machine's devices to the experiment until its training is finished."""
     path = spec_path(layout)
-    served = None
+    served, asked_at = None, -math.inf
     log.info("Waiting for `fournee run %s` on the first machine.", layout.name)
     while True:
         time.sleep(POLL_SECONDS)
+        if time.monotonic() - asked_at > ASK_SECONDS:
+            if is_trained():
+                log.info("The training of %s is finished: nothing to join.", layout.name)
+                return
+            asked_at = time.monotonic()
         spec = LaunchSpec.read(path) if path.exists() else None
         if spec and spec.address and spec.nodes > 1 and spec.id != served:
             with gpus_for(spec) as gpus:

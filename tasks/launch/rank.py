@@ -1,5 +1,6 @@
 """The life of one process of a job, under our own launch or the user's torchrun."""
 
+import logging
 import os
 import re
 import signal
@@ -15,16 +16,27 @@ from ..workspace.job import Job
 from .endings import Ending
 from .spec import SPEC_VARIABLE, LaunchSpec
 
+log = logging.getLogger(__name__)
+
 LAUNCHER_VARIABLE = "FOURNEE_LAUNCHER_PID"
 
-# gloo raises plain RuntimeErrors, which only their text tells from a bug.
+# gloo, NCCL and CUDA raise errors that only their text tells apart, and from a bug.
+_WRONG_SETUP = re.compile(
+    r"(?i)invalid ?(usage|argument)|Duplicate GPU|driver version|/dev/shm|out of memory"
+)
+_BROKEN_DEVICE = re.compile(r"ECC error|NVLink error|launch failure|busy or unavailable")
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out waiting|Broken pipe")
+
+
+def is_rank() -> bool:
+    """Whether a stage of ours started this process. That stage has made the checks already."""
+    return SPEC_VARIABLE in os.environ
 
 
 def run_rank(job: Job, work: Callable[[Job], None]) -> None:
     """Do this rank's share, and tell the stage that launched it how that ended."""
     _die_with(int(os.environ.get(LAUNCHER_VARIABLE, os.getppid())))
-    if SPEC_VARIABLE not in os.environ:
+    if not is_rank():
         work(job)
         return
     spec, rank = LaunchSpec.read(Path(os.environ[SPEC_VARIABLE])), os.environ["RANK"]
@@ -40,14 +52,30 @@ def run_rank(job: Job, work: Callable[[Job], None]) -> None:
     except FourneeError as error:
         Ending.of(error).write(report)
         raise SystemExit(1) from None
-    except RuntimeError as error:
-        if not _is_lost_peer(error):
-            raise
-        message = f"Rank {rank} lost the others: one has died, or was silent for {spec.timeout}."
-        Ending.knock_on(message).write(report)
-        os._exit(1)  # an orderly exit would wait for the lost rank once more
+    except Exception as error:
+        try:
+            ending_after(error, spec, rank).write(report)
+        finally:
+            os._exit(1)  # an orderly exit would wait for the other ranks once more
     else:
         Ending().write(report)
+
+
+def ending_after(error: Exception, spec: LaunchSpec, rank: str) -> Ending:
+    """Keeps the error's own words, and asks for a retry only where one can help."""
+    from torch.distributed import DistError  # pyright: ignore[reportPrivateImportUsage]
+
+    said = f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}"
+    if isinstance(error, RuntimeError) and not _WRONG_SETUP.search(said):
+        if _BROKEN_DEVICE.search(said):
+            return Ending.of(TransientError(f"The GPU of rank {rank} failed ({said})."))
+        if isinstance(error, DistError) or _LOST_PEER.search(said):
+            return Ending.knock_on(
+                f"Rank {rank} lost the others: one has died, or was silent for {spec.timeout}. "
+                f"It met {said}"
+            )
+    log.error("Rank %s failed.", rank, exc_info=error)
+    return Ending.of(FourneeError(f"Rank {rank} failed with {said}"))
 
 
 def _watch_neighbour(spec: LaunchSpec, report: Path) -> None:
@@ -72,12 +100,6 @@ def _watch_neighbour(spec: LaunchSpec, report: Path) -> None:
         Ending.of(TransientError(f"Rank {neighbour} was silent for {spec.timeout}.")).write(report)
     finally:
         os._exit(1)
-
-
-def _is_lost_peer(error: RuntimeError) -> bool:
-    import torch.distributed as dist
-
-    return isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
 
 
 def _die_with(launcher: int) -> None:

@@ -20,7 +20,7 @@ from ...training.stored import StoredRecord
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
 from ..workspace.layout import Layout
-from .endings import cause_of_end
+from .endings import Ending, cause_of_end
 from .machines import gpus_for
 from .spec import LaunchSpec
 from .torchrun import LOOPBACK, open_rendezvous, run_ranks
@@ -142,7 +142,9 @@ def _run_node(spec: LaunchSpec, requeues: int) -> None:
     warned = signalled == signal.SIGUSR2
     if first and cut_short and warned and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < requeues:
         print(f"Saved. Requeueing Slurm job {place.job_id}.", file=sys.stderr, flush=True)
-        _slurm("scontrol", "requeue", place.job_id)
+        if (asked := _slurm("scontrol", "requeue", place.job_id)).returncode:
+            refusal = f"Slurm did not requeue it: {asked.stderr.strip()}."
+            Ending.of(TransientError(refusal)).write(spec.endings / "requeue.json")
 
 
 def _follow(queued: Queued, output: Path, stop: StopRequest, each_poll: Callable[[], None]) -> None:

@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from ...training.errors import Stopped, TransientError, UserError
+from ...training.errors import FourneeError, Stopped, TransientError, UserError
 from ..stopping import StopRequest, deferring_stop
 from .endings import STOPPED, Ending
 from .rank import LAUNCHER_VARIABLE
@@ -73,8 +73,8 @@ def run_ranks(
         max_restarts=0,  # a retry is the flow's
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         signals_to_handle="SIGQUIT",  # at these it ends the ranks at once, with no save
-        shutdown_timeout=GRACE_SECONDS,
     )
+    config.shutdown_timeout = GRACE_SECONDS  # no argument in torch 2.11, which waits 30 s
     # Its account of a failure fills a screen, and ours is one line.
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):
@@ -106,7 +106,8 @@ def _silent_ending(rank: int, failure: ProcessFailure, spec: LaunchSpec, stopped
         return Ending.knock_on(f"Rank {rank} was silent for {spec.timeout}.")
     if failure.exitcode < 0:
         return Ending.of(TransientError(f"Rank {rank} was killed by {failure.signal_name()}."))
-    return Ending.of(TransientError(f"Rank {rank} failed with status {failure.exitcode}."))
+    status = f"Rank {rank} failed with status {failure.exitcode}: see its message above."
+    return Ending.of(FourneeError(status))
 
 
 def _grace_has_run_out(endings: Path) -> bool:

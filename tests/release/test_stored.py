@@ -97,3 +97,9 @@ def test_a_trainer_goes_on_from_its_folder_and_hands_out_the_same_records(unpack
     assert_same_weights(root / "run-tuned", root / "unbroken-tuned")
     for record, names in json.loads((STORED / "surface.json").read_bytes())["records"].items():
         assert [name for name in names if not hasattr(handed[record], name)] == [], record
+
+
+def test_a_machine_that_joins_a_finished_run_does_not_wait(unpack, prefect_server):
+    workspace = Workspace(unpack("finished"))
+    workspace.fournee("run", "tiny", "--until", "train")
+    assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr

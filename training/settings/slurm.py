@@ -22,7 +22,7 @@ _RESERVED_OPTIONS = {"ntasks", "ntasks-per-node", "array", "output", "error", "j
 
 
 class SlurmSettings(Section):
-    """Submit the dry run and training to Slurm. Every node must see the workspace."""
+    """Submit the stages that use a GPU to Slurm. Every node must see the workspace."""
 
     partition: str | None = setting(None, "By default, the cluster's.", pattern=_WORD)
     account: str | None = setting(None, "The account to charge.", pattern=_WORD)
@@ -39,7 +39,7 @@ class SlurmSettings(Section):
     warning_seconds: int = setting(
         180, "How long before the time limit training saves and stops.", ge=1
     )
-    requeues: int = setting(20, "How often a job is requeued after a pre-emption or limit.", ge=0)
+    requeues: int = setting(20, "How often a job may requeue itself at its time limit.", ge=0)
     evaluate_checkpoints: bool = setting(
         False, "Evaluate each new checkpoint in a job of its own while training goes on."
     )
@@ -47,6 +47,18 @@ class SlurmSettings(Section):
     options: dict[str, str | int | bool] = setting(
         {}, "More sbatch options, such as `qos: high` or `exclusive: true`."
     )
+
+    def for_one_device(self) -> Self:
+        """A job of one GPU, with its share of a node's cores and memory."""
+        shares = max(1, self.gpus_per_node)
+        share = {
+            "nodes": 1,
+            "gpus_per_node": min(1, self.gpus_per_node),
+            "cpus_per_node": self.cpus_per_node and max(1, self.cpus_per_node // shares),
+            "memory_gb": self.memory_gb and self.memory_gb / shares,
+            "options": {key: value for key, value in self.options.items() if key != "exclusive"},
+        }
+        return self.model_copy(update=share)
 
     @field_validator("options")
     @classmethod

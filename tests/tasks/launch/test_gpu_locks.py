@@ -1,12 +1,18 @@
+import os
 import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fournee.tasks.launch import gpu_locks
 from fournee.tasks.launch.gpu_locks import claim, one_device
+from fournee.training.errors import UserError
+from fournee.training.locks import is_held
 
 GPUS = ["GPU-a", "GPU-b", "GPU-c"]
 
@@ -61,6 +67,36 @@ def test_a_killed_run_frees_its_gpus(caplog):
         holder.kill()
     thread.join(30)
     assert len(taken) == 1
+
+
+def test_a_stage_on_one_device_takes_a_free_gpu_or_the_one_that_is_named(monkeypatch):
+    import torch
+
+    from fournee.tasks.launch.dispatch import launch_on_one_device
+    from fournee.tasks.workspace.job import Job
+    from tests.training.planning.profiles import experiment
+
+    cards = [SimpleNamespace(name="A100", uuid=letter) for letter in "abc"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    seen = []
+
+    def work(job):
+        held = [
+            gpu for gpu in GPUS if is_held(Path(os.environ["FOURNEE_GPU_LOCKS"], f"{gpu}.lock"))
+        ]
+        seen.append((job.settings.hardware.device, held))
+
+    with claim(GPUS, 1):
+        for device in ("auto", "cuda:2", "cpu"):
+            launch_on_one_device(
+                Job(None, experiment(hardware={"device": device})), "evaluate", work
+            )
+    assert seen == [("cuda:1", GPUS[:2]), ("cuda:2", GPUS[::2]), ("cpu", GPUS[:1])]
+    with pytest.raises(UserError, match="has 3 GPU"), one_device("cuda:3"):
+        pass
 
 
 @pytest.mark.cuda

@@ -40,6 +40,14 @@ def test_the_script_asks_for_what_the_settings_say():
     assert not any(line.startswith("--hold") for line in asked)
 
 
+def test_a_job_of_one_gpu_asks_for_its_share_of_a_node():
+    whole = {"nodes": 2, "gpus_per_node": 8, "cpus_per_node": 96, "memory_gb": 400}
+    share = SlurmSettings(**whole, options={"exclusive": True}).for_one_device()
+    asked = directives(**share.model_dump())
+    assert asked >= {"--nodes=1", "--gpus-per-node=1", "--cpus-per-task=12", "--mem=51200M"}
+    assert "--exclusive" not in asked
+
+
 def test_a_job_on_cpus_asks_for_no_gpu_and_a_core_a_process():
     asked = directives(processes=3, gpus_per_node=0)
     assert "--cpus-per-task=3" in asked
