@@ -43,7 +43,7 @@ class TrackingSettings(Section):
     trackio: bool = setting(True, "Log to Trackio.")
     space: str | None = setting(
         None,
-        "A Hugging Face Space (`user/name`) that hosts the Trackio dashboard. It is made private.",
+        "A private Hugging Face Space (`user/name`) for Trackio's dashboard. It needs a paid plan.",
         pattern=r"^[\w.-]+/[\w.-]+$",
     )
     wandb: Literal["off", "online", "offline"] = setting(

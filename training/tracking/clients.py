@@ -6,9 +6,11 @@ To add one, write a class with the methods of `Tracker`, enter it in `TRACKERS`,
 
 import os
 from collections.abc import Callable
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
 from typing import Any, Protocol
 
-from ..digests import text_digest
 from ..files import write_atomically
 from .messages import Alert, Destination, Point, Saved
 
@@ -29,6 +31,19 @@ class Tracker(Protocol):
     def keep(self, saved: Saved) -> None: ...
 
     def finish(self) -> None: ...
+
+
+class _StepMark:
+    """The last step that was logged, for a tracker that cannot be asked."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self) -> int:
+        return int(self._path.read_text()) if self._path.exists() else -1
+
+    def write(self, step: int) -> None:
+        write_atomically(self._path, str(step))
 
 
 class Trackio:
@@ -54,15 +69,27 @@ class Trackio:
             auto_log_cpu=tracking.system,
             auto_log_gpu=None if tracking.system else False,
         )
+        self._mark = None
+        # On NFS, where SQLite is unsafe, Trackio leaves files for its dashboard to read later.
+        # Until then it does not know the run, and would begin a second one.
+        if not tracking.space and trackio.utils.get_storage_mode() == "jsonl":
+            self._mark = _StepMark(destination.folder / f"trackio-{destination.id}.step")
+            if self._logged_step() < 0:
+                self._run.id = destination.id
         if tracking.system:  # its own first sample comes after 10 s, which a short run never sees
             trackio.log_cpu(self._run)
 
     def last_step(self) -> int:
+        return max(self._logged_step(), self._mark.read() if self._mark else -1)
+
+    def _logged_step(self) -> int:
         # Private, but the only place that knows it for a Space too. The test of a resume needs it.
         return self._run._next_step - 1
 
     def plot(self, point: Point) -> None:
         self._run.log(_row(point, self._client), step=point.step)
+        if self._mark:
+            self._mark.write(point.step)
 
     def alert(self, alert: Alert) -> None:
         level = self._client.AlertLevel("warn" if alert.level == "warning" else alert.level)
@@ -78,20 +105,20 @@ class Trackio:
 class WeightsAndBiases:
     def __init__(self, destination: Destination) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_INIT_TIMEOUT", "30")  # it takes that long over a deleted run
         import wandb
 
         tracking = destination.tracking
         offline = tracking.wandb == "offline" or os.environ.get("WANDB_MODE") == "offline"
         in_a_sweep = "WANDB_SWEEP_ID" in os.environ  # its agent names the project and the run
-        key = f"{tracking.project}/{destination.experiment}/{destination.fingerprint}"
-        identity = os.environ.get("WANDB_RUN_ID") or text_digest(key, 16)
+        identity = os.environ.get("WANDB_RUN_ID") or destination.id
         self._client = wandb
         self._artifact = destination.run
         # An offline run cannot resume: each process writes a piece that `wandb sync` adds to it.
-        self._mark = destination.folder / f"wandb-{identity}.step" if offline else None
-        self._run = wandb.init(
+        self._mark = _StepMark(destination.folder / f"wandb-{identity}.step") if offline else None
+        start = partial(
+            wandb.init,
             project=None if in_a_sweep else tracking.project,
-            id=identity,
             name=destination.run,
             group=destination.experiment,
             config=destination.config,
@@ -102,16 +129,22 @@ class WeightsAndBiases:
                 silent=True, console="off", x_disable_stats=not tracking.system, disable_git=True
             ),
         )
+        # The id of a run that the user has deleted can never be used again.
+        for candidate in chain([identity], (f"{identity}-{number}" for number in count(2))):
+            try:
+                self._run = start(id=candidate)
+                return
+            except wandb.Error as error:
+                if "previously created and deleted" not in str(error):
+                    raise
 
     def last_step(self) -> int:
-        if self._mark is None:
-            return self._run.step - 1
-        return int(self._mark.read_text()) if self._mark.exists() else -1
+        return self._mark.read() if self._mark else self._run.step - 1
 
     def plot(self, point: Point) -> None:
         self._run.log(_row(point, self._client), step=point.step, commit=True)
         if self._mark:
-            write_atomically(self._mark, str(point.step))
+            self._mark.write(point.step)
 
     def alert(self, alert: Alert) -> None:
         level = "WARN" if alert.level == "warning" else alert.level.upper()

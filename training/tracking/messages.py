@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ..digests import text_digest
 from ..settings.tracking import TrackingSettings
 from ..stored import Record
 
@@ -23,6 +24,11 @@ class Destination(Record):
     def run(self) -> str:
         """Changed settings make a new run under the same experiment."""
         return f"{self.experiment}.{self.fingerprint[:6]}"
+
+    @property
+    def id(self) -> str:
+        """The same on every machine, so that a resume finds its run."""
+        return text_digest(f"{self.tracking.project}/{self.experiment}/{self.fingerprint}", 16)
 
 
 class Histogram(Record):

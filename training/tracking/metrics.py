@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from ..records import StepRecord
+from ..records import StepRecord, ValidationRecord
 from ..settings.tracking import AlertSettings
 from .messages import Alert
 
@@ -22,9 +22,16 @@ def summarise(steps: list[StepRecord], peak_flops: float | None) -> dict[str, fl
         "memory_gib": steps[-1].memory_bytes / 2**30,
         "data_wait": sum(step.wait_seconds for step in steps) / seconds,
     }
+    for key in {key for step in tried for key in step.figures}:
+        values[key] = fmean(step.figures[key] for step in tried if key in step.figures)
     if peak_flops:
         values["mfu"] = sum(step.flops for step in steps) / seconds / peak_flops
     return values
+
+
+def validation_values(record: ValidationRecord) -> dict[str, float]:
+    measured = {"loss": record.loss} | record.figures
+    return {f"validation_{key}": value for key, value in measured.items()}
 
 
 class Thresholds:

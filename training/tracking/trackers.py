@@ -16,7 +16,7 @@ from ..stored import Record
 from .channel import Channel
 from .clients import TRACKERS
 from .messages import Alert, Destination, Point, Saved
-from .metrics import Thresholds, summarise
+from .metrics import Thresholds, summarise, validation_values
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Tracking(Callback):
             self._note(record.step, histograms=histograms(self._run.model))
 
     def on_validation(self, record: ValidationRecord) -> None:
-        self._note(record.step, {"validation_loss": record.loss})
+        self._note(record.step, validation_values(record))
         if self._answers:
             from .probes import answers
 
@@ -109,14 +109,14 @@ class Tracking(Callback):
     def _catch_up(self, run: RunView) -> None:
         """Send the run so far: the dry run's steps, and whatever a kill kept from a dashboard."""
         steps = run.history.steps
-        validations = {record.step: record.loss for record in run.history.validations}
+        validations = {record.step: validation_values(record) for record in run.history.validations}
         spent = list(accumulate(step.seconds for step in steps))
         if 0 in validations:
-            self._note(0, {"validation_loss": validations[0]})
+            self._note(0, validations[0])
         for record, seconds in zip(steps, spent, strict=True):
             self._note_step(record, run.earlier_seconds * seconds / (spent[-1] or 1))
             if record.step in validations:
-                self._note(record.step, {"validation_loss": validations[record.step]})
+                self._note(record.step, validations[record.step])
         for event in run.history.events:
             self.on_event(event)
 

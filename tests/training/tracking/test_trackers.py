@@ -2,6 +2,7 @@ import json
 import math
 import socket
 import sqlite3
+import subprocess
 import sys
 from contextlib import closing
 
@@ -13,11 +14,13 @@ from fournee.training.errors import UserError
 from fournee.training.records import Event, History, ValidationRecord
 from fournee.training.settings.tracking import AlertSettings
 from fournee.training.tracking import channel
-from fournee.training.tracking.metrics import Thresholds, summarise
+from fournee.training.tracking.metrics import Thresholds, summarise, validation_values
 from fournee.training.tracking.trackers import trackers
+from tests.loopback import serving
 from tests.tiny import tiny_tokenizer
 from tests.training.diagnosis.runs import counting, trained
 from tests.training.planning.profiles import METHOD, experiment, step
+from tests.training.tracking.wandb_server import WandbServer
 
 
 class Dashboard:
@@ -64,10 +67,16 @@ def sitting(tracker, done, steps, events=()):
 
 
 @pytest.mark.slow
-def test_a_resume_and_a_rollback_leave_one_run_with_one_value_a_step(dashboard):
+@pytest.mark.parametrize("mode", ["sqlite", "jsonl"])  # Trackio takes the second on NFS
+def test_a_resume_and_a_rollback_leave_one_run_with_one_value_a_step(dashboard, monkeypatch, mode):
+    monkeypatch.setenv("TRACKIO_STORAGE_MODE", mode)
     repair = Event(step=2, kind="out_of_memory", message="Cut finer.")
     sitting(dashboard.tracker(every=1), 4, range(5, 16), [repair])
     sitting(dashboard.tracker(every=1), 10, [11, 12, 13, 14, 15, 16, 17, *range(11, 21)], [repair])
+    if mode == "jsonl":
+        assert not list(dashboard.folder.rglob("*.db"))
+        as_its_dashboard_does = "import trackio.fragments as f; f.import_inbox_dir()"
+        subprocess.run([sys.executable, "-c", as_its_dashboard_does], check=True)
 
     assert dashboard.values("loss") == [(n, n) for n in range(1, 21)]
     assert dashboard.values("validation_loss") == [(10, 1.0), (20, 1.0)]
@@ -114,6 +123,17 @@ def test_a_real_run_sends_everything_and_its_weights_do_not_change(dashboard, tm
     (offline,) = tmp_path.glob("tracking/wandb/offline-run-*/*.wandb")
     for word in (b"tokens_per_second", b"generations", b"gradients/", b"loss below", b"step-8"):
         assert word in offline.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_wandb_run_that_was_deleted_is_made_anew_with_its_history(dashboard, monkeypatch):
+    with serving(WandbServer()) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        for name, value in {"API_KEY": "0" * 40, "MODE": "online", "INIT_TIMEOUT": "4"}.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        sitting(dashboard.tracker(trackio=False, wandb="online", system=False), 10, [11])
+    assert server.opened == {f"{server.deleted}-2"}
+    assert b"tokens_per_second" in server.streamed
 
 
 @pytest.mark.slow
@@ -165,3 +185,10 @@ def test_a_threshold_alerts_once_for_each_crossing():
 
 def test_a_nan_is_not_averaged_away():
     assert math.isnan(summarise([step(1), step(2, loss=math.nan)], None)["loss"])
+
+
+def test_an_objectives_figures_are_charted_over_the_steps_that_have_them():
+    steps = [step(n).model_copy(update={"figures": {"margin": n} if n else {}}) for n in range(3)]
+    assert summarise(steps, None)["margin"] == 1.5
+    record = ValidationRecord(step=1, loss=2, tokens=9, seconds=0, figures={"accuracy": 0.5})
+    assert validation_values(record) == {"validation_loss": 2, "validation_accuracy": 0.5}
