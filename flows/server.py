@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from ..training.errors import TransientError, UserError
 from ..training.locks import holding, holding_if_free, is_held
@@ -25,6 +26,7 @@ from ..training.telemetry import turn_telemetry_off
 
 log = logging.getLogger(__name__)
 
+LOOPBACK = ("127.0.0.1", "localhost")
 _START_SECONDS = 300  # the first start builds the database, perhaps on a busy machine
 _LAST_WRITES_SECONDS = 1.5  # it stores events in batches
 
@@ -44,6 +46,8 @@ def prefect_server(port: int = 0) -> Iterator[str]:
         if _answers():
             yield url
             return
+        if port and urlsplit(url).hostname not in LOOPBACK:  # only that one would get its runs
+            raise TransientError("The server at PREFECT_API_URL does not answer. Start it first.")
         if not port:
             log.warning("The server at PREFECT_API_URL does not answer. Using an embedded one.")
     folder = settings.home / "fournee" / socket.gethostname()

@@ -15,7 +15,7 @@ import psutil
 
 from ..tasks.stopping import deferring_stop, stopping_at_once
 from ..training.errors import FourneeError, Stopped, UserError
-from .server import prefect_server
+from .server import LOOPBACK, prefect_server
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def serve(root: Path, port: int | None) -> None:
 def _usual_port() -> int:
     """Where the user's other terminals will look for the server."""
     address = urlsplit(os.environ.get("PREFECT_API_URL", ""))
-    return (address.hostname in ("127.0.0.1", "localhost") and address.port) or _DEFAULT_PORT
+    return (address.hostname in LOOPBACK and address.port) or _DEFAULT_PORT
 
 
 def _register(root: Path) -> None:

@@ -3,9 +3,9 @@
 # torch's wheels bring their own CUDA libraries, so the small base image is enough.
 FROM nvidia/cuda:13.0.2-base-ubuntu24.04
 
-# torch.compile builds its launchers with the C compiler. tini passes a stop on and reaps ranks.
+# torch.compile builds its launchers with the C compiler.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ git python3-dev python3-venv tini \
+    && apt-get install -y --no-install-recommends g++ git python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 DO_NOT_TRACK=1 HF_HOME=/workspace/.cache/huggingface
@@ -17,10 +17,11 @@ COPY . /tmp/fournee
 RUN pip install -c /tmp/constraints.txt /tmp/fournee && rm -rf /tmp/fournee
 
 RUN install -d -o 1000 -g 1000 /workspace /run/fournee-gpus
-ENV FOURNEE_GPU_LOCKS=/run/fournee-gpus
+ENV FOURNEE_GPU_LOCKS=/run/fournee-gpus FOURNEE_WORKSPACE=/workspace
 USER 1000:1000
 WORKDIR /workspace
 
-# -g: the signal goes to the whole process group, as Ctrl-C does.
-ENTRYPOINT ["tini", "-g", "--"]
+# It passes a stop on, and keeps the container alive until the last save has ended.
+COPY infra/entrypoint.py /opt/entrypoint.py
+ENTRYPOINT ["python", "/opt/entrypoint.py"]
 CMD ["fournee", "--help"]

@@ -53,7 +53,8 @@ services:
       retries: 30
 
   minio:
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    # MinIO has left Docker Hub, and makes no new releases. Any S3 server can take its place.
+    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
     restart: unless-stopped
     # A folder in the data directory is a bucket.
     entrypoint: [sh, -c, mkdir -p /data/fournee && exec minio server /data --console-address :9001]
@@ -77,9 +78,7 @@ services:
       - -ec
       - |
         test -f dvc.yaml || fournee init
-        prefect work-pool inspect fournee > /dev/null || prefect work-pool create fournee --type process
-        prefect --no-prompt deploy --all
-        exec prefect worker start --pool fournee
+        exec fournee up
     environment:
       <<: *quiet
       PREFECT_API_URL: http://prefect:4200/api

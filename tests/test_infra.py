@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from fournee.training.settings.hardware import HardwareSettings
+from tests.containers import WORKER
 
 ROOT = Path(__file__).parents[1]
 INFRA = ROOT / "infra"
@@ -46,6 +47,18 @@ def test_prefect_accepts_the_work_pool_template():
     pool = WorkPoolCreate(name="fournee", type="kubernetes", base_job_template=template)
     used = set(re.findall(r"\{\{ (\w+) \}\}", json.dumps(pool.base_job_template)))
     assert used == set(template["variables"]["properties"])
+
+
+def test_the_image_starts_with_the_entrypoint_and_names_the_pods_workspace():
+    dockerfile = (INFRA / "Dockerfile").read_text()
+    assert "!infra/entrypoint.py" in (INFRA / "Dockerfile.dockerignore").read_text().split()
+    assert 'ENTRYPOINT ["python", "/opt/entrypoint.py"]' in dockerfile
+    template = json.loads((INFRA / "kubernetes" / "work-pool.json").read_text())
+    pod = template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert "command" not in container  # it would replace the entrypoint
+    assert f"FOURNEE_WORKSPACE={container['workingDir']}" in dockerfile
+    assert SERVICES["worker"]["command"][-1].endswith(f"exec {' '.join(WORKER)}\n")
 
 
 def test_the_slurm_example_is_valid():
