@@ -2,9 +2,10 @@
 
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from .cost import CostSettings
+from .credentials import refuse_credentials_in
 from .data import DataSettings, TokenizerSettings
 from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
 from .hardware import HardwareSettings
@@ -46,6 +47,12 @@ class Experiment(Section):
         "An s3:// location that keeps data, outputs and checkpoints.",
         pattern=r"^s3://[^/\s]+",
     )
+
+    @field_validator("storage", mode="before")
+    @classmethod
+    def _holds_no_key(cls, url: Any) -> Any:
+        refuse_credentials_in(str(url), "storage")  # pydantic's own error would quote the URL
+        return url
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
