@@ -55,9 +55,6 @@ class SampleOrder:
         return replace(self, doublings=(*self.doublings, *steps))
 
 
-Order = SampleOrder
-
-
 @lru_cache(maxsize=2)
 def _shuffle(samples: int, seed: int, number: int) -> np.ndarray:
     # NumPy promises this generator's stream for good, so an upgrade cannot change a resumed run.

@@ -70,6 +70,7 @@ class Method(Record):
     """The choices that the engine made for this model and machine."""
 
     placement: Placement
+    objective: str = "sft"
     precision: str
     fast_path: bool
     padded_because: str | None = None

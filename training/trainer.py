@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from .callbacks import Callback
 from .checkpoints.folder import holding_run
+from .checkpoints.origin import WEIGHTS, Origin, may_be_random, starting_weights
 from .checkpoints.state import RunState
 from .data.store import TokenStore
 from .engine.assembly import Engine, RunSettings
@@ -91,8 +93,9 @@ class Trainer:
             raise UserError("checkpoint settings need a place to save: pass folder too.")
         asked = section_of(TrainSettings, train)
         examples = examples_of(data, asked.seed)
+        settled = partial(settle, model=None, mean_length=examples.mean_size)
         settings = RunSettings(
-            settle(asked, None, float(examples.sizes.mean()) if len(examples) else 1.0),
+            settled(asked),
             section_of(ValidationSettings, validation),
             section_of(CheckpointSettings, checkpoint if folder else {"every": "never"}),
             section_of(RepairSettings, repair),
@@ -108,15 +111,17 @@ class Trainer:
         )
         if _launch:
             placement, world = _launch.placement, _launch.world
-            self._origin = _launch.origin | {"the step count": self.total_steps}
+            self._origin = Origin(_launch.origin | {"the step count": self.total_steps}, settled)
         else:
             _refuse_what_cannot_apply(settings, validation_data is not None)
             placement = place(settings.hardware, shape, recipe, int(sizes.max(initial=1)))
             world = World.join(placement, settings.hardware.timeout_seconds)
-            self._origin = asked.identity("train") | {
+            facts = asked.identity("train") | {
                 "validation": settings.validation.identity("train"),
                 "the data": data.digest if isinstance(data, TokenStore) else len(data),
+                WEIGHTS: world.follow(folder and world.leads and starting_weights(model, folder)),
             }
+            self._origin = Origin(facts, settled, world.follow(may_be_random(model)))
         self._launch, self._objective = _launch, objective
         self._folder = Path(folder) if folder else None
         self._callbacks = [as_callback(callback) for callback in callbacks]
@@ -151,7 +156,7 @@ class Trainer:
     def new_run(self, folder: Path, narrator: Narrator) -> Run:
         """Not public. The dry run takes only the first steps of one."""
         engine, launch, steps = self.engine, self._launch, self.total_steps
-        settings, state = engine.settings, RunState(origin=self._origin)
+        settings, state = engine.settings, RunState(origin=self._origin.facts)
         validating, saving = (
             Interval.parse(section.every, len(engine.examples) / settings.recipe.batch_size, steps)
             for section in (settings.validation, settings.checkpoint)
@@ -160,7 +165,9 @@ class Trainer:
         recorder.started = (launch and launch.started) or recorder.started
         batches = Batches(recorder, steps, self._objective)
         validator = Validator(recorder, validating, steps)
-        checkpointer = Checkpointer(recorder, saving, launch.rebuild if launch else None)
+        checkpointer = Checkpointer(
+            recorder, saving, self._origin, launch.rebuild if launch else None
+        )
         return Run(engine, state, steps, batches, recorder, validator, checkpointer)
 
     def save(self, folder: str | Path, tokenizer: Any = None) -> None:

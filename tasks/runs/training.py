@@ -27,6 +27,7 @@ from ...training.records import Placement
 from ...training.stored import StoredRecord
 from ...training.trainer import Launch, Trainer
 from ..workspace.job import Job
+from ..workspace.resolved import Identity
 from .mirror import mirrored
 from .past_runs import run_folder
 
@@ -69,10 +70,22 @@ class OpenRun:
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
         settings = job.settings
-        self.sizes = examples_of(self.store, settings.train.seed).sizes
-        mean_length = float(self.sizes.mean()) if len(self.sizes) else 1.0
-        self.recipe = settle(settings.train, settings.model, mean_length)
+        mean_size = examples_of(self.store, settings.train.seed).mean_size
+        self.recipe = settle(settings.train, settings.model, mean_size)
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
+
+    def fixed_length(self) -> Length | None:
+        """The length with which training started, whatever a later forecast says."""
+        return next((Length.read(path) for path in self._lengths() if path.exists()), None)
+
+    def fix_length(self, length: Length) -> None:
+        for path in self._lengths():
+            length.write(path)
+
+    def _lengths(self) -> tuple[Path, Path]:
+        """The second outlives the checkpoints, which a user may delete once the run is finished."""
+        layout = self.job.layout
+        return self.folder / layout.length.name, layout.state / f"length-{self.folder.name}.json"
 
     def trainer(
         self, steps: int | None, started: float | None, callbacks: Sequence[Callback | str]
@@ -87,19 +100,12 @@ class OpenRun:
         else:
             model = build()
         self.wait_for_leader()
-        identity = settings.identity("train")
-        origin = {
-            f"{part}.{key}": value for part in identity for key, value in identity[part].items()
-        }
-        origin.pop("model.name", None)  # a folder may move; its content is in the fingerprint
-        origin["the tokenized data"] = self.store.digest[:12]
-        origin["the run's fingerprint"] = self.folder.name
         trainer = Trainer(
             model,
             self.store,
             TokenStore(self.job.layout.tokens / "validation"),
             folder=self.folder,
-            _launch=Launch(self.placement, self.world, origin, build, started, steps),
+            _launch=Launch(self.placement, self.world, self._origin(), build, started, steps),
             **{key: dict(getattr(settings, key)) for key in _SECTIONS},
             **dict(self.recipe) | {"callbacks": callbacks},
         )
@@ -120,6 +126,19 @@ class OpenRun:
                     "and run the same command again."
                 ) from error
         self.wait_for_leader()
+
+    def _origin(self) -> dict[str, Any]:
+        """From the stage's identity, which stays the same through edits that change nothing."""
+        identity = Identity.read(self.job.layout.identity("train")).settings
+        origin = {
+            f"{part}.{key}": value for part in identity for key, value in identity[part].items()
+        }
+        for movable in ("model.name", "model.experiment"):  # its content is in the fingerprint
+            origin.pop(movable, None)
+        return origin | {
+            "the tokenized data": self.store.digest[:12],
+            "the run's fingerprint": self.folder.name,
+        }
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The dry run: measure a few real steps, forecast the rest, and refuse what cannot succeed."""
 
 import logging
+import math
 import os
 import shutil
 import time
@@ -27,6 +28,7 @@ from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
+from ..runs.kept_export import kept_export
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import deferring_stop
 from ..workspace.job import Job
@@ -66,7 +68,8 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
 
     # These steps are the run's own first ones, unless its schedule is not known yet, it has
     # started already, or the user's callbacks would miss them.
-    kept = not (budgeted or recipe.callbacks or list_checkpoints(opened.folder))
+    begun = list_checkpoints(opened.folder) or kept_export(opened.folder).exists()
+    kept = not (budgeted or recipe.callbacks or begun)
     if opened.world.leads:
         _clear(scratch)
     kept = opened.wait_for_leader(kept)
@@ -100,9 +103,8 @@ def _clear(scratch: Path) -> None:
 
 def _plan(opened: OpenRun, profile: Profile) -> None:
     settings, layout = opened.job.settings, opened.job.layout
-    fixed = opened.folder / layout.length.name
-    if fixed.exists():
-        steps = Length.read(fixed).steps
+    if fixed := opened.fixed_length():
+        steps = fixed.steps
     elif opened.recipe.hours or opened.recipe.dollars:
         steps = steps_within_budget(settings, profile)
     else:
@@ -111,6 +113,12 @@ def _plan(opened: OpenRun, profile: Profile) -> None:
         )
     plan = forecast(settings, profile, steps)
     log.info("%s", in_brief(plan))
+    if fixed and plan.dollars > (opened.recipe.dollars or math.inf):
+        log.warning(
+            "The run keeps the %d steps with which it started, which at this price cost more than "
+            "train.dollars. cost.cap would stop it in time.",
+            steps,
+        )
     for warning in plan.warnings:
         log.warning("%s", warning)
     free_bytes = shutil.disk_usage(opened.folder).free + size_on_disk(opened.folder)

@@ -16,6 +16,7 @@ from ...training.tracking.trackers import trackers
 from ...training.trainer import Trainer
 from ...training.units import duration
 from ..launch.dispatch import launch
+from ..runs.kept_export import keep, restore
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
@@ -37,9 +38,15 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
     settings, layout = job.settings, job.layout
     with open_run(job, placement) as opened:
         started = time.monotonic() - import_seconds
-        length, folder, callbacks = Length.read(layout.length), opened.folder, []
+        folder, callbacks = opened.folder, []
+        if opened.wait_for_leader(
+            opened.world.leads and not job.resume and restore(folder, layout)
+        ):
+            log.info("This run is finished. Its export was still in %s.", folder)
+            return
+        length = opened.world.follow(opened.fixed_length() or Length.read(layout.length))
         if opened.world.leads:
-            length.write(folder / layout.length.name)
+            opened.fix_length(length)
             dashboards = trackers(
                 settings, layout.name, folder.name, opened.tokenizer, layout.state
             )
@@ -68,20 +75,24 @@ def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped |
 
 def _export(opened: OpenRun, trainer: Trainer, summary: RunSummary) -> None:
     settings, layout, began = opened.job.settings, opened.job.layout, time.monotonic()
-    opened.export(trainer.engine, layout.model)
+    unsaved = settings.checkpoint.every == "never"
+    outputs = opened.folder / ".draft-export" if unsaved else layout.model.parent
+    opened.export(trainer.engine, outputs / layout.model.name)
     if not trainer.leads:
         return
     seconds = summary.seconds + time.monotonic() - began
-    on_disk = size_on_disk(opened.folder) + size_on_disk(layout.model)
+    on_disk = size_on_disk(opened.folder) + (0 if unsaved else size_on_disk(layout.model))
     with_export = {
         "seconds": seconds,
         "dollars": settings.cost.dollars(seconds),
         "disk_bytes": max(summary.disk_bytes, on_disk),
         "peak_memory_bytes": max(summary.peak_memory_bytes, peak_memory(opened.world.device)),
     }
-    trainer.history.write(layout.history)
-    summary.model_copy(update=with_export).write(layout.summary)
-    if settings.checkpoint.every == "never":
+    trainer.history.write(outputs / layout.history.name)
+    summary.model_copy(update=with_export).write(outputs / layout.summary.name)
+    if unsaved:
+        keep(outputs, summary.steps)
+        restore(opened.folder, layout)
         for checkpoint in list_checkpoints(opened.folder):
             discard(checkpoint)
     log.info(

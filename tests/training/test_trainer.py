@@ -44,6 +44,7 @@ def test_an_optimizer_is_given_by_name_class_or_instance(kind, tmp_path):
         ({"setps": 3}, "Did you mean steps"),
         ({"steps": 3, "passes": 1}, "one length"),
         ({"loss": None}, "Pass loss="),
+        ({"seed": 2**70}, "seed: Input should be less than"),
         ({"hours": 1}, "dry run"),
         ({"schedule": "plateau"}, "validation_data"),
         ({"checkpoint": {"every": 2}}, "folder"),

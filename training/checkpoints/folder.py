@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
-from ..files import flush_to_disk
+from ..errors import TransientError, UserError
+from ..files import flush_to_disk, set_aside
 from ..locks import holding
 from ..stored import Record, StoredRecord
 
@@ -35,6 +35,10 @@ class Manifest(StoredRecord):
     files: dict[str, FileEntry]
     crc32: int = 0  # of the other fields; every later format keeps `_checksum` as it is
 
+    @classmethod
+    def of(cls, checkpoint: Path) -> "Manifest":
+        return cls.read(checkpoint / MANIFEST)
+
 
 def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields | {"crc32": 0}, sort_keys=True).encode())
@@ -59,15 +63,28 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
 
 
 def find_damage(folder: Path) -> str | None:
-    """What is wrong with this checkpoint, or None if every byte is as it was written."""
+    """What is wrong with this checkpoint, or None if every byte is as it was written.
+
+    A disk that fails to answer says nothing about the bytes, so that is an error and not damage.
+    """
+    try:
+        return _damage(folder)
+    except OSError as error:
+        raise TransientError(
+            f"{folder} cannot be read ({error}), and is left as it is. Run the same command once "
+            "the disk answers, or move that folder away to go on from an earlier checkpoint."
+        ) from error
+
+
+def _damage(folder: Path) -> str | None:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if not isinstance(fields, dict) or fields.get("crc32") != _checksum(fields):
             return f"{MANIFEST} does not match its checksum"
-        manifest = Manifest.read(folder / MANIFEST)
-    except FileNotFoundError:
+        manifest = Manifest.of(folder)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return f"{MANIFEST} is missing"
-    except (OSError, ValueError):
+    except ValueError:
         return f"{MANIFEST} cannot be read"
     for name, entry in manifest.files.items():
         path = folder / name
@@ -84,12 +101,16 @@ def draft_path(run_folder: Path, step: int) -> Path:
     return run_folder / f".draft-{step}"
 
 
+def seal(draft: Path, manifest: Manifest) -> None:
+    manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(draft / MANIFEST)
+    flush_to_disk(draft)
+
+
 def commit(run_folder: Path, manifest: Manifest) -> Path:
     """Give a finished draft its manifest, and then its name."""
     draft = draft_path(run_folder, manifest.step)
     folder = checkpoint_path(run_folder, manifest.step)
-    manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(draft / MANIFEST)
-    flush_to_disk(draft)
+    seal(draft, manifest)
     if folder.exists():
         discard(folder)
     draft.rename(folder)
@@ -98,7 +119,7 @@ def commit(run_folder: Path, manifest: Manifest) -> Path:
 
 
 def copy_in(checkpoint: Path, run_folder: Path) -> None:
-    manifest = Manifest.read(checkpoint / MANIFEST)
+    manifest = Manifest.of(checkpoint)
     shutil.copytree(
         checkpoint, draft_path(run_folder, manifest.step), copy_function=shutil.copyfile
     )
@@ -108,7 +129,10 @@ def copy_in(checkpoint: Path, run_folder: Path) -> None:
 def prune(run_folder: Path, keep: int) -> None:
     """Keep the newest, and the best that any of those would export if the run went on from it."""
     checkpoints = list_checkpoints(run_folder)
-    needed = {_best_step(folder) for folder in checkpoints[-keep:]}
+    try:
+        needed = {Manifest.of(folder).best_step for folder in checkpoints[-keep:]}
+    except (OSError, ValueError, UserError):
+        return  # any of the older ones may be the best; a later save prunes them
     for folder in checkpoints[:-keep]:
         if step_of(folder) not in needed:
             discard(folder)
@@ -121,13 +145,11 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
+def put_aside(folder: Path) -> Path:
+    """Take a checkpoint out of its run's course without deleting it. Returns where it is."""
+    return set_aside(folder, folder.parent / "set-aside")
+
+
 def clear_drafts(run_folder: Path) -> None:
     for draft in run_folder.glob(".draft-*"):
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _best_step(folder: Path) -> int | None:
-    try:
-        return Manifest.read(folder / MANIFEST).best_step
-    except (OSError, ValueError, UserError):
-        return None

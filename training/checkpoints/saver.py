@@ -1,8 +1,10 @@
 """Writes checkpoints, in the background where memory allows, and finds one to go on from."""
 
+import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from ..records import Event
 from ..settings.train import CheckpointSettings
 from . import folder as disk
 from .state import STATE_FILE, RunState
-from .tensors import Part, load_optimizers, load_weights, state_of, take_part, weights_of
+from .tensors import Part, load_optimizers, load_weights, state_of, take_parts, weights_of
 
 _SLOWEST_DISK_SECONDS = 3600  # how long devices wait for one that is reading or writing
 
@@ -54,15 +56,14 @@ class Saver:
             "optimizer": state_of(self.model, self.optimizers),
         }
         background = self._in_background(contents)
-        parts = {
-            kind: take_part(values, self.world.rank, gather=self.gather, copy=background)
-            for kind, values in contents.items()
-        }
+        parts = self._parts(contents, copy=background)
         manifest = disk.Manifest(step=state.step, best_step=state.best_step, files={})
-        self._pending = self._thread.submit(
-            self._write, parts, state.model_dump_json(), manifest, essential
-        )
-        return events if background else events + self.wait()
+        write = partial(self._write, state.model_dump_json(), manifest, essential)
+        if background:
+            self._pending = self._thread.submit(write, iter(list(parts)))
+        elif failure := write(parts):
+            events.append(failure)
+        return events
 
     def wait(self) -> list[Event]:
         """Let the save in flight end, and report its failure."""
@@ -70,18 +71,20 @@ class Saver:
         failure = pending and pending.result()
         return [failure] if failure else []
 
-    def newest_intact(self, before: float = float("inf")) -> tuple[Path | None, list[Event]]:
-        """Later checkpoints are removed: they are damaged, or belong to an abandoned course."""
+    def newest_intact(self, before: float = math.inf) -> tuple[Path | None, list[Event]]:
+        """The newest checkpoint from before this step. Damaged ones are set aside on the way."""
         found, events = None, []
         for path in reversed(disk.list_checkpoints(self.folder) if self.world.leads else []):
-            step = disk.step_of(path)
-            if step < before:
-                if not (damage := disk.find_damage(path)):
-                    found = path
-                    break
-                message = f"Checkpoint {path.name} is damaged ({damage}), and is passed over."
-                events.append(Event(step=step, kind="damaged_checkpoint", message=message))
-            disk.discard(path)
+            if (step := disk.step_of(path)) >= before:
+                continue
+            if not (damage := disk.find_damage(path)):
+                found = path
+                break
+            message = (
+                f"Checkpoint {path.name} is damaged ({damage}), and is passed over. It is now "
+                f"{disk.put_aside(path)}."
+            )
+            events.append(Event(step=step, kind="damaged_checkpoint", message=message))
         return self.world.follow((found, events))
 
     def damage_of(self, path: Path) -> str | None:
@@ -102,12 +105,24 @@ class Saver:
         crowded = self.world.device.type == "cpu" and size > 2**28  # it would double the peak
         return not self.world.max([crowded or 2 * needed > free_host_memory()])[0]
 
+    def _parts(self, contents: dict[str, dict[str, Any]], copy: bool) -> Iterator[tuple[str, Part]]:
+        rank = self.world.rank
+        for kind, values in contents.items():
+            for number, part in enumerate(take_parts(values, rank, gather=self.gather, copy=copy)):
+                yield f"{kind}-{rank}{f'.{number}' if number else ''}.safetensors", part
+
     def _write(
-        self, parts: dict[str, Part], state: str, manifest: disk.Manifest, essential: bool
+        self,
+        state: str,
+        manifest: disk.Manifest,
+        essential: bool,
+        parts: Iterator[tuple[str, Part]],
     ) -> Event | None:
         draft = disk.draft_path(self.folder, manifest.step)
-        outcomes = self.world.gather(_attempt(self._write_files, draft, parts, state))
-        parts.clear()
+        outcome = _attempt(self._write_files, draft, parts, state)
+        for _, part in parts:  # after a failure, the other devices still wait for their gathers
+            part.tensors.clear()
+        outcomes = self.world.gather(outcome)
         cause = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
         if self.world.leads and not cause:
             files = {name: entry for outcome in outcomes for name, entry in outcome.items()}
@@ -130,14 +145,13 @@ class Saver:
         return Event(step=manifest.step, kind="save_failed", message=f"{message}.")
 
     def _write_files(
-        self, draft: Path, parts: dict[str, Part], state: str
+        self, draft: Path, parts: Iterator[tuple[str, Part]], state: str
     ) -> dict[str, disk.FileEntry]:
         draft.mkdir(exist_ok=True)
         written = []
-        for kind, part in parts.items():
-            if part.tensors or self.world.leads:
-                written.append(draft / f"{kind}-{self.world.rank}.safetensors")
-                part.write(written[-1])
+        for name, part in parts:
+            written.append(draft / name)
+            part.write(written[-1])
         if self.world.leads:
             written.append(draft / STATE_FILE)
             write_atomically(written[-1], state)

@@ -20,6 +20,8 @@ from ..errors import UserError
 from ..files import flush_to_disk
 from ..parallel import shards
 
+PART_BYTES = 2**30  # what a save holds on the host at once, unless one tensor is larger
+
 
 @dataclass
 class Part:
@@ -30,8 +32,10 @@ class Part:
     numbers: dict[str, Any] = field(default_factory=dict)  # state that is not a tensor
 
     def write(self, path: Path) -> None:
+        """Lets go of the tensors, so that the next part can have their memory."""
         notes = {"first_rows": json.dumps(self.first_rows), "numbers": json.dumps(self.numbers)}
         save_file(self.tensors, path, notes)
+        self.tensors.clear()
         flush_to_disk(path)
         with safe_open(path, "pt"):  # refuses a file that is shorter than its header says
             pass
@@ -52,20 +56,32 @@ def state_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Any
     }
 
 
-def take_part(values: dict[str, Any], rank: int, *, gather: bool, copy: bool) -> Part:
-    """This device's share. With `gather` the leader takes all; with `copy` training may go on."""
-    part = Part()
-    for key, value in values.items():
-        if not isinstance(value, Tensor):
-            part.numbers |= {key: value} if rank == 0 else {}
+def take_parts(values: dict[str, Any], rank: int, *, gather: bool, copy: bool) -> Iterator[Part]:
+    """This device's share, brought to the host one part at a time.
+
+    With `gather` the leader takes all, and every device must go through to the end. With `copy`
+    training may go on.
+    """
+    numbers = {key: value for key, value in values.items() if not isinstance(value, Tensor)}
+    part, held = Part(numbers=numbers if rank == 0 else {}), 0
+    for key in (key for key in values if key not in numbers):
+        tensor = shards.whole(values[key]) if gather else values[key]
+        if not shards.is_first_copy(tensor, rank):
             continue
-        tensor = shards.whole(value) if gather else value
-        if shards.is_first_copy(tensor, rank):
-            # Optimizers share small tensors between parameters, which safetensors refuses.
-            rows = shards.local(tensor).to("cpu", copy=copy or tensor.numel() <= 256)
-            part.tensors[key] = rows.contiguous()
-            part.first_rows[key] = shards.first_row(tensor)
-    return part
+        rows = shards.local(tensor)
+        if held and held + rows.nbytes > PART_BYTES:
+            yield part
+            part, held = Part(), 0
+        # Optimizers share small tensors between parameters, which safetensors refuses.
+        part.tensors[key] = rows.to("cpu", copy=copy or tensor.numel() <= 256).contiguous()
+        part.first_rows[key] = shards.first_row(tensor)
+        held += rows.nbytes
+    if part.tensors or rank == 0:
+        yield part
+
+
+def saved_weight_names(checkpoint: Path) -> set[str]:
+    return set(_Saved(checkpoint, "weights").pieces)
 
 
 def load_weights(folder: Path, model: nn.Module) -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 from torch import nn
 
 from ..checkpoints import folder as disk
+from ..checkpoints.origin import Origin
 from ..checkpoints.saver import Saver
-from ..checkpoints.state import STATE_FILE, RunState
+from ..checkpoints.state import RunState
 from ..checkpoints.tensors import load_weights
 from ..errors import UserError
 from ..parallel.wrapping import named_tensors
@@ -25,12 +26,16 @@ class Checkpointer:
     """`rebuild` gives the starting model again, for a rollback to before the first checkpoint."""
 
     def __init__(
-        self, recorder: Recorder, every: Interval, rebuild: Callable[[], nn.Module] | None
+        self,
+        recorder: Recorder,
+        every: Interval,
+        origin: Origin,
+        rebuild: Callable[[], nn.Module] | None,
     ) -> None:
         engine, settings = recorder.engine, recorder.engine.settings
         self.engine, self.state, self.folder = engine, recorder.state, recorder.folder
         self.recorder, self.every, self.rebuild = recorder, every, rebuild
-        self.active = every != Interval()
+        self.origin, self.active = origin, every != Interval()
         self.saver = Saver(
             self.folder,
             engine.model,
@@ -67,21 +72,20 @@ class Checkpointer:
 
     def resume(self, named: Path | None = None) -> list[Event]:
         """Go on from the `named` checkpoint, or the newest intact one, or the start."""
-        before = self._adopt(named) + 1 if named else math.inf
-        path, events = self.saver.newest_intact(before)
+        news = self._adopt(named) if named else []
+        path, damaged = self.saver.newest_intact()
+        news += damaged
         # What happened after the last save is undone, but the user should still hear of it.
         heard = read_journal(self.folder).events
         if path:
-            self._refuse_other_origin(path)
+            news += self.origin.check(path)
             vars(self.state).update(self.saver.load(path))  # in place, as others hold it
             self.recorder.earlier_seconds = self.state.seconds
             message = f"Going on from step {self.state.step}."
-            events.append(
-                Event(step=self.state.step, kind="resumed", message=message, level="info")
-            )
+            news.append(Event(step=self.state.step, kind="resumed", message=message, level="info"))
         self.state.history.events.extend([e for e in heard if e not in self.state.history.events])
         self.recorder.restart_journal()
-        return events
+        return news
 
     def roll_back(self) -> None:
         now = self.state
@@ -93,6 +97,9 @@ class Checkpointer:
             raise spikes.divergence(now, "no checkpoint from before that is left")
         path, damaged = self.saver.newest_intact(before=offending.start)
         then = self.saver.load(path) if path else self._start_over()
+        for spoilt in disk.list_checkpoints(self.folder) if self.engine.world.leads else []:
+            if disk.step_of(spoilt) >= offending.start:
+                disk.discard(spoilt)
 
         now.step, now.best_step, now.best_loss = then.step, then.best_step, then.best_loss
         now.doublings, now.loss_scale, now.bad_steps = then.doublings, then.loss_scale, 0
@@ -124,28 +131,30 @@ class Checkpointer:
             self.recorder.record(Event(step=best, kind="damaged_checkpoint", message=message))
         return last
 
-    def _adopt(self, named: Path) -> int:
-        """Bring a checkpoint into the run's folder, with the best one that it refers to."""
+    def _adopt(self, named: Path) -> list[Event]:
+        """Make a checkpoint the run's newest, with the best one that it refers to."""
         if damage := self.saver.damage_of(named):
             raise UserError(f"{named} is not a usable checkpoint: {damage}. Name another step-N.")
-        self._refuse_other_origin(named)
-        manifest = disk.Manifest.read(named / disk.MANIFEST)
-        best = named.with_name(f"step-{manifest.best_step}")
-        if self.engine.world.leads and named.resolve().parent != self.folder.resolve():
-            for source in {named, best} if best.is_dir() else {named}:
+        self.origin.check(named)
+        manifest, aside = disk.Manifest.of(named), []
+        self.saver.world.follow()  # every device has read it
+        if self.engine.world.leads:
+            best = named.with_name(f"step-{manifest.best_step}")
+            foreign = named.resolve().parent != self.folder.resolve()
+            sources = {path for path in (named, best) if foreign and path.is_dir()}
+            replaced = {disk.Manifest.of(path).step for path in sources}
+            for path in disk.list_checkpoints(self.folder):
+                if disk.step_of(path) > manifest.step or disk.step_of(path) in replaced:
+                    aside.append(disk.put_aside(path))
+            for source in sources:
                 disk.copy_in(source, self.folder)
-        self.engine.world.follow()
-        return manifest.step
-
-    def _refuse_other_origin(self, path: Path) -> None:
-        theirs, ours = RunState.read(path / STATE_FILE).origin, self.state.origin
-        for key in sorted(theirs.keys() | ours.keys()):
-            if theirs.get(key) != ours.get(key):
-                was, now = (side.get(key, "its default") for side in (theirs, ours))
-                raise UserError(
-                    f"{path} belongs to another run: {key} was {was}, and is now {now}. Put it "
-                    "back to go on from this checkpoint, or start a new run without it."
-                )
+        if not (aside := self.saver.world.follow(aside)):
+            return []
+        names = ", ".join(path.name for path in aside)
+        message = (
+            f"To go on from {named}, other checkpoints were moved to {aside[0].parent}: {names}."
+        )
+        return [Event(step=manifest.step, kind="set_aside", message=message)]
 
     def _start_over(self) -> RunState:
         if self.rebuild is None:

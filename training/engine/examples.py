@@ -22,6 +22,10 @@ class Examples(ABC):
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @property
+    def mean_size(self) -> float:
+        return float(self.sizes.mean()) if len(self) else 1.0
+
     @abstractmethod
     def get(self, index: int, pass_number: int = 0) -> Any: ...
 

@@ -15,7 +15,7 @@ class Validator:
         engine, settings = recorder.engine, recorder.engine.settings
         self.engine, self.state, self.recorder, self.every = engine, recorder.state, recorder, every
         self.active = bool(engine.held_out) and every != Interval()
-        mean_size = float(engine.examples.sizes.mean())
+        mean_size = engine.examples.mean_size
         self.tokens = validation_tokens(
             settings.validation, settings.recipe, total_steps, mean_size
         )

@@ -95,7 +95,9 @@ class TrainSettings(Section):
         "with a scaler on an older one, and fp32 on a CPU.",
     )
     neftune: float = setting(0.0, "NEFTune's alpha: noise on the embeddings in training.", ge=0)
-    seed: int = setting(42, "Decides new weights, the order of samples and dropout.", ge=0)
+    seed: int = setting(
+        42, "Decides new weights, the order of samples and dropout.", ge=0, lt=2**64
+    )
     export: Literal["best", "last"] = setting(
         "best", "Export the weights with the lowest validation loss, or the last ones."
     )

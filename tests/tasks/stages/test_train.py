@@ -1,13 +1,15 @@
 """The dry run and the train stage, called in this process."""
 
 import os
+import shutil
 import signal
 
 import pytest
 
 from fournee.tasks.runs.past_runs import run_folder
+from fournee.tasks.runs.training import Length
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
-from fournee.training import FourneeError
+from fournee.training import FourneeError, Trainer
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from fournee.training.errors import Paused, Stopped
 from fournee.training.records import History
@@ -99,3 +101,38 @@ def test_with_saves_turned_off_no_checkpoint_is_left(workspace):
     train.run(job)
     assert saved(job) == []
     assert workspace.weights("unsaved") == unbroken(workspace)
+
+
+def test_with_saves_turned_off_a_kill_after_the_export_repeats_no_step(workspace, monkeypatch):
+    job = after_dry_run(workspace, "unsaved", checkpoint={"every": "never"})
+    train.run(job)
+    weights, summary = workspace.weights("unsaved"), job.layout.summary.read_bytes()
+    shutil.rmtree(job.layout.model.parent)  # as DVC does, before it runs a stage that it missed
+    with monkeypatch.context() as patched:
+        patched.setattr(Trainer, "train", lambda *_, **__: pytest.fail("It trained again."))
+        train.run(job)
+    assert (workspace.weights("unsaved"), job.layout.summary.read_bytes()) == (weights, summary)
+
+    with (job.layout.model / "model.safetensors").open("r+b") as file:
+        file.write(b"changed in place")
+    shutil.rmtree(job.layout.model.parent)
+    train.run(job)
+    assert workspace.weights("unsaved") == weights
+
+
+def test_a_budgeted_run_keeps_its_length_through_new_prices(workspace, monkeypatch):
+    def priced(per_hour):
+        budget = {"train": {"steps": None, "dollars": 1}, "cost": {"per_hour": per_hour}}
+        return after_dry_run(workspace, "budget", **budget)
+
+    monkeypatch.setattr(dry_run, "timing_seconds", lambda settings: 0)
+    monkeypatch.setattr(dry_run, "steps_within_budget", lambda s, _: int(12 / s.cost.per_hour))
+    older = priced(1).layout.length.read_bytes()
+    job = priced(2)
+    train.run(job)
+    job.layout.length.write_bytes(older)  # DVC restores the dry run of the first price
+    train.run(job)
+    assert workspace.read("outputs/budget/train.json")["steps"] == 6
+
+    shutil.rmtree(job.layout.checkpoints)
+    assert Length.read(priced(3).layout.length).steps == 6

@@ -2,15 +2,19 @@
 
 import errno
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from fournee.training import Callback, FourneeError, Trainer
 from fournee.training.checkpoints import folder as disk
 from fournee.training.checkpoints import tensors
 from fournee.training.engine.journal import read_journal
+from fournee.training.errors import TransientError
 from fournee.training.models.lora import add_adapter
+from fournee.training.parallel import shards
 from fournee.training.settings.model import LoraSettings
 from tests.engines import Crash, same_weights
 from tests.tiny import tiny_model
@@ -90,6 +94,8 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(name, harm, store, tmp_pa
 
     damaged, went_on = resumed.history.events
     assert "step-6 is damaged" in damaged.message
+    assert str(tmp_path / "run/set-aside/step-6") in damaged.message
+    assert saved_steps(tmp_path / "run/set-aside") == [6]
     assert (went_on.kind, went_on.step) == ("resumed", 4)
     assert same_weights(resumed.model, train(store).model)
 
@@ -186,3 +192,95 @@ def test_callbacks_see_passes_and_steps_and_cannot_stop_training(store):
 
     train(store, steps=None, passes=2, batch_size=6, callbacks=[Watcher()])
     assert moments == ["pass 1", 1, 2, "end", "pass 2", 3, 4, "end"]
+
+
+def test_going_on_from_an_earlier_step_sets_the_later_ones_aside(store, tmp_path):
+    run, saving = tmp_path / "run", {"every": 2, "keep": 9}
+    whole = train(store, run, checkpoint=saving)
+    with pytest.raises(KeyboardInterrupt):
+        train(store, run, resume=run / "step-4", checkpoint=saving, callbacks=[Crash(6)])
+    assert (saved_steps(run), saved_steps(run / "set-aside")) == ([2, 4], [6, 8, 9])
+    assert str(run / "set-aside") in read_journal(run).events[0].message
+
+    back = train(store, run, resume=run / "set-aside/step-9")
+    assert same_weights(back.model, whole.model)
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", "weights-0.safetensors"])
+def test_a_disk_that_fails_to_answer_is_not_taken_for_damage(name, store, tmp_path, monkeypatch):
+    crash(store, tmp_path / "run", 5)
+    with monkeypatch.context() as patched, pytest.raises(TransientError, match="step-4 cannot"):
+        fail_to_read(patched, tmp_path / "run/step-4" / name)
+        train(store, tmp_path / "run")
+    assert train(store, tmp_path / "run").history.events[0].step == 4
+
+
+def test_nothing_is_pruned_while_the_best_step_cannot_be_read(store, tmp_path, monkeypatch):
+    train(store, tmp_path / "run", checkpoint={"every": 4, "keep": 3})
+    fail_to_read(monkeypatch, tmp_path / "run/step-9/checkpoint.json")
+    disk.prune(tmp_path / "run", keep=1)
+    assert saved_steps(tmp_path / "run") == [4, 8, 9]
+
+
+def fail_to_read(monkeypatch, failing):
+    def opened(path, *arguments, real=Path.open, **options):
+        if path == failing:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", opened)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_folder_that_was_made_from_another_base_model_is_refused(lora, store, tmp_path):
+    def loaded(name):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        return add_adapter(model, LoraSettings(rank=2)) if lora else model
+
+    base = tiny_model()
+    base.save_pretrained(tmp_path / "base")
+    base.save_pretrained(tmp_path / "moved")
+    train(store, model=base, steps=1).model.save_pretrained(tmp_path / "other")
+    crash(store, tmp_path / "run", 5, model=loaded("base"))
+    with pytest.raises(FourneeError, match="another base model"):
+        train(store, tmp_path / "run", model=loaded("other"))
+    went_on = train(store, tmp_path / "run", model=loaded("moved"))
+    assert [event.kind for event in went_on.history.events] == ["resumed"]
+
+
+def test_a_half_trained_model_goes_on_and_new_random_weights_do_with_a_warning(store, tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    crash(store, tmp_path / "run", 5, model=model)
+    crash(store, tmp_path / "run", 7, model=model.eval())
+    resumed = train(store, tmp_path / "run", model=type(model)(tiny_model().config))
+    assert [e.kind for e in resumed.history.events] == ["resumed", "other_weights", "resumed"]
+
+
+def test_spelling_out_a_default_is_no_change(store, tmp_path):
+    crash(store, tmp_path / "run", 5)
+    resumed = train(store, tmp_path / "run", optimizer="adamw", schedule="cosine", clip=1)
+    assert resumed.history.events[0].step == 4
+
+
+def test_a_save_brings_one_part_to_the_host_at_a_time(store, tmp_path, monkeypatch):
+    taken, held = [], []
+
+    def take(tensor, real=shards.first_row):
+        taken.append(tensor.nbytes)
+        return real(tensor)
+
+    def write(contents, path, notes, real=tensors.save_file):
+        held.append(sum(taken))
+        taken.clear()
+        real(contents, path, notes)
+
+    largest = max(parameter.nbytes for parameter in tiny_model().parameters())
+    with monkeypatch.context() as patched:
+        patched.setattr(tensors, "PART_BYTES", largest)
+        patched.setattr(tensors, "save_file", write)
+        patched.setattr(shards, "first_row", take)
+        crash(store, tmp_path / "run", 3, checkpoint={"every": 2, "background": "off"})
+    assert len(held) > 4
+    assert max(held) <= largest
+    assert same_weights(train(store, tmp_path / "run").model, train(store).model)
