@@ -11,7 +11,12 @@ def plan(
     name: Annotated[str, typer.Argument(help="An experiment or a preset of params.yaml.")],
     overrides: Overrides = None,
     gpu: Annotated[
-        str | None, typer.Option(metavar="CARD", help="Plan on paper for this, as in a100-80gb.")
+        list[str] | None,
+        typer.Option(
+            metavar="CARD",
+            help="Plan on paper for a100-80gb, h100,price=2.5 or NAME,memory=GB,tflops=N. "
+            "Repeat it to compare cards.",
+        ),
     ] = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="With --gpu: how many in all.")] = None,
     gpus_per_machine: Annotated[
@@ -24,19 +29,24 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print plan.json.")] = False,
 ) -> None:
     """Forecast a run's time, memory, disk and cost, from a dry run or on paper."""
+    from pydantic_core import to_json
+
     from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
     from ..training.planning.plan import Plan
-    from ..training.planning.wording import describe
+    from ..training.planning.wording import describe, side_by_side
+    from .columns import columns
 
     root = enter_workspace()
-    if gpu is not None:
-        from ..tasks.commands.paper_plan import paper_plan
-        from ..training.planning.devices import find_gpu
+    if gpu:
+        from ..tasks.commands.paper_plan import paper_plans
+        from ..training.planning.offers import Offer
         from ..training.planning.paper import Rental
 
-        rental = Rental(find_gpu(gpu), gpus or 1, gpus_per_machine or Rental.per_machine, mfu)
-        made = paper_plan(root, name, overrides or (), rental)
+        each_machine = gpus_per_machine or Rental.per_machine
+        offers = map(Offer.parse, gpu)
+        rentals = [Rental(one.gpu, gpus or 1, each_machine, mfu, one.price) for one in offers]
+        plans = dict(zip(gpu, paper_plans(root, name, overrides or (), rentals), strict=True))
     elif gpus or gpus_per_machine or mfu:
         raise UserError(
             "--gpus, --gpus-per-machine and --mfu are for a plan on paper: add --gpu, as in "
@@ -46,5 +56,13 @@ def plan(
         from ..flows.pipeline import run_experiment
         from ..tasks.workspace.layout import Layout
 
-        made = Plan.read(Layout(root, run_experiment(name, overrides or (), "dry_run")).plan)
-    print(made.model_dump_json(indent=2) if as_json else describe(made))
+        layout = Layout(root, run_experiment(name, overrides or (), "dry_run"))
+        plans = {name: Plan.read(layout.plan)}
+    made, *others = plans.values()
+    if as_json:
+        print(to_json(plans if others else made, indent=2).decode())
+    elif others:
+        print("Estimates on paper. With one --gpu, a plan gives its range and its assumptions.\n")
+        print(columns(side_by_side(plans)))
+    else:
+        print(describe(made))

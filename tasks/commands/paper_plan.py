@@ -20,7 +20,7 @@ from ..config.params import Params
 log = logging.getLogger(__name__)
 
 
-def paper_plan(root: Path, name: str, overrides: Sequence[str], rental: Rental) -> Plan:
+def paper_plans(root: Path, name: str, overrides: Sequence[str], rentals: Sequence[Rental]) -> list[Plan]:
     params = Params.read(root)
     settings = params.load(name, overrides)
     if settings.model.experiment:
@@ -36,7 +36,8 @@ def paper_plan(root: Path, name: str, overrides: Sequence[str], rental: Rental) 
         from ...training.models.shape import shape_of
 
         shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
-    return plan_on_paper(settings, shape, _data_size(settings, origin), rental)
+    data = _data_size(settings, origin)
+    return [plan_on_paper(settings, shape, data, rental) for rental in rentals]
 
 
 @contextmanager

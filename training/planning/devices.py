@@ -30,8 +30,13 @@ class Gpu:
 
     key: str
     pattern: str
-    memory_gb: int
+    memory_gb: float
     teraflops: float  # dense bf16
+
+    def peak_flops(self, precision: str) -> float | None:
+        """Plain fp32 misses the tensor cores, by a factor that differs from card to card."""
+        share = _SHARE_OF_BF16_PEAK.get(precision)
+        return share and share * self.teraflops * 1e12
 
     @property
     def memory_bytes(self) -> int:
@@ -104,11 +109,8 @@ def peak_flops(device_name: str, precision: str) -> float | None:
 
         return _measure_cpu(torch.get_num_threads())
     gpu = next((gpu for gpu in GPUS if re.search(gpu.pattern, device_name.lower())), None)
-    # A MIG slice has its card's name and a fraction of its speed. Plain fp32 misses the tensor
-    # cores, by a factor that differs from card to card.
-    if gpu is None or "MIG" in device_name or precision not in _SHARE_OF_BF16_PEAK:
-        return None
-    return gpu.teraflops * 1e12 * _SHARE_OF_BF16_PEAK[precision]
+    # A MIG slice has its card's name and a fraction of its speed.
+    return gpu.peak_flops(precision) if gpu and "MIG" not in device_name else None
 
 
 @cache

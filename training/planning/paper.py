@@ -36,6 +36,7 @@ class Rental:
     gpus: int = 1
     per_machine: int = 8
     mfu: float | None = None  # of the whole run, where the user has measured it
+    price: float | None = None  # of one card for an hour, in place of `cost.per_hour`
 
     @property
     def nodes(self) -> int:
@@ -55,6 +56,9 @@ def plan_on_paper(
     settings: Experiment, shape: "ModelShape", data: DataSize | None, rental: Rental
 ) -> Plan:
     """With no `data`, it is taken to be full blocks that never run out."""
+    if rental.price:
+        cost = settings.cost.model_copy(update={"per_hour": rental.price * rental.gpus})
+        settings = settings.model_copy(update={"cost": cost})
     sketch = _Sketch(settings, shape, data or _endless(settings), rental)
     if settings.train.hours or settings.train.dollars:
         steps = steps_within_budget(settings, sketch.profile(steps=0))
@@ -175,7 +179,7 @@ class _Sketch:
         return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
 
     def _method(self) -> Method:
-        peak = peak_flops(self.rental.gpu.key, self.precision)
+        peak = self.rental.gpu.peak_flops(self.precision)
         if peak is None:
             raise UserError(
                 "A plan on paper knows no GPU's peak in fp32. Set train.precision=auto."

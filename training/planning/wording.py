@@ -1,5 +1,6 @@
 """A plan in plain text."""
 
+import math
 import textwrap
 
 from ..records import Method
@@ -17,6 +18,23 @@ def describe(plan: Plan) -> str:
     lines += _listed("Warnings", plan.warnings)
     lines += _listed("Assumptions", plan.assumptions)
     return "\n".join(lines)
+
+
+def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
+    """A row for each card: those that fit first, then the cheapest, then the fastest."""
+
+    def rank(card: str) -> tuple[bool, float, float]:
+        return not plans[card].fits, plans[card].dollars or math.inf, plans[card].seconds
+
+    def cells(plan: Plan) -> list[str]:
+        if not plan.fits:
+            return ["does not fit", "", "", "", ""]
+        cost = money(plan.dollars) if plan.dollars else "no price"
+        how = (size(plan.peak_memory_bytes), plan.method.placement.strategy)
+        return [duration(plan.seconds), cost, f"{plan.steps:,}", *how]
+
+    rows = ([card, *cells(plans[card])] for card in sorted(plans, key=rank))
+    return [["Card", "Time", "Cost", "Steps", "Memory", "Strategy"], *rows]
 
 
 def in_brief(plan: Plan) -> str:
