@@ -1,31 +1,28 @@
-# The pipeline of every experiment. Edit params.yaml, not this file; `dvc dag` draws it.
-#
-# No stage depends on params.yaml. The settings stage writes one identity file for each later stage,
-# holding only what can change that stage's result.
-
+# Fournée last added to this file for 8d3e04dc, and keeps your edits.
+# The pipeline of every experiment: `dvc dag` draws it. Settings belong in params.yaml.
+# No stage depends on that file. The settings stage writes one identity file for each later stage,
+# holding only what can change that stage's result. Add stages of your own if you like.
 vars:
   - launched.yaml
-
 stages:
   settings:
     foreach: ${experiments}
     do:
-      cmd: exec sh .dvc/stage.sh settings '${key}'
-      always_changed: true  # only the settings tell which data files to look at
+      cmd: exec sh -c 'exec sh .dvc/stage.sh settings "\${DVC_STAGE##*@}"'
       outs:
-        - .fournee/experiments/${key}/identity: {cache: false, persist: true}
-
-  # Only for an experiment that starts from another's export. For the rest, the settings stage
-  # writes an origin.json that says so.
+        - .fournee/experiments/${key}/identity:
+            cache: false
+            persist: true
+      always_changed: true
   origin:
     foreach: ${parents}
     do:
-      cmd: exec sh .dvc/stage.sh origin '${key}'
+      cmd: exec sh -c 'exec sh .dvc/stage.sh origin "\${DVC_STAGE##*@}"'
       deps:
         - outputs/${item}/model
       outs:
-        - .fournee/experiments/${key}/origin.json: {cache: false}
-
+        - .fournee/experiments/${key}/origin.json:
+            cache: false
   download:
     foreach: ${experiments}
     do:
@@ -34,7 +31,6 @@ stages:
         - .fournee/experiments/${key}/identity/download.json
       outs:
         - prepared/${key}/rows
-
   tokenizer:
     foreach: ${experiments}
     do:
@@ -44,7 +40,6 @@ stages:
         - prepared/${key}/rows
       outs:
         - prepared/${key}/tokenizer
-
   tokenize:
     foreach: ${experiments}
     do:
@@ -56,7 +51,6 @@ stages:
         - prepared/${key}/tokenizer
       outs:
         - prepared/${key}/tokens
-
   dry_run:
     foreach: ${experiments}
     do:
@@ -69,8 +63,6 @@ stages:
       outs:
         - prepared/${key}/length.json
         - outputs/${key}/plan.json
-
-  # It takes the run's length from the dry run, and not the plan: a new forecast never retrains.
   train:
     foreach: ${experiments}
     do:
@@ -85,7 +77,6 @@ stages:
         - outputs/${key}/history.json
       metrics:
         - outputs/${key}/train.json
-
   evaluate:
     foreach: ${experiments}
     do:
@@ -96,7 +87,6 @@ stages:
         - outputs/${key}/model
       metrics:
         - outputs/${key}/metrics.json
-
   generate:
     foreach: ${experiments}
     do:
@@ -109,7 +99,6 @@ stages:
       outs:
         - outputs/${key}/generations.json
         - prepared/${key}/samples.jsonl
-
   report:
     foreach: ${experiments}
     do:
@@ -125,9 +114,9 @@ stages:
       outs:
         - outputs/${key}/report.html
       plots:
-        - outputs/${key}/curves.csv: {x: step, y: loss}
-
-  # The receipt stays out of the cache: going back to an earlier model has to publish it again.
+        - outputs/${key}/curves.csv:
+            x: step
+            y: loss
   push:
     foreach: ${experiments}
     do:
@@ -139,4 +128,5 @@ stages:
         - outputs/${key}/generations.json
         - outputs/${key}/report.html
       outs:
-        - outputs/${key}/push.json: {cache: false}
+        - outputs/${key}/push.json:
+            cache: false

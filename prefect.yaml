@@ -1,9 +1,16 @@
+# Fournée last added to this file for bdc2b5bf, and keeps your edits.
 # `fournee up` registers these. With a server of your own:
 #   prefect work-pool create fournee --type process
 #   prefect deploy --all
 # Start one with
 #   prefect deployment run fournee/demo --param overrides='["train.lr=1e-4"]'
 name: fournee
+
+# A worker finds the workspace at $FOURNEE_WORKSPACE, or else where these were registered.
+build:
+  - prefect.deployments.steps.set_working_directory: {id: workspace, directory: .}
+pull:
+  - fournee.flows.deployments.find_workspace: {registered: "{{ workspace.directory }}"}
 
 deployments:
   - name: demo

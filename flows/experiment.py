@@ -17,14 +17,15 @@ from prefect.states import Cancelled, Completed, Failed
 from ..tasks.logs import log_to_console
 from ..tasks.stopping import stopping_at_once
 from ..tasks.warm import warm_process
-from ..tasks.workspace.request import Request, read_request, recorded
+from ..tasks.workspace.request import Request, find_checkpoint, read_request, recorded
 from ..tasks.workspace.root import enter_workspace
+from ..tasks.workspace.table import stages_until
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from .artifacts import publish_summary, relaying, showing_own_log
 from .deployments import is_overtaken
 from .dvc import remote
 from .dvc.repro import reproduce
-from .pipeline import find_checkpoint, is_up_to_date, stages_until, taking_turns
+from .freshness import is_up_to_date, taking_turns
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -72,8 +73,9 @@ def test_the_scripts_parse(script):
     assert subprocess.run(["bash", "-n", INFRA / script], check=False).returncode == 0
 
 
-def test_the_image_is_given_every_file_that_the_package_links_to():
+def test_the_image_is_given_every_file_that_the_package_ships():
     lines = (INFRA / "Dockerfile.dockerignore").read_text().splitlines()
     allowed = [ROOT.resolve() / line[1:] for line in lines if line.startswith("!")]
-    for link in (ROOT / "tasks" / "starter").rglob("*"):
-        assert any(link.resolve().is_relative_to(path) for path in allowed), link
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    for file in project["tool"]["setuptools"]["package-data"]["fournee.tasks"]:
+        assert any((ROOT / "tasks" / file).resolve().is_relative_to(path) for path in allowed), file

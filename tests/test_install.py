@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def test_a_wheel_makes_a_workspace_whose_stages_run(tmp_path, tiny_model_folder)
     venv.create(environment, symlinks=True)
     run(*pip, "--python", environment, "install", *offline, *tmp_path.glob("*.whl"))
     packages = next(environment.glob("lib/*/site-packages"))
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     where = "import fournee.tasks as tasks; print(tasks.__file__)"
     assert str(packages) in run(environment / "bin/python", "-c", where, cwd=tmp_path)
 

@@ -91,8 +91,8 @@ def _forget_in_dvc(lockfile: Path, cache: Path, name: str) -> None:
     stages = [*locked.values(), *runs.values()]
     kept = set(_objects(cache, (stage for stage in stages if not is_ours(stage))))
     ours = set(_objects(cache, filter(is_ours, stages)))
-    if any(map(is_ours, locked.values())):
-        lock["stages"] = {key: stage for key, stage in locked.items() if not is_ours(stage)}
+    lock["stages"] = {key: stage for key, stage in locked.items() if not key.endswith(f"@{name}")}
+    if lock["stages"] != locked:
         dump_yaml(str(lockfile), lock)
     for path in filter(lambda path: is_ours(runs[path]), runs):
         shutil.rmtree(path.parent, ignore_errors=True)  # DVC fails on an empty folder here

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...training.errors import UserError, did_you_mean
-from .launched import Launched, Recipe
+from .launched import Launched, Variant
 from .params import Params
 
 
@@ -37,5 +37,5 @@ def link_parents(root: Path, launched: Launched) -> None:
                 check_ancestry(params, name)
                 launched.parents[name] = parent
                 if parent not in params.names:
-                    launched.launched[parent] = Recipe(extends=parent)
+                    launched.launched[parent] = Variant(extends=parent)
                     waiting.append(parent)

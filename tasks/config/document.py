@@ -19,7 +19,7 @@ _USUAL_FAULTS = {  # what a line that does not parse looks like, and why it does
     r"^---": "starts a second YAML document. Remove the line.",
 }
 _NO_BREAK_SPACE = re.compile(r"^ *([\w.-]+:)?\xa0", re.MULTILINE)
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _Reader:
     def parse(self, text: str) -> Node:
         try:
             self._refuse_depth(text)
-            top = yaml.compose(text, Loader=_Loader)
+            top = yaml.compose(text, Loader=Loader)
         except yaml.MarkedYAMLError as error:
             raise self._explain(error, text) from None
         except yaml.YAMLError:
@@ -88,7 +88,7 @@ class _Reader:
     def _refuse_depth(self, text: str) -> None:
         """Composing recurses in C, where too deep a document is a crash and not an error."""
         depth = 0
-        for event in yaml.parse(text, Loader=_Loader):
+        for event in yaml.parse(text, Loader=Loader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_DEPTH:

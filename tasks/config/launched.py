@@ -11,6 +11,7 @@ from ...training.errors import UserError
 from ...training.files import write_atomically
 from ...training.locks import holding
 from ...training.stored import Record
+from .document import Loader
 
 FILE = "launched.yaml"
 _FORMAT = 1
@@ -22,8 +23,8 @@ _HEADER = """\
 """
 
 
-class Recipe(Record):
-    """A launched experiment. Its overrides are kept as they were typed."""
+class Variant(Record):
+    """A launched experiment: what it extends, and its overrides as they were typed."""
 
     extends: str
     overrides: tuple[str, ...] = ()
@@ -31,7 +32,7 @@ class Recipe(Record):
 
 class Launched(BaseModel):
     format: int = _FORMAT
-    launched: dict[str, Recipe] = {}
+    launched: dict[str, Variant] = {}
     parents: dict[str, str] = {}
     pins: dict[str, str] = {}
 
@@ -56,7 +57,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def read_launched(root: Path) -> Launched:
     try:
-        fields = yaml.safe_load((root / FILE).read_bytes()) or {}
+        fields = yaml.load((root / FILE).read_bytes(), Loader) or {}
         kept = {key: value for key, value in fields.items() if value is not None}
         launched = Launched.model_validate(kept)
     except FileNotFoundError:

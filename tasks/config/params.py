@@ -10,7 +10,7 @@ from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
 from ...training.settings.train import LENGTHS
 from .document import Node, parse_value, read_document
-from .launched import FILE, Recipe, read_launched
+from .launched import FILE, Variant, read_launched
 from .validation import Keys, is_section, is_structure, kinds_at, validate
 
 _NAME = re.compile(r"[^\W_][\w.-]{0,79}")
@@ -33,7 +33,7 @@ _DESCRIBES: dict[Keys, dict[str, Keys]] = {  # settings that make sense only bes
 class Params:
     presets: dict[str, Node]
     experiments: dict[str, Node]
-    launched: dict[str, Recipe]
+    launched: dict[str, Variant]
 
     @classmethod
     def read(cls, root: Path) -> "Params":
@@ -91,8 +91,11 @@ class Params:
         if is_preset or name in self.experiments:
             own = (self.presets if is_preset else self.experiments)[name]
         else:
-            recipe, where = self.launched[name], f"{FILE}, {name}"
-            own, overrides = Node({"extends": Node(recipe.extends, where)}, where), recipe.overrides
+            variant, where = self.launched[name], f"{FILE}, {name}"
+            own, overrides = (
+                Node({"extends": Node(variant.extends, where)}, where),
+                variant.overrides,
+            )
         if (name, is_preset) in children:
             circle = " extends ".join([*(child for child, _ in children), name])
             raise UserError(f"{own.where}: {circle}, which is a circle. Remove one `extends`.")

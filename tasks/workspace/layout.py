@@ -2,6 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+_STATE = ".fournee/experiments/{name}"
+
+
+class _At:
+    """A path under the workspace, in which `{name}` stands for the experiment."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+
+    def __get__(self, layout: "Layout", _: Any = None) -> Path:
+        return layout.root / self._pattern.format(name=layout.name)
 
 
 @dataclass(frozen=True)
@@ -9,114 +22,60 @@ class Layout:
     root: Path
     name: str
 
-    @property
-    def state(self) -> Path:
-        """Resolved settings, progress and logs."""
-        return self.root / ".fournee" / "experiments" / self.name
+    state = _At(_STATE)
+    settings = _At(f"{_STATE}/settings.json")
+    """Every setting, as resolved. No stage depends on this file, though all read it."""
+    identities = _At(f"{_STATE}/identity")
+    origin = _At(f"{_STATE}/origin.json")
+    """The content of the export that this experiment starts from, if there is one."""
+    attempt = _At(f"{_STATE}/attempt.json")
+    """The stage that ran last: how far it has come, or how it ended."""
+    log = _At(f"{_STATE}/stages.log")
 
-    @property
-    def settings(self) -> Path:
-        """Every setting, as resolved. No stage depends on this file, though all read it."""
-        return self.state / "settings.json"
+    prepared = _At("prepared/{name}")
+    rows = _At("prepared/{name}/rows")
+    """The download stage's output: clean rows, split three ways."""
+    trained_tokenizer = _At("prepared/{name}/tokenizer")
+    tokens = _At("prepared/{name}/tokens")
+    """The tokenize stage's output: a token store for each split, and the tokenizer as used."""
+    tokenizer = _At("prepared/{name}/tokens/tokenizer")
+    length = _At("prepared/{name}/length.json")
+    """The run's step count: all that the train stage takes from the dry run."""
+    samples = _At("prepared/{name}/samples.jsonl")
+    """The answers that the generate stage kept for the next round of rejection sampling."""
+
+    checkpoints = _At("checkpoints/{name}")
+    """Holds one folder for each fingerprint that was trained under this name."""
+
+    outputs = _At("outputs/{name}")
+    model = _At("outputs/{name}/model")
+    adapter = _At("outputs/{name}/adapter")
+    """A link to a LoRA run's adapter, which lies in `model` and is cached with it."""
+    plan = _At("outputs/{name}/plan.json")
+    summary = _At("outputs/{name}/train.json")
+    history = _At("outputs/{name}/history.json")
+    metrics = _At("outputs/{name}/metrics.json")
+    answers = _At("outputs/{name}/answers.json")
+    """Each held-out row's answers and scores."""
+    generations = _At("outputs/{name}/generations.json")
+    export = _At("outputs/{name}/export")
+    report = _At("outputs/{name}/report.html")
+    curves = _At("outputs/{name}/curves.csv")
+    """The loss by step, for `dvc plots`."""
+    receipt = _At("outputs/{name}/push.json")
+    """What the push stage did."""
+
+    aside = _At("set-aside/{name}")
+    """Where files go that would otherwise be deleted as a side effect."""
+
+    # Caches that experiments share. Deleting one costs only time.
+    shared_answers = _At(".fournee/answers")
+    shared_references = _At(".fournee/references")
 
     def identity(self, stage: str) -> Path:
         """What can change the result of `stage`. DVC compares this file."""
-        return self.state / "identity" / f"{stage}.json"
-
-    @property
-    def origin(self) -> Path:
-        """The content of the export that this experiment starts from, if there is one."""
-        return self.state / "origin.json"
-
-    @property
-    def attempt(self) -> Path:
-        """The stage that ran last: how far it has come, or how it ended."""
-        return self.state / "attempt.json"
-
-    @property
-    def log(self) -> Path:
-        return self.state / "stages.log"
+        return self.identities / f"{stage}.json"
 
     def lock(self, purpose: str) -> Path:
         """Outside `state`, since a lock has to outlive the removal that it guards."""
         return self.root / ".fournee" / "locks" / f"{self.name}.{purpose}"
-
-    @property
-    def prepared(self) -> Path:
-        return self.root / "prepared" / self.name
-
-    @property
-    def rows(self) -> Path:
-        """The download stage's output: clean rows, split three ways."""
-        return self.prepared / "rows"
-
-    @property
-    def trained_tokenizer(self) -> Path:
-        """The tokenizer stage's output."""
-        return self.prepared / "tokenizer"
-
-    @property
-    def tokens(self) -> Path:
-        """The tokenize stage's output: a token store for each split, and the tokenizer as used."""
-        return self.prepared / "tokens"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.tokens / "tokenizer"
-
-    @property
-    def length(self) -> Path:
-        """The run's step count: all that the train stage takes from the dry run."""
-        return self.prepared / "length.json"
-
-    @property
-    def samples(self) -> Path:
-        """The answers that the generate stage kept for the next round of rejection sampling."""
-        return self.prepared / "samples.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        """Holds one folder for each fingerprint that was trained under this name."""
-        return self.root / "checkpoints" / self.name
-
-    @property
-    def outputs(self) -> Path:
-        return self.root / "outputs" / self.name
-
-    @property
-    def model(self) -> Path:
-        return self.outputs / "model"
-
-    @property
-    def plan(self) -> Path:
-        return self.outputs / "plan.json"
-
-    @property
-    def summary(self) -> Path:
-        return self.outputs / "train.json"
-
-    @property
-    def history(self) -> Path:
-        return self.outputs / "history.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.outputs / "metrics.json"
-
-    @property
-    def generations(self) -> Path:
-        return self.outputs / "generations.json"
-
-    @property
-    def report(self) -> Path:
-        return self.outputs / "report.html"
-
-    @property
-    def curves(self) -> Path:
-        """The loss by step, for `dvc plots`."""
-        return self.outputs / "curves.csv"
-
-    @property
-    def receipt(self) -> Path:
-        """What the push stage did."""
-        return self.outputs / "push.json"

@@ -10,7 +10,7 @@ from ...training.digests import digest_of
 from ...training.errors import UserError
 from ...training.settings.experiment import Experiment
 from ..config.ancestry import link_parents
-from ..config.launched import Recipe, editing_launched
+from ..config.launched import Variant, editing_launched
 from ..config.params import Params, check_name
 from .attempt import last_attempt
 from .layout import Layout
@@ -23,7 +23,7 @@ class Request:
     layout: Layout
     overrides: list[str]
     """Those that hold for this launch only."""
-    recipe: Recipe | None
+    variant: Variant | None
     """What launched.yaml has to record, if anything."""
     resolution: Resolution
 
@@ -37,17 +37,17 @@ def read_request(
     is_same = _shape(params, name) == _shape(params, name, overrides)
     if is_same and as_name in (None, name):
         target, passing = name, list(overrides)
-        recipe = None if name in params.names else Recipe(extends=name)
+        variant = None if name in params.names else Variant(extends=name)
     else:
         passing = [override for override in overrides if _is_window(override)]
-        base = params.launched.get(name, Recipe(extends=name))
+        base = params.launched.get(name, Variant(extends=name))
         lasting = [override for override in overrides if not _is_window(override)]
-        recipe = Recipe(extends=base.extends, overrides=(*base.overrides, *lasting))
+        variant = Variant(extends=base.extends, overrides=(*base.overrides, *lasting))
         target = as_name or _derive_name(params, base.extends, _flatten(wanted))
-        _check_free(params, target, recipe)
-    if recipe:
-        params = replace(params, launched=params.launched | {target: recipe})
-    return Request(Layout(root, target), passing, recipe, resolve(root, params, target, passing))
+        _check_free(params, target, variant)
+    if variant:
+        params = replace(params, launched=params.launched | {target: variant})
+    return Request(Layout(root, target), passing, variant, resolve(root, params, target, passing))
 
 
 @contextmanager
@@ -56,20 +56,42 @@ def recorded(request: Request) -> Iterator[None]:
     root, name = request.layout.root, request.layout.name
     with editing_launched(root) as launched:
         before = launched.launched.get(name)
-        if request.recipe:
-            launched.launched[name] = request.recipe
+        if request.variant:
+            launched.launched[name] = request.variant
     remember(root, request.resolution)
     try:
         yield
     except UserError:
         attempt, stages = last_attempt(request.layout), list(STAGES)
         has_trained = attempt and attempt.stage in stages[stages.index("train") :]
-        if request.recipe not in (None, before) and not has_trained:
+        if request.variant not in (None, before) and not has_trained:
             with editing_launched(root) as launched:
                 launched.launched.pop(name, None)
                 launched.launched |= {name: before} if before else {}
                 link_parents(root, launched)
         raise
+
+
+def find_checkpoint(request: Request, named: str, stages: Sequence[str]) -> Path:
+    """A checkpoint by its path, or by its step: `step-20` or `20`."""
+    if "train" not in stages:
+        raise UserError("--resume is for the train stage, and --until stops before it.")
+    if (Path(named) / "checkpoint.json").is_file():
+        return Path(named).resolve()
+    # A name stands for the last of these: the one of the present settings, or else the newest.
+    layout = request.layout
+    own = request.resolution.fingerprint(layout)
+    saved = sorted(
+        layout.checkpoints.glob("*/step-*"),
+        key=lambda path: (own.startswith(path.parent.name), path.stat().st_mtime),
+    )
+    by_name = {path.name: path for path in saved}
+    if found := by_name.get(named) or by_name.get(f"step-{named}"):
+        return found
+    raise UserError(
+        f"--resume {named}: there is no such checkpoint. "
+        f"{layout.name} has {', '.join(by_name) or 'none'}."
+    )
 
 
 def _is_window(override: str) -> bool:
@@ -99,7 +121,7 @@ def _derive_name(params: Params, stem: str, shape: dict[str, Any]) -> str:
     return f"{stem[:73]}-{digest_of(changes)[:6]}"
 
 
-def _check_free(params: Params, name: str, recipe: Recipe) -> None:
+def _check_free(params: Params, name: str, variant: Variant) -> None:
     check_name(name)
-    if name in params.experiments or (name in params.presets and name != recipe.extends):
+    if name in params.experiments or (name in params.presets and name != variant.extends):
         raise UserError(f"params.yaml already has {name}. Choose another --name, or edit it there.")

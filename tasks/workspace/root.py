@@ -7,19 +7,10 @@ from ...training.errors import UserError
 from ...training.files import write_atomically
 from ..config.launched import FILE, Launched
 from ..config.schema import SCHEMA_FILE, schema_text
+from .upgrade import SHIPPED, pipeline_text, upgrade
 
-# In the checkout these are links to its own files, so the two can never drift apart.
-_STARTER = Path(__file__).parents[1] / "starter"
-_PLACES = {
-    "params.yaml": "params.yaml",
-    "pipeline.yaml": "dvc.yaml",
-    "prefect.yaml": "prefect.yaml",
-    "dvc-config": ".dvc/config",
-    "dvc-gitignore": ".dvc/.gitignore",
-    "stage.sh": ".dvc/stage.sh",
-    "dvcignore": ".dvcignore",
-}
-_UNTRACKED = ("/.fournee/", "/checkpoints/", "/outputs/", "/prepared/", "/sweeps/", "/dvc_plots/")
+_COPIED = "params.yaml prefect.yaml .dvcignore .dvc/config .dvc/.gitignore .dvc/stage.sh"
+_UNTRACKED = "/.fournee/ /checkpoints/ /outputs/ /prepared/ /sweeps/ /dvc_plots/"
 
 
 def enter_workspace() -> Path:
@@ -32,6 +23,7 @@ def enter_workspace() -> Path:
         if not (root / needed).is_file():
             raise UserError(f"{root} has params.yaml but no {needed}. `fournee init` adds it.")
     os.chdir(root)
+    upgrade(root)
     return root
 
 
@@ -46,19 +38,17 @@ def create_workspace(root: Path) -> tuple[list[str], list[str]]:
         for place in written:
             write_atomically(root / place, files[place])
         _ignore_in_git(root / ".gitignore")
+        upgrade(root)
     except OSError as error:
         raise UserError(f"{root} cannot hold a workspace: {error.strerror}.") from None
     return written, kept
 
 
 def _starter_files(root: Path) -> dict[str, bytes]:
-    places = _PLACES | {
-        f"demo/{path.name}": f"examples/demo/{path.name}"
-        for path in sorted((_STARTER / "demo").iterdir())
-        if path.is_file()
-    }
-    files = {place: (_STARTER / name).read_bytes() for name, place in places.items()}
-    files |= {FILE: Launched().as_yaml().encode(), SCHEMA_FILE: schema_text().encode()}
+    demo = [str(path.relative_to(SHIPPED)) for path in sorted(SHIPPED.glob("examples/demo/*.*"))]
+    files = {place: (SHIPPED / place).read_bytes() for place in (*_COPIED.split(), *demo)}
+    made = {"dvc.yaml": pipeline_text(), FILE: Launched().as_yaml(), SCHEMA_FILE: schema_text()}
+    files |= {place: text.encode() for place, text in made.items()}
     if not any((path / ".git").exists() for path in (root, *root.parents)):
         files[".dvc/config.local"] = b"[core]\n    no_scm = true\n"
     return files
@@ -66,7 +56,7 @@ def _starter_files(root: Path) -> dict[str, bytes]:
 
 def _ignore_in_git(path: Path) -> None:
     present = path.read_bytes() if path.exists() else b""
-    missing = [line for line in _UNTRACKED if line.encode() not in present.split()]
+    missing = [line for line in _UNTRACKED.split() if line.encode() not in present.split()]
     if missing:
         gap = "\n" if present and not present.endswith(b"\n") else ""
         with path.open("a", encoding="utf-8") as file:

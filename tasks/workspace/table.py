@@ -1,6 +1,11 @@
-"""The stages in order, and the version of each one's code. dvc.yaml lists their files."""
+"""The table of stages. dvc.yaml is made from it, and stages/ has a module for each entry."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...training.errors import UserError, did_you_mean
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -10,27 +15,100 @@ class Stage:
     so an upgrade never repeats a finished run by accident."""
     after: tuple[str, ...] = ()
     """The stages whose results it is made from."""
+    deps: tuple[Path, ...] = ()
+    """What it reads, beside its own identity."""
+    outs: tuple[Path, ...] = ()
+    metrics: tuple[Path, ...] = ()
+    plots: tuple[Path, ...] = ()
+    options: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    """DVC's options for some of those files."""
 
 
+EACH = Layout(Path(), "${key}")
+"""The paths of every experiment, as dvc.yaml spells them."""
+
+# DVC finds a cached result by the stage's command and paths. So those of the stages up to train
+# can never change: finished runs would be trained again, and buckets would not be found.
 STAGES = {
-    "download": Stage(1),
-    "tokenizer": Stage(1, ("download",)),
-    "tokenize": Stage(1, ("tokenizer",)),
-    "dry_run": Stage(1, ("train",)),  # it takes training's first steps
-    "train": Stage(1, ("tokenize",)),
-    "evaluate": Stage(1, ("train",)),
-    "generate": Stage(1, ("train",)),
-    "report": Stage(1, ("dry_run", "evaluate", "generate")),
-    "push": Stage(1, ("report",)),
+    "download": Stage(1, outs=(EACH.rows,)),
+    "tokenizer": Stage(1, ("download",), deps=(EACH.rows,), outs=(EACH.trained_tokenizer,)),
+    "tokenize": Stage(
+        1,
+        ("tokenizer",),
+        deps=(EACH.origin, EACH.rows, EACH.trained_tokenizer),
+        outs=(EACH.tokens,),
+    ),
+    "dry_run": Stage(
+        1,
+        ("train",),  # it takes training's first steps
+        deps=(EACH.identity("train"), EACH.origin, EACH.tokens),
+        outs=(EACH.length, EACH.plan),
+    ),
+    "train": Stage(
+        1,
+        ("tokenize",),
+        deps=(EACH.origin, EACH.tokens, EACH.length),  # not the plan: a forecast never retrains
+        outs=(EACH.model, EACH.history),
+        metrics=(EACH.summary,),
+    ),
+    "evaluate": Stage(1, ("train",), deps=(EACH.tokens, EACH.model), metrics=(EACH.metrics,)),
+    "generate": Stage(
+        1,
+        ("train",),
+        deps=(EACH.rows, EACH.tokens, EACH.model),
+        outs=(EACH.generations, EACH.samples),
+    ),
+    "report": Stage(
+        1,
+        ("dry_run", "evaluate", "generate"),
+        deps=(
+            EACH.identities,
+            EACH.tokens / "summary.json",
+            EACH.plan,
+            EACH.summary,
+            EACH.history,
+            EACH.metrics,
+            EACH.generations,
+        ),
+        outs=(EACH.report,),
+        plots=(EACH.curves,),
+        options={EACH.curves: {"x": "step", "y": "loss"}},
+    ),
+    "push": Stage(
+        1,
+        ("report",),
+        deps=(EACH.model, EACH.metrics, EACH.generations, EACH.report),
+        outs=(EACH.receipt,),
+        options={EACH.receipt: {"cache": False}},  # going back to an earlier model publishes it
+    ),
+}
+
+PREPARATIONS = {  # these write the identities of the stages above
+    "settings": Stage(
+        1, outs=(EACH.identities,), options={EACH.identities: {"cache": False, "persist": True}}
+    ),
+    "origin": Stage(
+        1,
+        deps=(Layout(Path(), "${item}").model,),
+        outs=(EACH.origin,),
+        options={EACH.origin: {"cache": False}},
+    ),
 }
 
 SHAPE_THE_MODEL = ("download", "tokenizer", "tokenize", "train")
 """Settings that reach one of these give other weights."""
 
-PREPARATIONS = ("settings", "origin")
-"""These write the identities of the stages above."""
-
 # What the flow tells a stage. It cannot go in the command, which DVC compares.
 FLOW_VARIABLE = "FOURNEE_FLOW_PID"
 OVERRIDES_VARIABLE = "FOURNEE_OVERRIDES"
 RESUME_VARIABLE = "FOURNEE_RESUME"
+
+
+def stages_until(until: str | None) -> list[str]:
+    stages = list(STAGES)
+    if until is None:
+        return stages
+    if (stage := until.replace("-", "_")) not in stages:
+        advice = did_you_mean(stage, stages) or f" The stages are {', '.join(stages)}."
+        raise UserError(f"--until {until}: there is no such stage.{advice}")
+    return stages[: stages.index(stage) + 1]

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from fournee.tasks.config.launched import Recipe, editing_launched
+from fournee.tasks.config.launched import Variant, editing_launched
 from fournee.tasks.config.params import load_experiment
 from fournee.tasks.workspace.marks import as_preset, mark_of, set_mark
 from fournee.training.errors import UserError
@@ -45,7 +45,7 @@ def test_a_misspelt_mark_and_a_damaged_file_are_refused(workspace):
 )
 def test_a_printed_preset_gives_the_settings_of_its_run(workspace, overrides):
     with editing_launched(workspace.root) as launched:
-        launched.launched["trial"] = Recipe(extends="tiny", overrides=overrides)
+        launched.launched["trial"] = Variant(extends="tiny", overrides=overrides)
     text = as_preset(workspace.root, "trial", "kept")
     with (workspace.root / "params.yaml").open("a") as params:
         params.write(text)

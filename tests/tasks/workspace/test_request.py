@@ -46,7 +46,7 @@ def test_the_same_change_gets_the_same_name_however_it_is_made(root):
 )
 def test_any_other_override_holds_for_one_launch_of_the_same_experiment(root, override):
     request = read_request(root, "tiny", [override])
-    assert (request.layout.name, request.overrides, request.recipe) == ("tiny", [override], None)
+    assert (request.layout.name, request.overrides, request.variant) == ("tiny", [override], None)
 
 
 def test_a_preset_becomes_an_experiment_when_it_is_launched(root):
@@ -87,7 +87,7 @@ def test_a_parent_is_linked_for_dvc_even_if_it_is_a_preset(root):
     assert set(experiment_names(root)) == {"tiny", "child", "quick"}
 
 
-def test_a_launched_experiment_whose_recipe_is_gone_says_how_to_forget_it(root):
+def test_a_launched_experiment_whose_base_is_gone_says_how_to_forget_it(root):
     launch(root, "quick", "train.lr=1", as_name="mine")
     params = root / "params.yaml"
     params.write_text(params.read_text().replace("quick", "renamed"))

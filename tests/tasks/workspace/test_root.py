@@ -3,17 +3,16 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-import yaml
 
 from fournee.tasks.config.document import read_document
 from fournee.tasks.config.reference import reference_text
 from fournee.tasks.config.schema import schema_text
 from fournee.tasks.config.validation import guess
 from fournee.tasks.workspace.root import create_workspace, enter_workspace
-from fournee.tasks.workspace.table import PREPARATIONS, STAGES
 from fournee.training.errors import UserError
 
 CHECKOUT = Path(__file__).parents[3]
+REMAKE = "delete dvc.yaml, and run `fournee init`"
 REGENERATE = "run `python -m fournee.tasks.config.reference`"
 
 
@@ -21,7 +20,7 @@ def test_a_new_workspace_has_the_checkouts_own_files(tmp_path):
     create_workspace(tmp_path)
     demo = [path.relative_to(CHECKOUT) for path in (CHECKOUT / "examples/demo").glob("*.*")]
     for name in ("params.yaml", "dvc.yaml", "prefect.yaml", ".dvc/config", ".dvc/stage.sh", *demo):
-        assert (tmp_path / name).read_bytes() == (CHECKOUT / name).read_bytes()
+        assert (tmp_path / name).read_bytes() == (CHECKOUT / name).read_bytes(), REMAKE
         assert not (tmp_path / name).is_symlink()
 
 
@@ -58,11 +57,6 @@ def test_commands_find_the_workspace_from_a_folder_inside_it(tmp_path, monkeypat
     create_workspace(tmp_path)
     monkeypatch.chdir(tmp_path / "examples/demo")
     assert enter_workspace() == Path.cwd() == tmp_path
-
-
-def test_dvc_yaml_has_every_stage_in_order():
-    pipeline = yaml.safe_load((CHECKOUT / "dvc.yaml").read_text(encoding="utf-8"))
-    assert list(pipeline["stages"]) == [*PREPARATIONS, *STAGES]
 
 
 def test_the_settings_reference_and_the_schema_are_current():

@@ -1,1 +1,0 @@
-../../.dvc/stage.sh
