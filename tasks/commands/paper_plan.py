@@ -20,7 +20,9 @@ from ..config.params import Params
 log = logging.getLogger(__name__)
 
 
-def paper_plans(root: Path, name: str, overrides: Sequence[str], rentals: Sequence[Rental]) -> list[Plan]:
+def paper_plans(
+    root: Path, name: str, overrides: Sequence[str], rentals: Sequence[Rental]
+) -> list[Plan]:
     params = Params.read(root)
     settings = params.load(name, overrides)
     if settings.model.experiment:

@@ -26,7 +26,9 @@ class Offer:
         except UserError as error:
             raise UserError(f"{error} Any other goes by its figures: --gpu {_EXAMPLE}.") from None
         memory, speed = figures.get("memory"), figures.get("tflops")
-        gpu = replace(known, memory_gb=memory or known.memory_gb, teraflops=speed or known.teraflops)
+        gpu = replace(
+            known, memory_gb=memory or known.memory_gb, teraflops=speed or known.teraflops
+        )
         return cls(gpu, figures.get("price"))
 
 

@@ -10,7 +10,7 @@ from ..recipe import count_steps, settle, validation_tokens
 from ..records import Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from .data_size import DataSize
-from .devices import Devices, Gpu, peak_flops
+from .devices import Devices, Gpu
 from .forecast import forecast, steps_within_budget
 from .memory_estimate import optimizer_bytes
 from .placement import BUSY_TOKENS, USABLE_SHARE, Workload, choose
