@@ -20,6 +20,16 @@ def random_samples(rows=12, seed=0):
         yield Sample(ids, mask)
 
 
+def random_pairs(rows=12, seed=0):
+    """Each prompt with a chosen answer of low tokens, and then a rejected one of higher ones."""
+    draw = np.random.default_rng(seed)
+    for _ in range(rows):
+        prompt = np.concatenate([PREFIX, draw.integers(3, 40, draw.integers(3, 20))])
+        for lowest in (3, 20):
+            ids = np.concatenate([prompt, draw.integers(lowest, lowest + 20, draw.integers(2, 12))])
+            yield Sample(ids, np.arange(len(ids)) >= len(prompt))
+
+
 def random_store(folder, rows=12, seed=0):
     return write_store(folder, random_samples(rows, seed), "chat", 64)
 

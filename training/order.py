@@ -43,19 +43,19 @@ class SampleOrder:
         passes, places = np.divmod(positions, self.samples)
         indices = np.empty_like(places)
         for number in np.unique(passes):
-            shuffled = _shuffle(self.samples, self.seed, int(number))
-            indices[passes == number] = shuffled[places[passes == number]]
+            order = shuffled(self.samples, self.seed, int(number))
+            indices[passes == number] = order[places[passes == number]]
         return passes, indices
 
     def first_seen(self, step: int) -> np.ndarray:
         """The indices of the samples that steps 1 to `step` meet."""
-        return _shuffle(self.samples, self.seed, 0)[: self.samples_until(step)]
+        return shuffled(self.samples, self.seed, 0)[: self.samples_until(step)]
 
     def doubled_after(self, steps: list[int]) -> "SampleOrder":
         return replace(self, doublings=(*self.doublings, *steps))
 
 
 @lru_cache(maxsize=2)
-def _shuffle(samples: int, seed: int, number: int) -> np.ndarray:
+def shuffled(samples: int, seed: int, number: int) -> np.ndarray:
     # NumPy promises this generator's stream for good, so an upgrade cannot change a resumed run.
     return np.random.RandomState([seed % 2**32, number]).permutation(samples)

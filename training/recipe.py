@@ -8,21 +8,31 @@ import math
 from .errors import UserError
 from .order import SampleOrder
 from .settings.model import ModelSettings
-from .settings.train import LENGTHS, MuonSettings, TrainSettings, ValidationSettings
+from .settings.train import LEARNS_FROM, LENGTHS, MuonSettings, TrainSettings, ValidationSettings
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
+_USUAL_FOR = {"simpo": {"beta": 2.5, "gamma": 1.375}, "orpo": {"sft_weight": 1.0}}
 
 
 class Recipe(TrainSettings):
     """Training settings with nothing left to a default."""
 
+    objective: str
     batch_size: int
     lr: float
     betas: tuple[float, float]
 
 
-def settle(train: TrainSettings, model: ModelSettings | None, mean_length: float) -> Recipe:
-    """Fill in what the user left open. `model` is None for one that the caller built."""
+def objective_name(train: TrainSettings, data_has: str) -> str:
+    return train.objective or {"pairs": "dpo", "labels": "kto"}.get(data_has, "sft")
+
+
+def settle(
+    train: TrainSettings, model: ModelSettings | None, mean_length: float, data_has: str = "answers"
+) -> Recipe:
+    """Fill in what the user left open. `model` is None for one that the caller built, and
+    `data_has` is the token store's `learn_from`."""
+    objective = objective_name(train, data_has)
     new = bool(model and model.from_scratch)
     optimizer = train.optimizer or ("muon" if model and model.depth else "adamw")
     if optimizer != "muon" and train.muon != MuonSettings():
@@ -34,11 +44,14 @@ def settle(train: TrainSettings, model: ModelSettings | None, mean_length: float
             f"train.growth.max_batch_size is below the first batch of {batch_size}. Raise it."
         )
     adamw_lr = 1e-3 if new else 2e-4 if model and model.lora else 2e-5
+    if objective in LEARNS_FROM:
+        adamw_lr = 1e-5 if model and model.lora else 1e-6
     usual_lr = {"muon": 0.02, "sgd": 0.1 * batch_size / 256}.get(optimizer, adamw_lr)
     lr = usual_lr if train.lr is None else train.lr
     if train.final_lr > lr:
         raise UserError(f"train.final_lr is above the default train.lr of {lr:g}. Set train.lr.")
     settled = {
+        "objective": objective,
         "optimizer": optimizer,
         "batch_size": batch_size,
         "batch_tokens": None,
@@ -49,7 +62,11 @@ def settle(train: TrainSettings, model: ModelSettings | None, mean_length: float
     if all(getattr(train, key) is None for key in LENGTHS):
         length = {"tokens_per_parameter": CHINCHILLA_TOKENS_PER_PARAMETER} if new else {"passes": 1}
         settled |= length
-    return Recipe(**dict(train) | settled)
+    if objective in LEARNS_FROM:
+        usual = {"beta": 0.1, "sft_weight": 0.0} | _USUAL_FOR.get(objective, {})
+        settled |= {key: value for key, value in usual.items() if getattr(train, key) is None}
+    # Not checked again: a caller that has not seen the data takes the objective for sft.
+    return Recipe.model_construct(**dict(train) | settled)
 
 
 def order_of(recipe: Recipe, samples: int) -> SampleOrder:

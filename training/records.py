@@ -115,6 +115,7 @@ class Profile(StoredRecord):
     validation_seconds: float  # one whole validation
     save_seconds: float  # how long one save holds training up
     export_seconds: float
+    reference_seconds: float = 0.0  # to score what is left of one pass with the starting model
     peak_memory_bytes: int  # with the longest batch, a validation and a save
     checkpoint_bytes: int
     export_bytes: int

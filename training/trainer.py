@@ -1,12 +1,13 @@
 """Trains a model: for a Python program, and for the pipeline's stages."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from safetensors.torch import save_model
 from torch import Tensor, nn
@@ -19,29 +20,38 @@ from .data.store import TokenStore
 from .engine.assembly import Engine, RunSettings
 from .engine.batches import Batches
 from .engine.checkpointer import Checkpointer
-from .engine.examples import Indexable, examples_of
+from .engine.examples import Examples, Indexable, Items
 from .engine.language import LanguageModelWithLoss
 from .engine.loop import Run, StopCheck
 from .engine.model_with_loss import CustomModelWithLoss, ModelWithLoss
 from .engine.narrator import Narrator
 from .engine.optimizers import OptimizerChoice
+from .engine.preferences import examples_for, turn_off_dropout
 from .engine.recorder import Recorder
+from .engine.reference import References
 from .engine.validator import Validator
 from .errors import UserError
 from .models.export import save
 from .models.shape import ModelShape
+from .objectives.choice import instance_of, objective_of
+from .objectives.preference import PreferenceObjective
 from .objectives.protocol import Objective
 from .parallel.world import World
 from .planning.placement import place
-from .recipe import count_steps, settle
+from .recipe import Recipe, count_steps, objective_name, settle
 from .records import History, Placement, RunSummary
 from .settings.hardware import HardwareSettings
 from .settings.interval import Interval
 from .settings.keywords import section_of
-from .settings.train import CheckpointSettings, RepairSettings, TrainSettings, ValidationSettings
-from .user_code import explaining, load_user_code
+from .settings.train import (
+    LEARNS_FROM,
+    CheckpointSettings,
+    RepairSettings,
+    TrainSettings,
+    ValidationSettings,
+)
 
-_T = TypeVar("_T")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Launch:
     rebuild: Callable[[], nn.Module]  # gives the starting model again
     started: float | None  # by time.monotonic(); loading is billed too
     steps: int | None  # a budget's length, or the one that a started run keeps
+    references: Path  # shared by the runs that start from this model
 
 
 class Trainer:
@@ -71,7 +82,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        data: TokenStore | Indexable,
+        data: TokenStore | Indexable | Examples,
         validation_data: TokenStore | Indexable | None = None,
         *,
         loss: Callable[[Any, Any], Tensor] | None = None,
@@ -89,11 +100,16 @@ class Trainer:
     ) -> None:
         if isinstance(optimizer, str):
             train, optimizer = train | {"optimizer": optimizer}, None
+        if isinstance(objective, str):
+            train, objective = train | {"objective": objective}, None
         if checkpoint and not folder:
             raise UserError("checkpoint settings need a place to save: pass folder too.")
         asked = section_of(TrainSettings, train)
-        examples = examples_of(data, asked.seed)
-        settled = partial(settle, model=None, mean_length=examples.mean_size)
+        data_has = data.learn_from if isinstance(data, TokenStore) and not objective else "answers"
+        learn_from = LEARNS_FROM.get(objective_name(asked, data_has), "answers")
+        examples = examples_for(data, learn_from, asked.seed)
+        held_out = None if validation_data is None else examples_for(validation_data, learn_from)
+        settled = partial(settle, model=None, mean_length=examples.mean_size, data_has=data_has)
         settings = RunSettings(
             settled(asked),
             section_of(ValidationSettings, validation),
@@ -101,33 +117,38 @@ class Trainer:
             section_of(RepairSettings, repair),
             section_of(HardwareSettings, hardware),
         )
-        if isinstance(objective, str):
-            objective = instance_of(objective, Objective, "objective")
-        module = _with_loss(model, data, loss, collate, objective, asked.neftune)
-        shape = ModelShape.of(model) if loss is None else ModelShape.of_any(model)
         sizes, recipe = examples.sizes, settings.recipe
+        module = _with_loss(model, examples, loss, collate, objective, recipe)
+        shape = ModelShape.of(model) if loss is None else ModelShape.of_any(model)
         self.total_steps = (_launch and _launch.steps) or count_steps(
             recipe, max(1, len(sizes)), max(1, int(sizes.sum())), shape.parameters
         )
+        self._launch, self._folder = _launch, Path(folder) if folder else None
+        self._callbacks = [as_callback(callback) for callback in callbacks]
         if _launch:
             placement, world = _launch.placement, _launch.world
-            self._origin = Origin(_launch.origin | {"the step count": self.total_steps}, settled)
         else:
             _refuse_what_cannot_apply(settings, validation_data is not None)
             placement = place(settings.hardware, shape, recipe, int(sizes.max(initial=1)))
             world = World.join(placement, settings.hardware.timeout_seconds)
+        if world.leads and data_has != "answers" and not asked.objective:
+            log.info("The data has %s, so the objective is %s.", data_has, recipe.objective)
+
+        weights, untrained = world.follow(world.leads and starting_weights(model, self._folder))
+        if _launch:
+            self._origin = Origin(_launch.origin | {"the step count": self.total_steps}, settled)
+        else:
             facts = asked.identity("train") | {
                 "validation": settings.validation.identity("train"),
                 "the data": data.digest if isinstance(data, TokenStore) else len(data),
-                WEIGHTS: world.follow(folder and world.leads and starting_weights(model, folder)),
+                "the objective's class": objective and type(objective).__qualname__,
+                WEIGHTS: weights,
             }
             self._origin = Origin(facts, settled, world.follow(may_be_random(model)))
-        self._launch, self._objective = _launch, objective
-        self._folder = Path(folder) if folder else None
-        self._callbacks = [as_callback(callback) for callback in callbacks]
-        held_out = None if validation_data is None else examples_of(validation_data)
         parts = module, examples, held_out, settings, placement, world
         self.engine = Engine(*parts, optimizer=optimizer, folder=self._folder)
+        kept = _launch.references if _launch else self._folder and self._folder / "reference"
+        self.references = References(self.engine, self.total_steps, kept, weights, untrained)
         self.history = History()
 
     @property
@@ -144,6 +165,7 @@ class Trainer:
             if self.leads and not self._launch:
                 folder = folder or Path(held.enter_context(TemporaryDirectory(prefix="fournee-")))
                 held.enter_context(holding_run(folder))
+            self.references.fill(self.total_steps)
             run = self.new_run(self.engine.world.follow(folder), Narrator())
             try:
                 run.train(_should_stop, resume=Path(resume) if resume else None)
@@ -163,7 +185,7 @@ class Trainer:
         )
         recorder = Recorder(engine, state, folder, [narrator, *self._callbacks])
         recorder.started = (launch and launch.started) or recorder.started
-        batches = Batches(recorder, steps, self._objective)
+        batches = Batches(recorder, steps)
         validator = Validator(recorder, validating, steps)
         checkpointer = Checkpointer(
             recorder, saving, self._origin, launch.rebuild if launch else None
@@ -183,33 +205,27 @@ class Trainer:
         self.engine.world.follow()
 
 
-def instance_of(name: str, kind: type[_T], setting: str) -> _T:
-    """An instance of the user's class, which takes no arguments."""
-    made = load_user_code(name, setting)
-    if not (isinstance(made, type) and issubclass(made, kind)):
-        raise UserError(f"{setting}: {name} must subclass fournee.training.{kind.__name__}.")
-    with explaining(f"{setting}: {name} cannot be made with no arguments"):
-        return made()
-
-
 def as_callback(given: Callback | str) -> Callback:
     return instance_of(given, Callback, "train.callbacks") if isinstance(given, str) else given
 
 
 def _with_loss(
-    model: nn.Module, data: Any, loss: Any, collate: Any, objective: Any, neftune: float
+    model: nn.Module, examples: Examples, loss: Any, collate: Any, given: Any, recipe: Recipe
 ) -> ModelWithLoss:
+    named = objective_of(recipe)
     if loss is not None:
-        if neftune or objective:
-            what = "neftune" if neftune else "objective"
+        if recipe.neftune or given or recipe.objective != "sft":
+            what = "neftune" if recipe.neftune else "objective"
             raise UserError(f"{what} is for language models trained with no loss function.")
         return CustomModelWithLoss(model, loss, collate)
-    if collate or not (isinstance(data, TokenStore) and hasattr(model, "config")):
+    if collate or isinstance(examples, Items) or not hasattr(model, "config"):
         raise UserError(
             "Pass loss=, a function of the model and a batch. Only a transformers causal model "
             "with data from load_tokens needs none."
         )
-    return LanguageModelWithLoss(model, objective, neftune)
+    if isinstance(named, PreferenceObjective):
+        turn_off_dropout(model)
+    return LanguageModelWithLoss(model, given or named, recipe.neftune)
 
 
 def _refuse_what_cannot_apply(settings: RunSettings, validates: bool) -> None:

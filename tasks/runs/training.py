@@ -15,15 +15,17 @@ from ...training.checkpoints.folder import find_damage, holding_run
 from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
+from ...training.digests import digest_of
 from ...training.engine.assembly import Engine
-from ...training.engine.examples import examples_of
 from ...training.engine.precision import Precision
+from ...training.engine.preferences import examples_for
 from ...training.errors import UserError
 from ...training.models.export import finished, save
 from ...training.models.loading import build_skeleton, build_trainable
 from ...training.parallel.world import World
-from ...training.recipe import settle
+from ...training.recipe import objective_name, settle
 from ...training.records import Placement
+from ...training.settings.train import LEARNS_FROM
 from ...training.stored import StoredRecord
 from ...training.trainer import Launch, Trainer
 from ..workspace.job import Job
@@ -70,8 +72,10 @@ class OpenRun:
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
         settings = job.settings
-        mean_size = examples_of(self.store, settings.train.seed).mean_size
-        self.recipe = settle(settings.train, settings.model, mean_size)
+        data_has = self.store.learn_from
+        learn_from = LEARNS_FROM.get(objective_name(settings.train, data_has), "answers")
+        mean_size = examples_for(self.store, learn_from, settings.train.seed).mean_size
+        self.recipe = settle(settings.train, settings.model, mean_size, data_has)
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
 
     def fixed_length(self) -> Length | None:
@@ -105,9 +109,17 @@ class OpenRun:
             self.store,
             TokenStore(self.job.layout.tokens / "validation"),
             folder=self.folder,
-            _launch=Launch(self.placement, self.world, self._origin(), build, started, steps),
+            _launch=Launch(
+                self.placement,
+                self.world,
+                self._origin(),
+                build,
+                started,
+                steps,
+                self._references(),
+            ),
             **{key: dict(getattr(settings, key)) for key in _SECTIONS},
-            **dict(self.recipe) | {"callbacks": callbacks},
+            **dict(self.recipe) | {"objective": settings.train.objective, "callbacks": callbacks},
         )
         if why := trainer.engine.method.padded_because:
             log.info("This model takes the slower padded path: %s.", why)
@@ -126,6 +138,14 @@ class OpenRun:
                     "and run the same command again."
                 ) from error
         self.wait_for_leader()
+
+    def _references(self) -> Path:
+        """Named for the starting model, so that experiments which start from it share them."""
+        layout = self.job.layout
+        identity = Identity.read(layout.identity("train"))
+        parent = layout.origin.read_text() if layout.origin.exists() else None
+        start = digest_of([identity.settings.get("model"), identity.contents, parent])
+        return layout.shared_references / start
 
     def _origin(self) -> dict[str, Any]:
         """From the stage's identity, which stays the same through edits that change nothing."""

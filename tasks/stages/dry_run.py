@@ -74,18 +74,25 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
         _clear(scratch)
     kept = opened.wait_for_leader(kept)
     steps = profile_steps(trainer.total_steps)
+    least_seconds, most_steps = timing_seconds(opened.job.settings), trainer.total_steps - 1
+    if trainer.references.parts:  # only what these steps meet is scored before the bill is known
+        most_steps = min(most_steps, 3 * steps if least_seconds else steps)
+    trainer.references.fill(max(steps, most_steps))
+    reference_seconds = trainer.references.seconds_left()
     trial = trainer.new_run(opened.folder if kept else scratch, Narrator("Dry run", steps))
     try:
         with deferring_stop() as stop:
             stopped = Stopped("The dry run was stopped. The same command goes on.")
-            least_seconds = timing_seconds(opened.job.settings)
-            profile = take_profile(trial, steps, lambda _: stop.by and stopped, least_seconds, kept)
+            profile = take_profile(
+                trial, steps, lambda _: stop.by and stopped, least_seconds, most_steps, kept
+            )
             if opened.world.max([stop.requested])[0]:
                 raise stopped
         began = time.monotonic()
         opened.export(trainer.engine, scratch / "model")
         measured = {
             "startup_seconds": profile.startup_seconds + loading_seconds,
+            "reference_seconds": reference_seconds,
             "export_seconds": time.monotonic() - began,
             "export_bytes": size_on_disk(scratch / "model"),
         }

@@ -52,6 +52,7 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
             )
             callbacks = [*dashboards, *opened.mirror, *settings.train.callbacks]
         trainer = opened.trainer(length.steps, started, callbacks)
+        trainer.references.fill(length.steps)  # here a stop need not wait for a step's end
         with deferring_stop() as stop:
             summary = trainer.train(job.resume, _should_stop=partial(_should_stop, settings, stop))
         _export(opened, trainer, summary)

@@ -73,10 +73,14 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()[:12]
 
 
-def starting_weights(model: nn.Module, folder: str | Path) -> str:
-    """The digest from when `model` first met `folder`. A notebook hands over a half-trained one."""
-    by_folder = _first_seen.setdefault(model, {})
-    return by_folder.setdefault(Path(folder).resolve(), weights_digest(model))
+def starting_weights(model: nn.Module, folder: Path | None) -> tuple[str, bool]:
+    """Their digest from when `model` first met `folder`, and whether it still has them.
+
+    A notebook that goes on after an interruption hands over the half-trained model.
+    """
+    now = weights_digest(model)
+    then = _first_seen.setdefault(model, {}).setdefault(folder.resolve(), now) if folder else now
+    return then, then == now
 
 
 def may_be_random(model: nn.Module) -> bool:

@@ -21,9 +21,9 @@ _STEPS_TO_DOUBLE_SCALE = 1000
 
 
 class Batches:
-    def __init__(self, recorder: Recorder, total_steps: int, objective: Objective | None) -> None:
+    def __init__(self, recorder: Recorder, total_steps: int) -> None:
         self.engine, self.state, self.tell = recorder.engine, recorder.state, recorder.record
-        self.total_steps, self.objective = total_steps, objective
+        self.total_steps = total_steps
 
     @property
     def order(self) -> SampleOrder:
@@ -51,8 +51,8 @@ class Batches:
 
     def _draw(self, step: int) -> Callable[[Limits], StepBatch]:
         """The step's examples are fixed here. They may be cut into micro-batches several times."""
-        engine, source = self.engine, self.objective
-        if not (source and isinstance(source, BatchSource)):
+        engine, source = self.engine, getattr(self.engine.module, "objective", None)
+        if not (isinstance(source, Objective) and isinstance(source, BatchSource)):
             return partial(engine.loader.step, step, self.total_steps, self.order)
         draws = zip(*self.order.draws(step), strict=True)
         drawn = [engine.examples.get(int(index), int(number)) for number, index in draws]

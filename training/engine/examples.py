@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -25,6 +25,10 @@ class Examples(ABC):
     @property
     def mean_size(self) -> float:
         return float(self.sizes.mean()) if len(self) else 1.0
+
+    def in_step(self, indices: np.ndarray) -> Self:
+        """The examples as they are when these make up a step."""
+        return self
 
     @abstractmethod
     def get(self, index: int, pass_number: int = 0) -> Any: ...
@@ -53,13 +57,14 @@ class Listed(Examples):
 
 
 class Chats(Examples):
-    """Samples that each stand alone."""
+    """Samples that each stand alone. Of pairs or labelled answers, only the good ones."""
 
     def __init__(self, store: TokenStore) -> None:
-        self.store, self.sizes = store, store.lengths
+        self.store, self.good = store, np.flatnonzero(store.labels)
+        self.sizes = store.lengths[self.good]
 
     def get(self, index: int, pass_number: int = 0) -> Sample:
-        return self.store[index]
+        return self.store[int(self.good[index])]
 
 
 class Blocks(Examples):

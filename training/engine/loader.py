@@ -60,14 +60,13 @@ class Loader:
     def prepare(
         self, indices: np.ndarray, limits: Limits, passes: np.ndarray | None = None
     ) -> StepBatch:
-        sizes = self.examples.sizes[indices].tolist()
+        examples = self.examples.in_step(indices)
+        sizes = examples.sizes[indices].tolist()
         passes = np.zeros_like(indices) if passes is None else passes
         micro_batches = []
         for places in cut(sizes, self.world.size, limits)[self.world.rank]:
             chosen = places or [int(np.argmin(sizes))]
-            batch = self.collate(
-                [self.examples.get(int(indices[p]), int(passes[p])) for p in chosen]
-            )
+            batch = self.collate([examples.get(int(indices[p]), int(passes[p])) for p in chosen])
             if self.world.device.type == "cuda":
                 with torch.cuda.device(self.world.device):  # or a thread would open the first GPU
                     batch = map_tensors(batch, torch.Tensor.pin_memory)

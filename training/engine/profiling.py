@@ -24,15 +24,15 @@ def profile_steps(total_steps: int) -> int:
 
 
 def take_profile(
-    run: Run, steps: int, should_stop: StopCheck, least_seconds: float = 0, kept: bool = True
+    run: Run, steps: int, should_stop: StopCheck, least_seconds: float, most_steps: int, kept: bool
 ) -> Profile:
     """Leaves the run at a checkpoint that training can go on from. The export is the caller's.
 
-    It takes more than `steps` if those last less than `least_seconds`. If they are `kept`,
-    training will read their checkpoint and warm up a second time.
+    It takes more than `steps`, up to `most_steps`, if those last less than `least_seconds`. If they
+    are `kept`, training will read their checkpoint and warm up a second time.
     """
     engine = run.engine
-    between = _train(run, steps, should_stop, least_seconds)
+    between = _train(run, steps, should_stop, least_seconds, most_steps)
     done = [step for step in run.state.history.steps if step.tokens]
     # The first steps also compile, and allocate the optimizer's state.
     warming = min(len(done) - 1, 3 if engine.world.device.type == "cuda" else 1)
@@ -59,7 +59,9 @@ def take_profile(
     )
 
 
-def _train(run: Run, steps: int, should_stop: StopCheck, least_seconds: float) -> float:
+def _train(
+    run: Run, steps: int, should_stop: StopCheck, least_seconds: float, most_steps: int
+) -> float:
     """Returns the usual time from the end of one step to the start of the next."""
     ends: list[tuple[float, float]] = []
 
@@ -69,7 +71,7 @@ def _train(run: Run, steps: int, should_stop: StopCheck, least_seconds: float) -
 
     run.train(watch, until=steps)
     usual = median(step.seconds for step in run.state.history.steps)
-    wanted = min(run.engine.world.follow(int(least_seconds / usual)), run.total_steps - 1)
+    wanted = min(run.engine.world.follow(int(least_seconds / usual)), most_steps)
     if wanted > steps:
         run.train(watch, until=wanted)
     gaps = [end - length - before for (before, _), (end, length) in pairwise(ends)]

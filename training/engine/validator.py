@@ -6,6 +6,7 @@ import time
 from ..recipe import validation_tokens
 from ..records import Event, ValidationRecord
 from ..settings.interval import Interval
+from .preferences import Preferences
 from .recorder import Recorder
 from .validation import subset
 
@@ -33,12 +34,14 @@ class Validator:
     def measure(self, most_tokens: int) -> ValidationRecord:
         held_out, began = self.engine.held_out, time.perf_counter()
         assert held_out is not None
-        means = self.engine.validate(subset(held_out, min(self.tokens, most_tokens)))
+        indices = subset(held_out, min(self.tokens, most_tokens))
+        means = self.engine.validate(indices)
+        by_example = isinstance(held_out, Preferences)  # whose weight is no count of tokens
         seconds = time.perf_counter() - began
         return ValidationRecord(
             step=self.state.step,
             loss=means.loss,
-            tokens=round(means.weight),
+            tokens=round(held_out.sizes[indices].sum() if by_example else means.weight),
             seconds=seconds,
             figures=means.figures,
         )

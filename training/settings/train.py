@@ -4,10 +4,18 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from ..errors import did_you_mean
+from ..user_code import user_file
 from .interval import Every
 from .section import Section, setting
 
 LENGTHS = ("steps", "passes", "tokens", "tokens_per_parameter", "hours", "dollars")
+
+LEARNS_FROM: dict[str | None, Literal["pairs", "labels"]] = {
+    **dict.fromkeys(("dpo", "ipo", "simpo", "orpo"), "pairs"),
+    "kto": "labels",
+}
+"""The objectives that learn from more than answers."""
 
 
 class GrowthSettings(Section):
@@ -37,6 +45,28 @@ class TrainSettings(Section):
 
     affects = ("train",)
 
+    objective: str | None = setting(
+        None,
+        "What is minimised: sft, dpo, ipo, simpo, orpo, kto, or your own as `file.py:Class`. By "
+        "default dpo for pairs, kto for good and bad labels, and otherwise sft.",
+    )
+    beta: float | None = setting(
+        None,
+        "The scale of a preference objective's reward. By default 0.1, or 2.5 for simpo.",
+        gt=0,
+    )
+    gamma: float | None = setting(None, "The margin that simpo asks for. By default 1.375.", ge=0)
+    sft_weight: float | None = setting(
+        None,
+        "Add this much of the chosen answers' cross-entropy to a preference objective. By default "
+        "0, or 1 for orpo.",
+        ge=0,
+    )
+    label_smoothing: float = setting(
+        0.0, "The share of preferences that are taken to be wrong.", ge=0, lt=0.5
+    )
+    bad_weight: float = setting(1.0, "In kto, what a bad answer weighs beside a good one.", gt=0)
+
     steps: int | None = setting(None, "Length in optimizer steps.", ge=1)
     passes: float | None = setting(None, "Length in passes over the training data.", gt=0)
     tokens: int | None = setting(None, "Length in tokens.", ge=1)
@@ -57,8 +87,8 @@ class TrainSettings(Section):
     )
     lr: float | None = setting(
         None,
-        "The peak learning rate. By default 2e-5; 2e-4 with LoRA; 1e-3 for a new model; 0.02 with "
-        "muon; 0.1 x batch / 256 with sgd.",
+        "The peak learning rate. By default 2e-5; 2e-4 with LoRA; 1e-3 for a new model; 1e-6 for "
+        "preferences, or 1e-5 with LoRA; 0.02 with muon; 0.1 x batch / 256 with sgd.",
         ge=0,
     )
     betas: tuple[float, float] | None = setting(
@@ -124,10 +154,37 @@ class TrainSettings(Section):
             changed = getattr(self, key) != type(self).model_fields[key].default
             if changed and self.schedule != schedule:
                 raise ValueError(f"{key} needs schedule: {schedule}")
+        known = ["sft", *map(str, LEARNS_FROM)]
+        if self.objective is not None and self.objective not in known and ":" not in self.objective:
+            raise ValueError(
+                f"objective is {self.objective!r}, not one of {', '.join(known)} or "
+                f"file.py:Class.{did_you_mean(self.objective.lower(), known)}".rstrip(".")
+            )
+        if self.objective and (misfit := self.misfit()):
+            raise ValueError(misfit)
         return self
+
+    def misfit(self) -> str | None:
+        """What is wrong, if a setting was given that the objective has no use for."""
+        for key, objectives in _OBJECTIVES_OF.items():
+            changed = getattr(self, key) != type(self).model_fields[key].default
+            if changed and self.objective not in objectives:
+                return f"{key} does nothing for {self.objective}: drop it, or change the objective"
+        if self.neftune and self.objective in LEARNS_FROM:
+            return f"neftune would add noise to the margins of {self.objective}: drop it"
+        return None
+
+    def local_files(self) -> dict[str, list[str]]:
+        file = user_file(self.objective or "")
+        return {"train": [file]} if file else {}
 
 
 _SCHEDULE_OF = {"power": "polynomial", "decay_share": "flat-decay", "patience": "plateau"}
+_OBJECTIVES_OF = {
+    **dict.fromkeys(("beta", "sft_weight", "label_smoothing"), tuple(LEARNS_FROM)),
+    "gamma": ("simpo",),
+    "bad_weight": ("kto",),
+}
 
 
 class ValidationSettings(Section):

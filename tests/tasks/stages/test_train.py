@@ -11,6 +11,7 @@ from fournee.tasks.runs.training import Length
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training import FourneeError, Trainer
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
+from fournee.training.engine.journal import read_journal
 from fournee.training.errors import Paused, Stopped
 from fournee.training.records import History
 from tests.workspaces import make_workspace
@@ -24,6 +25,13 @@ class Signaller(Callback):
     def on_step_start(self, step):
         if step == 3 and "SIGNAL" in os.environ:
             os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+"""
+SCALED = """
+from fournee.training import Loss, Objective
+
+class Scaled(Objective):
+    def loss(self, scores):
+        return Loss(-FACTOR * scores.log_probs.sum())
 """
 
 
@@ -136,3 +144,14 @@ def test_a_budgeted_run_keeps_its_length_through_new_prices(workspace, monkeypat
 
     shutil.rmtree(job.layout.checkpoints)
     assert Length.read(priced(3).layout.length).steps == 6
+
+
+def test_an_objective_in_a_users_file_is_trained_and_an_edit_makes_a_new_run(workspace):
+    def run_with(factor):
+        (workspace.root / "mine.py").write_text(SCALED.replace("FACTOR", factor))
+        job = after_dry_run(workspace, "scaled", train={"objective": "mine.py:Scaled"})
+        return run_folder(job.layout), read_journal(run_folder(job.layout)).steps[0].loss
+
+    (folder, loss), (other_folder, tenfold) = run_with("1"), run_with("10")
+    assert folder != other_folder
+    assert tenfold == pytest.approx(10 * loss)

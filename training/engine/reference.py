@@ -1,0 +1,193 @@
+"""The starting model's log-probability of each answer, worked out before its weights first move.
+
+So training needs no second model. Answers are scored in the order in which the run meets them, and
+always in the same chunks, so that a resumed pass gives the bits of an unbroken one.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.store import Sample
+from ..digests import text_digest
+from ..errors import UserError
+from ..files import flush_to_disk
+from ..locks import holding
+from ..objectives.preference import Judged, PreferenceObjective
+from ..objectives.protocol import Loss, Objective, Scores
+from ..order import shuffled
+from ..parallel.world import World
+from ..progress import Progress
+from ..recipe import validation_tokens
+from .assembly import Engine
+from .cutting import Limits
+from .language import LanguageModelWithLoss
+from .precision import Precision
+from .preferences import Preferences
+from .validation import mean_loss, subset
+
+_FORMAT = 1  # little-endian float32, two an example, with no header
+_CHUNK = 64
+_LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # for another run that is scoring the same answers
+
+
+class _Noting(Objective):
+    def __init__(self) -> None:
+        self.sums: dict[int, Tensor] = {}
+
+    def sequences(self, example: Judged) -> Sequence[Sample]:
+        return example.samples
+
+    def loss(self, scores: Scores) -> Loss:
+        places = (example.place for example in scores.examples)
+        self.sums |= zip(places, scores.sums().view(-1, 2), strict=True)
+        return Loss(scores.log_probs.sum())
+
+
+def summed_log_probs(
+    module: LanguageModelWithLoss,
+    examples: Preferences,
+    indices: np.ndarray,
+    limits: Limits,
+    precision: Precision,
+    world: World,
+    advance: Callable[[int], None] = lambda tokens: None,
+) -> np.ndarray:
+    """[examples, 2], the same on every device."""
+    own, noting = module.objective, _Noting()
+    try:
+        module.objective = noting
+        mean_loss(module, examples, indices, limits, precision, world, advance)
+    finally:
+        module.objective = own
+    here = dict(zip(noting.sums, torch.stack([*noting.sums.values()]).tolist(), strict=True))
+    found = {place: sums for each in world.gather(here) for place, sums in each.items()}
+    return np.array([found[place] for place in indices.tolist()], "<f4")
+
+
+class _Reference:
+    """Fills in `examples.reference`. Runs that name the same `folder` share the work.
+
+    `weights` is a digest of the starting weights, and `untrained` whether the model still has them.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        examples: Preferences,
+        order: np.ndarray,
+        folder: Path | None,
+        weights: str,
+        untrained: bool,
+    ) -> None:
+        self.engine, self.examples, self.order = engine, examples, order
+        self.known, self.untrained = 0, untrained
+        facts = _FORMAT, weights, engine.precision.name, examples.store.digest, examples.paired
+        key = text_digest(repr(facts).encode() + order.tobytes(), 16)
+        self.path = folder and folder / f"{key}.f32"
+        self._wait_for_leader = engine.world.side_channel(_LONGEST_WAIT_SECONDS).follow
+
+    def fill(self, count: int) -> None:
+        """For the first `count` examples of the order. Every device must call this together."""
+        if (count := min(count, len(self.order))) <= self.known:
+            return
+        path = self.path if self.engine.world.leads else None
+        with ExitStack() as held:
+            if path:
+                waiting = "Waiting: another run is scoring the same answers."
+                held.enter_context(holding(path.with_suffix(".lock"), waiting))
+            if self.path:
+                self.known = 0
+                self._take(self._wait_for_leader(self._stored(path)))
+            if self.known >= count:
+                return
+            progress = held.enter_context(Progress("Reference", count, "examples", self.known))
+            while self.known < count:
+                sums = self._score(self.order[self.known :][:_CHUNK])
+                if path:
+                    self._store(path, sums)
+                progress.advance(min(len(sums), count - self.known))
+                self._take(sums)
+
+    def seconds_left(self) -> float:
+        """For the rest of the order, by timing one more chunk."""
+        began, before = time.perf_counter(), self.known
+        self.fill(before + 1)
+        each = (time.perf_counter() - began) / max(1, self.known - before)
+        return each * (len(self.order) - self.known)
+
+    def _score(self, indices: np.ndarray) -> np.ndarray:
+        engine, module = self.engine, self.engine.module
+        assert isinstance(module, LanguageModelWithLoss)
+        if not self.untrained:
+            raise UserError(
+                "The reference must be the model that the run started from, and this one has been "
+                "trained since. Load it again."
+            )
+        limits = engine.fitting.limits.model_copy(update={"passes": 1})
+        sums = summed_log_probs(
+            module, self.examples, indices, limits, engine.precision, engine.world
+        )
+        engine.parallel.rest()
+        return sums
+
+    def _take(self, sums: np.ndarray) -> None:
+        self.examples.reference[self.order[self.known :][: len(sums)]] = sums
+        self.known += len(sums)
+
+    def _stored(self, path: Path | None) -> np.ndarray:
+        """The whole chunks in the file. A kill may have cut the last one short."""
+        values = np.fromfile(path, "<f4") if path and path.exists() else np.empty(0, "<f4")
+        count = len(values) // 2
+        count -= 0 if count == len(self.order) else count % _CHUNK
+        return values[: 2 * count].reshape(-1, 2)
+
+    def _store(self, path: Path, sums: np.ndarray) -> None:
+        try:
+            with path.open("ab") as file:
+                file.truncate(self.known * sums[0].nbytes)
+                file.write(sums.tobytes())
+            flush_to_disk(path)
+        except OSError as error:
+            raise UserError(
+                f"{path} could not be written ({error}). Free some disk space, and run the same "
+                "command again."
+            ) from error
+
+
+class References:
+    """A run's references: none unless its objective needs them."""
+
+    def __init__(
+        self, engine: Engine, total_steps: int, folder: Path | None, weights: str, untrained: bool
+    ) -> None:
+        self.engine = engine
+        self.parts: list[_Reference] = []
+        objective = getattr(engine.module, "objective", None)
+        if not (isinstance(objective, PreferenceObjective) and objective.needs_reference):
+            return
+        settings, examples, held_out = engine.settings, engine.examples, engine.held_out
+        orders = [(examples, shuffled(len(examples), settings.recipe.seed, 0))]
+        if held_out and settings.validation.every != "never":
+            mean_size = examples.mean_size
+            tokens = validation_tokens(settings.validation, settings.recipe, total_steps, mean_size)
+            orders.append((held_out, subset(held_out, tokens)))
+        for data, order in orders:
+            assert isinstance(data, Preferences)
+            self.parts.append(_Reference(engine, data, order, folder, weights, untrained))
+
+    def fill(self, steps: int) -> None:
+        """For the examples that so many steps can meet, and for validation."""
+        recipe = self.engine.settings.recipe
+        largest = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size
+        for number, part in enumerate(self.parts):
+            part.fill(len(part.order) if number else steps * largest)
+
+    def seconds_left(self) -> float:
+        """For the rest of one pass over the training data."""
+        return self.parts[0].seconds_left() if self.parts else 0.0
