@@ -25,7 +25,7 @@ def preview(
     ] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     as_json: Annotated[
-        bool, typer.Option("--json", help="One JSON line for every row that is kept.")
+        bool, typer.Option("--json", help="One JSON line for every sample that is kept.")
     ] = False,
 ) -> None:
     """Show a file's rows as the model will see them, and what it will learn from them."""
@@ -49,5 +49,4 @@ def preview(
         print_json_lines(made)
     else:
         print_account(made, rows)
-    made.refuse_bad_rows()
-    made.refuse_emptiness()
+    made.refuse_outcome()

@@ -6,7 +6,8 @@ import re
 import numpy as np
 from rich.text import Text
 
-from ..training.data.preview import Piece, Preview
+from ..training.data.preview import Piece, Preview, Shown
+from ..training.data.store import Sample
 from ..training.data.summary import Lengths, reasons
 from .printing import console, say
 
@@ -17,12 +18,18 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a row must not drive t
 
 
 def print_json_lines(preview: Preview) -> None:
-    for row in preview.rows():
-        preview.refuse_bad_rows()
-        pieces = preview.pieces(row.sample)
-        text = "".join(piece.text for piece in pieces)
+    def shown(sample: Sample) -> dict[str, object]:
+        pieces = preview.pieces(sample)
         supervised = [piece.text for piece in pieces if piece.is_supervised]
-        print(json.dumps({"text": text, "supervised": supervised}))
+        return {"text": "".join(piece.text for piece in pieces), "supervised": supervised}
+
+    for row, samples in preview.rows():
+        preview.refuse_bad_rows()
+        if row.rejected:
+            print(json.dumps(shown(samples[0]) | {"rejected": shown(samples[1])}))
+            continue
+        for sample in samples:
+            print(json.dumps(shown(sample) | ({} if row.label is None else {"label": row.label})))
     preview.refuse_bad_rows()
     for label, text in _changes(preview):
         say(f"{label}: {text}")
@@ -31,9 +38,9 @@ def print_json_lines(preview: Preview) -> None:
 def print_account(preview: Preview, shown: int) -> None:
     kept = 0
     for kept, row in enumerate(preview.rows(), 1):
-        if kept <= shown:
-            _line(f"{row.where}, {len(row.sample.ids):,} tokens", "bold")
-            console.print(Text.assemble(*map(_styled, preview.pieces(row.sample))), soft_wrap=True)
+        for title, sample in zip(_titles(row), row.samples, strict=True) if kept <= shown else ():
+            _line(f"{title}, {len(sample.ids):,} tokens", "bold")
+            console.print(Text.assemble(*map(_styled, preview.pieces(sample))), soft_wrap=True)
             _line("")
     share = preview.supervised / max(1, preview.tokens)
     marked = "green" if console.color_system and not console.no_color else "between ⟦ and ⟧"
@@ -48,6 +55,14 @@ def print_account(preview: Preview, shown: int) -> None:
     ]
     for label, text in facts:
         _line(f"{label:<11}{text}")
+
+
+def _titles(shown: Shown) -> list[str]:
+    row, count = shown.row, len(shown.samples)
+    if row.rejected:
+        return [f"{row.where}, chosen", f"{row.where}, rejected"]
+    title = row.where + {None: "", True: ", labelled good", False: ", labelled bad"}[row.label]
+    return [title + f", sample {number} of {count}" * (count > 1) for number in range(1, count + 1)]
 
 
 def _changes(preview: Preview) -> list[tuple[str, str]]:

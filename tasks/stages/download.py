@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from ...training.data.cleaning import refuse_too_many
 from ...training.data.gathering import gather_rows
 from ...training.data.rows import SKIPPED, read_summary
 from ...training.data.summary import reasons
@@ -26,13 +27,13 @@ def run(job: Job) -> None:
     summary = read_summary(layout.rows)
     for source in summary.sources:
         log.info("%s holds %s.", source.source, source.shape)
-        if source.repeats > 1:
-            log.info("For its weight, a pass shows each of its rows %.3g times.", source.repeats)
     log.info("Rows: %s", ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()))
     if summary.dropped:
         log.info("Left out (%s)", reasons(summary.dropped))
     if (skipped := layout.rows / SKIPPED).stat().st_size:
-        log.warning("Bad rows are saved with their reasons in %s", skipped.relative_to(layout.root))
+        bad, saved_in = summary.dropped["bad row"], str(skipped.relative_to(layout.root))
+        refuse_too_many(bad, summary.records, job.settings.data, saved_in)
+        log.warning("Bad rows are left out (%s), and saved with their reasons in %s", bad, saved_in)
 
 
 def _refuse_changed_files(job: Job) -> None:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ...training.data.cleaning import refuse_too_many
 from ...training.data.rows import SKIPPED, SUMMARY, read_summary
 from ...training.data.summary import DataSummary, reasons
 from ...training.data.tokenizer import fit_tokenizer, load_tokenizer
@@ -24,7 +25,10 @@ def run(job: Job) -> None:
         tokenize_rows(layout.rows, tokenizer, settings.data, folder)
 
     build_once(layout, "tokenize", layout.tokens, build)
-    _tell(DataSummary.read(layout.tokens / SUMMARY), layout)
+    summary = DataSummary.read(layout.tokens / SUMMARY)
+    saved_in = str((layout.tokens / SKIPPED).relative_to(layout.root))
+    refuse_too_many(summary.dropped.get("bad row", 0), summary.records, settings.data, saved_in)
+    _tell(summary, layout)
 
 
 def _chosen_tokenizer(job: Job) -> Any:
@@ -41,6 +45,12 @@ def _tell(summary: DataSummary, layout: Layout) -> None:
         "Training data: %s tokens, %.0f%% of them supervised",
         *(f"{train.tokens:,}", 100 * train.supervised / train.tokens),
     )
+    for source in summary.sources:
+        if source.repeats > 1:
+            log.info(
+                "For its weight, a pass shows each row of %s %.3g times.",
+                *(source.source, source.repeats),
+            )
     if summary.truncated:
         log.warning(
             "Rows cut at %s tokens (data.max_length): %s",

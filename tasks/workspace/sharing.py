@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from ...training.data.cache import cached, sweep_unused
+from ...training.data.cache import EDITION, cached, sweep_unused
 from .layout import Layout
 from .resolved import stage_identity
 
@@ -29,4 +29,4 @@ def sweep_store(root: Path) -> None:
 
 
 def _entry(layout: Layout, stage: str) -> Path:
-    return layout.root / STORE / f"{stage}-{stage_identity(layout, stage)}"
+    return layout.root / STORE / f"{stage}-{stage_identity(layout, stage)}-{EDITION}"

@@ -12,6 +12,9 @@ from ..stored import StoredRecord
 
 log = logging.getLogger(__name__)
 
+EDITION = 2
+"""Part of every key. Raise it when the same settings come to give other rows or tokens."""
+
 
 class _Contents(StoredRecord):
     """Written last, so it marks an entry as finished."""

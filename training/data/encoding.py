@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import pairwise
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,29 +12,31 @@ from tokenizers import Encoding, Tokenizer
 
 from ..settings.data import DataSettings
 from .chat.adapting import adapt
-from .chat.answers import AnswerFinder, Span
 from .chat.dialect import learn, overhead
+from .chat.targets import Passage, Targets
 from .chat.template import Template
 from .reading.records import BadRow, RowError
 from .rows import Row
 from .special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens
 from .store import Kind, Sample
-from .turns import read_turns
+from .turns import Message, as_context, read_turns
 from .words import WordCache
+
+_ESCAPED = (
+    "a special token in the text is learnt as plain text (tokenizer.special_tokens exempts it)"
+)
 
 
 class Encoded(NamedTuple):
     row: Row
-    sample: Sample
-    """The whole row, however long."""
+    samples: list[Sample]
+    """However long they are: a pair's two sides, or one for each context that a chat needs."""
     notes: set[str]
 
 
 class _Draft(NamedTuple):
     row: Row
-    text: str
-    spans: list[Span] | None
-    """The answers in `text`, or None if all of it is learnt."""
+    passages: list[Passage]
     notes: set[str]
     is_escaped: bool
 
@@ -50,10 +54,9 @@ class Encoder:
         if kind == "chat":
             candidates = turn_tokens(tokenizer)
             self._template = Template(tokenizer)
-            self._dialect = learn(self._template, candidates)
-            self._finder = AnswerFinder(self._template, self._dialect)
-            reserved |= {token for token in candidates if token in self._dialect.sample}
-            reserved |= self._dialect.stops
+            self._dialect = learn(self._template, candidates, tokenizer.eos_token)
+            self._targets = Targets(self._template, self._dialect, candidates)
+            reserved |= self._dialect.turn_tokens
         self._escaper = Escaper(self._backend, reserved)
 
     @cached_property
@@ -68,7 +71,8 @@ class Encoder:
             waiting = None
             for rows in batches:
                 drafts = [self._draft(row, settings) for row in rows]
-                texts = [d.text for d in drafts if isinstance(d, _Draft) and not d.is_escaped]
+                plain = (d for d in drafts if isinstance(d, _Draft) and not d.is_escaped)
+                texts = [passage.text for draft in plain for passage in draft.passages]
                 started = drafts, background.submit(self._encode_texts, texts)
                 if waiting:
                     yield self._finish(waiting[0], waiting[1].result())
@@ -76,14 +80,17 @@ class Encoder:
             if waiting:
                 yield self._finish(waiting[0], waiting[1].result())
 
-    def prompt(self, prompt: str | list[dict[str, Any]], system_prompt: str | None) -> list[int]:
+    def prompt(
+        self, prompt: str | list[Message], tools: Any, system_prompt: str | None
+    ) -> list[int]:
         if self._kind == "text":
             if not isinstance(prompt, str):
                 raise RowError("a model of plain text takes text, not turns")
             return (self._opening or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = adapt(self._escaper.hide(read_turns(turns, {})), None, system_prompt, self._dialect)
-        return self._ids(self._template.render(chat.messages, prompt=True))
+        messages, tools = self._escaper.hide([read_turns(turns, {}), tools])
+        chat = adapt(messages, tools, system_prompt, self._dialect)
+        return self._ids(self._template.render(chat.messages, chat.tools, prompt=True))
 
     def overhead(self) -> int:
         """The tokens that are added to one question and its answer, or to one document."""
@@ -107,55 +114,85 @@ class Encoder:
         return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def _draft(self, row: Row, settings: DataSettings) -> _Draft | BadRow:
-        if self._kind == "text":
-            text, spans, notes = self._escaper.hide(row.text), None, set()
-        else:
-            messages, tools = self._escaper.hide([row.messages, row.tools])
+        notes: set[str] = set()
+        try:
+            if self._kind == "text":
+                passages = [Passage(self._escaper.hide(row.text), [])]
+            else:
+                passages = self._passages(row, settings, notes)
+        except RowError as error:
+            return BadRow(row.where, str(error), row.content)
+        if is_escaped := any(self._escaper.hides_any(passage.text) for passage in passages):
+            notes.add(_ESCAPED)
+        return _Draft(row, passages, notes, is_escaped)
+
+    def _passages(self, row: Row, settings: DataSettings, notes: set[str]) -> list[Passage]:
+        sides = [row.messages, row.rejected] if row.rejected else [row.messages]
+        if row.label is not None:  # it judges what follows the user's last turn
+            asked = (n for n, turn in enumerate(row.messages) if turn["role"] == "user")
+            last = max((n for n in asked if n < len(row.messages) - 1), default=0)
+            sides = [as_context(row.messages[:last]) + row.messages[last:]]
+        passages = []
+        for side in sides:
+            messages, tools = self._escaper.hide([side, row.tools])
             chat = adapt(messages, tools, settings.system_prompt, self._dialect)
-            try:
-                text, spans = self._finder.find(chat)
-            except RowError as error:
-                return BadRow(row.where, str(error), row.content)
-            spans, notes = spans if settings.loss_on == "assistant" else None, chat.notes
-        if is_escaped := self._escaper.hides_any(text):
-            notes.add("a special token in the text is kept as plain text")
-        return _Draft(row, text, spans, notes, is_escaped)
+            passages += self._targets.passages(chat)
+            notes |= chat.notes
+        if not passages:
+            raise RowError("no assistant turn after the user's last")
+        if row.rejected and len(passages) != len(sides):
+            raise RowError("a side of the pair has several answers that need contexts of their own")
+        return _learnt_whole(passages) if settings.loss_on == "all" else passages
 
     def _finish(
         self, drafts: list[_Draft | BadRow], encoded: Sequence[Encoding | np.ndarray]
     ) -> list[Encoded | BadRow]:
         ready = iter(encoded)
-        return [
-            self._sample(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts
-        ]
+        return [self._row(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts]
 
-    def _sample(self, draft: _Draft, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
+    def _row(self, draft: _Draft, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
         try:
-            ids, answers = self._located(draft, None if draft.is_escaped else next(ready))
+            samples = [
+                self._sample(passage, None if draft.is_escaped else next(ready))
+                for passage in draft.passages
+            ]
         except RowError as error:
             return BadRow(draft.row.where, str(error), draft.row.content)
+        return Encoded(draft.row, samples, draft.notes)
+
+    def _sample(self, passage: Passage, encoded: Encoding | np.ndarray | None) -> Sample:
+        ids, answers = self._located(passage, encoded)
         if self._kind == "text":
             ids = np.concatenate([np.array(self._opening, np.int64), ids, [self._separator]])
-        mask = np.full(len(ids), draft.spans is None)
+        mask = np.full(len(ids), not passage.spans)
         for answer in answers:
             mask[answer] = True
-        return Encoded(draft.row, Sample(ids, mask), draft.notes)
+        return Sample(ids, mask)
 
     def _located(
-        self, draft: _Draft, encoded: Encoding | np.ndarray | None
+        self, passage: Passage, encoded: Encoding | np.ndarray | None
     ) -> tuple[np.ndarray, list[slice]]:
-        """The draft's ids, and where its answers are among them."""
+        """The passage's ids, and where its spans are among them."""
+        text, spans = passage
         if isinstance(encoded, np.ndarray):
             assert self._words
-            answers = self._words.tokens_over(draft.text, encoded, draft.spans or [])
-            if answers is not None:
+            if (answers := self._words.tokens_over(text, encoded, spans)) is not None:
                 return encoded, answers
-            encoded = self._backend.encode(draft.text, add_special_tokens=False)
+            encoded = self._backend.encode(text, add_special_tokens=False)
         if encoded is None:
-            encoding, ids = self._escaper.encode(draft.text)
+            encoding, ids = self._escaper.encode(text)
         else:
             encoding, ids = encoded, np.array(encoded.ids, np.int64)
-        return ids, [_tokens_over(encoding, *span) for span in draft.spans or ()]
+        return ids, [_tokens_over(encoding, *span) for span in spans]
+
+
+def _learnt_whole(passages: list[Passage]) -> list[Passage]:
+    """What a passage shares with the next is learnt there. All of the last one is learnt."""
+    earlier = [
+        Passage(text, [(len(commonprefix([text, following.text])), len(text))])  # noqa: RUF071
+        for (text, _), following in pairwise(passages)
+    ]
+    return [*earlier, Passage(passages[-1].text, [])]
 
 
 def _bare(tokenizer: Any) -> Tokenizer:

@@ -14,6 +14,12 @@ from .reading.json_files import Decimal
 from .reading.records import RowError
 
 _PLACE = re.compile(r"\{\{|\}\}|\{([^{}\"]+)\}")
+_TRUE = ("true", "t", "yes", "y", "1", "1.0", "vrai", "oui")
+_LABELS = {
+    **dict.fromkeys((*_TRUE, "good", "desirable", "chosen"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "faux", "non"), False),
+    **dict.fromkeys(("bad", "undesirable", "rejected"), False),
+}
 
 
 @lru_cache(maxsize=1024)
@@ -75,8 +81,22 @@ def as_text(value: Any, what: str) -> str:
 
 def is_true(value: Any) -> bool:
     if isinstance(value, str):
-        return value.strip().casefold() in ("true", "t", "yes", "y", "1", "1.0", "vrai", "oui")
+        return value.strip().casefold() in _TRUE
     return bool(value) and value == value  # NaN is how some programs write "missing"
+
+
+def is_label(value: Any) -> bool:
+    """Whether it says good or bad, and is not some other class."""
+    return str(value).strip().casefold() in _LABELS
+
+
+def as_label(value: Any) -> bool:
+    if not is_label(value):
+        raise RowError(
+            f"the label {str(value)[:40]!r} is neither true nor false "
+            '(data.columns: {label: ""} leaves the column out)'
+        )
+    return _LABELS[str(value).strip().casefold()]
 
 
 def places(template: str) -> list[str]:

@@ -1,6 +1,5 @@
 """The download: every source's rows are read, cleaned and written down, and then split."""
 
-import json
 import logging
 import re
 from collections import Counter
@@ -15,13 +14,12 @@ from ..errors import UserError
 from ..progress import Progress
 from ..settings.data import DataSettings, Source
 from .cleaning import Filtered, refusal, saved
-from .intake import Bookmark, Outcome, read_source, same_kind
+from .intake import Bookmark, Forms, Outcome, read_source
 from .reading.records import BadRow
-from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, prompt_hash, rows_at
+from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, line_of, prompt_hash, rows_at
 from .shards import ShardLog, append
 from .sources import subset_of
-from .splitting import Division, amounts, divide
-from .store import Kind
+from .splitting import divide
 from .summary import SPLITS, RowsSummary, SourceSummary, reasons
 
 log = logging.getLogger(__name__)
@@ -31,7 +29,7 @@ _UNSPLIT = "unsplit.bin"
 
 class _Tally(BaseModel):
     sources: list[Bookmark]
-    kind: Kind | None = None
+    forms: Forms
     read: int = 0
     written: int = 0
     dropped: Counter[str] = Counter()
@@ -41,7 +39,7 @@ class _Tally(BaseModel):
 def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
     """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
     sources = settings.sources()
-    shards = ShardLog(folder, _Tally(sources=[Bookmark() for _ in sources]))
+    shards = ShardLog(folder, _Tally(sources=[Bookmark() for _ in sources], forms=Forms()))
     tally = shards.tally
     if shards.resumed:
         log.info("Going on after the %s rows that were read before.", f"{tally.read:,}")
@@ -78,15 +76,15 @@ def _write(
         if isinstance(outcome, Filtered):
             tally.dropped[outcome.reason] += 1
         elif isinstance(outcome, BadRow):
-            if settings.on_bad_row == "stop":
+            if settings.stops_at_first_bad_row:
                 raise refusal(outcome)
             tally.dropped["bad row"] += 1
             tally.first_bad = tally.first_bad or f"{outcome.where}: {outcome.reason}"
             append(folder / SKIPPED, saved(outcome))
         else:
             row, content, _ = outcome
-            tally.kind = same_kind(outcome, tally.kind)
-            line = b'{"where": %b, %b\n' % (json.dumps(row.where).encode(), content[1:])
+            tally.forms.add(outcome, settings)
+            line = line_of(row, content)
             whole, prompt = xxh3_64_intdigest(content), row.prompt
             hashes = (whole, whole if prompt is None else prompt_hash(prompt))
             place = (0, row.characters, source, SPLITS.index(split))
@@ -109,7 +107,7 @@ def no_rows(source: Source, dropped: Counter[str], first_bad: str | None) -> Use
 
 
 def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
-    kind = tally.kind
+    kind = tally.forms.kind
     assert kind
     unsplit = np.fromfile(folder / _UNSPLIT, ENTRY)
     division = divide(unsplit, settings, kind, lambda entry: next(rows_at(folder, entry)).text)
@@ -124,8 +122,9 @@ def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
     characters = (index["stop"] - index["start"]).astype(np.int64)
     summary = RowsSummary(
         kind=kind,
+        learn_from=tally.forms.learn_from(settings),
         digest=text_digest(index.tobytes()),
-        sources=_describe(settings, tally, division, kind),
+        sources=_describe(settings, tally),
         records=tally.read,
         dropped=tally.dropped + division.dropped,
         rows={split: int(own.sum()) for split, own in splits.items()},
@@ -136,17 +135,7 @@ def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
     return summary
 
 
-def _describe(
-    settings: DataSettings, tally: _Tally, division: Division, kind: Kind
-) -> list[SourceSummary]:
-    """A weight is met by repeating the sources that fall short of it, so that no row is lost."""
-    sources = settings.sources()
-    given = amounts(division.index, kind, len(sources))
-    needs = [
-        source.weight / amount if source.weight and amount else None
-        for (_, source), amount in zip(sources, given, strict=True)
-    ]
-    least = min((need for need in needs if need), default=1.0)
+def _describe(settings: DataSettings, tally: _Tally) -> list[SourceSummary]:
     return [
         SourceSummary(
             source=_public_name(source),
@@ -156,10 +145,9 @@ def _describe(
             feeds=split,
             shape=reading.shape,
             rows=reading.rows,
-            repeats=round(need / least, 6) if need else 1.0,
             token_limit=source.limit.tokens if split == "train" else None,
         )
-        for (split, source), reading, need in zip(sources, tally.sources, needs, strict=True)
+        for (split, source), reading in zip(settings.sources(), tally.sources, strict=True)
     ]
 
 

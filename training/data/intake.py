@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from pydantic import BaseModel
 
 from ..errors import UserError
-from ..settings.data import Limit, Source
+from ..settings.data import DataSettings, Limit, Source
 from .cleaning import Filtered, Kept, clean_rows
 from .reading.records import BadRow
 from .sources import list_files, remote_errors
-from .store import Kind
+from .store import Kind, LearnFrom
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +57,37 @@ def read_source(source: Source, mark: Bookmark) -> Iterator[tuple[list[Outcome],
         mark.file, mark.records = mark.file + 1, 0
 
 
-def same_kind(kept: Kept, so_far: Kind | None) -> Kind:
-    if so_far not in (None, kept.shape.kind):
-        raise UserError(
-            f"{kept.row.where}: chats and plain text cannot be trained on together. Narrow "
-            "data.source, or turn one into the other with data.format."
-        )
-    return kept.shape.kind
+@dataclass
+class Forms:
+    """What the rows so far are. Some forms cannot be learnt together."""
+
+    kind: Kind | None = None
+    has_pairs: bool = False
+    has_single_answers: bool = False
+    has_bad_answers: bool = False
+
+    def add(self, kept: Kept, settings: DataSettings) -> None:
+        row = kept.row
+        if self.kind not in (None, kept.shape.kind):
+            raise UserError(
+                f"{row.where}: chats and plain text cannot be trained on together. Narrow "
+                "data.source, or turn one into the other with data.format."
+            )
+        self.kind = kept.shape.kind
+        self.has_pairs |= row.rejected is not None
+        self.has_single_answers |= row.rejected is None
+        self.has_bad_answers |= row.label is False
+        if self.has_pairs and self.has_single_answers and settings.learn_from != "labels":
+            raise UserError(
+                f"{row.where}: pairs and single answers cannot be trained on together. Narrow "
+                "data.source, or set data.learn_from: answers to learn the chosen sides."
+            )
+
+    def learn_from(self, settings: DataSettings) -> LearnFrom:
+        """Rows that are all labelled good are plain answers."""
+        if settings.learn_from == "labels" or self.has_bad_answers:
+            return "labels"
+        return "pairs" if self.has_pairs else "answers"
 
 
 def _next_batch(outcomes: Iterable[Outcome], mark: Bookmark, limit: Limit) -> list[Outcome]:

@@ -9,17 +9,16 @@ from ..digests import digest_of, file_digest
 from ..errors import UserError
 from ..settings.data import DataSettings
 from ..settings.keywords import section_of
-from .cache import cached
+from .cache import EDITION, cached
+from .cleaning import refuse_too_many
 from .gathering import gather_rows
-from .rows import SUMMARY, read_summary
+from .rows import SKIPPED, SUMMARY, read_summary
 from .sources import list_files, pinned
 from .special_tokens import WRITABLE
 from .store import TokenStore
 from .summary import SPLITS, DataSummary
 from .tokenizer import fit_tokenizer
 from .tokenizing import tokenize_rows
-
-_VERSION = 1  # raise it when the same settings come to give other rows or tokens
 
 
 class Tokens(NamedTuple):
@@ -42,7 +41,7 @@ def load_tokens(
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fournee")
     store = Path(cache or home).expanduser().absolute()
 
-    key = digest_of([_VERSION, settings.identity("download"), _local_digests(settings)], 24)
+    key = digest_of([EDITION, settings.identity("download"), _local_digests(settings)], 24)
     rows = cached(store / f"download-{key}", lambda folder: gather_rows(settings, folder))
 
     fit_tokenizer(tokenizer, settings, read_summary(rows).kind)
@@ -51,7 +50,10 @@ def load_tokens(
         store / f"tokenize-{key}", lambda folder: tokenize_rows(rows, tokenizer, settings, folder)
     )
     train, validation, test = (TokenStore(tokens / split) for split in SPLITS)
-    return Tokens(train, validation, test, DataSummary.read(tokens / SUMMARY))
+    summary = DataSummary.read(tokens / SUMMARY)
+    saved_in = f"{rows / SKIPPED} and {tokens / SKIPPED}"
+    refuse_too_many(summary.dropped.get("bad row", 0), summary.records, settings, saved_in)
+    return Tokens(train, validation, test, summary)
 
 
 def _local_digests(settings: DataSettings) -> list[tuple[str, str]]:

@@ -9,15 +9,16 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..settings.data import DataSettings
-from .cleaning import Filtered, refusal
+from .cleaning import Filtered, refusal, refuse_too_many
 from .encoding import Encoded, Encoder
 from .gathering import no_rows
-from .intake import Bookmark, read_source, same_kind
+from .intake import Bookmark, Forms, read_source
 from .reading.records import BadRow
 from .rows import Row
-from .store import Kind, Sample
+from .store import Kind, Sample, StoredRow
 from .tokenizer import fit_tokenizer
-from .tokenizing import fate_of, nothing_left
+from .tokenizing import nothing_left, refuse_loss_on_all
+from .truncation import fate_of
 
 
 class Piece(NamedTuple):
@@ -26,8 +27,8 @@ class Piece(NamedTuple):
 
 
 class Shown(NamedTuple):
-    where: str
-    sample: Sample
+    row: Row
+    samples: Sequence[Sample]
 
 
 class Preview:
@@ -40,23 +41,23 @@ class Preview:
         special_tokens: Sequence[str] = (),
         most_bytes: float = float("inf"),
     ) -> None:
-        self.settings = settings.model_copy(update={"on_bad_row": "skip"})
+        self.settings = settings
         self.shapes: dict[str, str] = {}
         self.records = self.truncated = self.supervised = self.tokens = 0
         self.lengths: list[int] = []
-        """Of each row that could be tokenized, before any cut."""
+        """Of each sample that could be tokenized, before any cut."""
         self.dropped, self.notes = Counter[str](), Counter[str]()
         self.bad: list[BadRow] = []
         self.is_partial = False
-        self._stops_on_bad_row = settings.on_bad_row == "stop"
-        self._kind: Kind | None = None
+        self._forms = Forms()
         batches = self._clean_batches(most_bytes)
         first = next(batches, None)
-        if first is None or self._kind is None:
+        if first is None or self._forms.kind is None:
             self.refuse_bad_rows()
             first_bad = next((f"{bad.where}: {bad.reason}" for bad in self.bad), None)
             raise no_rows(settings.sources()[0][1], self.dropped, first_bad)
-        self.kind: Kind = self._kind
+        self.kind: Kind = self._forms.kind
+        refuse_loss_on_all(settings, self._forms.learn_from(settings))
         fit_tokenizer(tokenizer, settings, self.kind, special_tokens)
         self.encoder = Encoder(tokenizer, self.kind)
         self._batches = chain([first], batches)
@@ -66,8 +67,8 @@ class Preview:
         for outcome in chain.from_iterable(self.encoder.encode(self._batches, self.settings)):
             if isinstance(outcome, BadRow):
                 self._note_bad(outcome)
-            elif sample := self._count(outcome):
-                yield Shown(outcome.row.where, sample)
+            elif kept := self._count(outcome):
+                yield Shown(outcome.row, kept.samples)
 
     def pieces(self, sample: Sample) -> list[Piece]:
         """The sample's text, cut wherever supervision starts or ends."""
@@ -83,24 +84,27 @@ class Preview:
 
     def refuse_bad_rows(self) -> None:
         """Fail as a run would."""
-        if self.bad and self._stops_on_bad_row:
+        if self.bad and self.settings.stops_at_first_bad_row:
             raise refusal(self.bad[0])
 
-    def refuse_emptiness(self) -> None:
+    def refuse_outcome(self) -> None:
+        """Once all rows are read, fail as a run would."""
+        self.refuse_bad_rows()
+        refuse_too_many(len(self.bad), self.records, self.settings, "the first ones above")
         if not self.tokens:
             raise nothing_left(self.dropped, self.settings, self.encoder.overhead())
 
-    def _count(self, outcome: Encoded) -> Sample | None:
-        self.lengths.append(len(outcome.sample.ids))
-        sample, reason, is_truncated = fate_of(outcome, self.settings, self.kind)
-        if sample is None:
+    def _count(self, outcome: Encoded) -> StoredRow | None:
+        self.lengths += [len(sample.ids) for sample in outcome.samples]
+        kept, reason, is_truncated = fate_of(outcome, self.settings, self.kind)
+        if kept is None:
             self.dropped[reason] += 1
             return None
         self.truncated += is_truncated
-        self.tokens += len(sample.ids)
-        self.supervised += int(sample.mask.sum())
+        self.tokens += sum(len(sample.ids) for sample in kept.samples)
+        self.supervised += sum(int(sample.mask.sum()) for sample in kept.samples)
         self.notes.update(outcome.notes)
-        return sample
+        return kept
 
     def _note_bad(self, bad: BadRow) -> None:
         self.dropped["bad row"] += 1
@@ -126,7 +130,7 @@ class Preview:
                         self.dropped["duplicate"] += 1
                     else:
                         seen.update([content] if self.settings.deduplicate else [])
-                        self._kind = same_kind(outcome, self._kind)
+                        self._forms.add(outcome, self.settings)
                         rows.append(outcome.row)
                 self.shapes[source.location] = mark.shape
                 if rows:

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from .summary import SPLITS, RowsSummary
 
 ROWS, INDEX, SKIPPED, SUMMARY = "rows.jsonl", "index.bin", "skipped.jsonl", "summary.json"
+MOST_IN_A_COLUMN = 20_000  # characters, of a column that is not learnt
 ENTRY = np.dtype(
     [
         ("offset", "<u8"),
@@ -34,12 +35,19 @@ class Row:
     messages: list[dict[str, Any]] = field(default_factory=list)
     text: str = ""
     tools: list[dict[str, Any]] | None = None
+    rejected: list[dict[str, Any]] | None = None
+    """Of a pair: the whole chat with the worse answer. `messages` has the better one."""
+    label: bool | None = None
+    """Whether the last answer is good, where the source says."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """A chat's record, for metrics and rewards, without its lists of turns and its bulky values."""
 
     @property
     def content(self) -> dict[str, Any]:
         if not self.messages:
             return {"text": self.text}
-        return {"messages": self.messages} | ({"tools": self.tools} if self.tools else {})
+        more = {"tools": self.tools or None, "rejected": self.rejected, "label": self.label}
+        return {"messages": self.messages} | {k: v for k, v in more.items() if v is not None}
 
     @property
     def characters(self) -> int:
@@ -51,6 +59,25 @@ class Row:
     def prompt(self) -> str | None:
         """The first thing that the user says."""
         return next((turn["content"] for turn in self.messages if turn["role"] == "user"), None)
+
+
+def line_of(row: Row, content: bytes) -> bytes:
+    """The row's line in the file, given its content as JSON. A turn's text is written once."""
+    head: dict[str, Any] = {"where": row.where}
+    if row.columns:
+        turns = {turn["content"]: number for number, turn in enumerate(row.messages)}
+        texts = ((name, value) for name, value in row.columns.items() if isinstance(value, str))
+        head["said_in"] = said = {name: turns[text] for name, text in texts if text in turns}
+        head["columns"] = {
+            name: None if name in said else value
+            for name, value in row.columns.items()
+            if name in said or _is_light(value)
+        }
+    return b"%b, %b\n" % (json.dumps(head, default=str).encode()[:-1], content[1:])
+
+
+def _is_light(value: Any) -> bool:
+    return not isinstance(value, bytes) and len(str(value)) <= MOST_IN_A_COLUMN
 
 
 def prompt_hash(prompt: str) -> int:
@@ -79,4 +106,6 @@ def rows_at(folder: Path, entries: np.ndarray) -> Iterator[Row]:
             for offset, size, start, stop in chosen.tolist():
                 file.seek(offset)
                 fields = json.loads(file.read(size))
+                for name, turn in fields.pop("said_in", {}).items():
+                    fields["columns"][name] = fields["messages"][turn]["content"]
                 yield Row(**fields | {"text": fields.get("text", "")[start:stop]})

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from ..errors import did_you_mean
 from ..settings.data import ChatFormat, Source
-from .fields import as_text, fill, find_column, places, plain_name, split_path, value_at
+from .exchanges import exchange, sides_of_pair
+from .fields import as_label, as_text, fill, find_column, places, plain_name, split_path, value_at
 from .reading.records import RowError
 from .rows import Row
 from .store import Kind
-from .turns import Message, check_turns, read_tools, read_turns
+from .turns import check_turns, read_tools, read_turns, text_of
 
 _USUAL = {
     "messages": "messages conversations conversation chat dialog dialogue turns",
@@ -23,10 +25,16 @@ _USUAL = {
     "context": "input context",
     "tools": "tools functions",
     "history": "history",
+    "reasoning": "reasoning reasoningcontent thinking thought thoughts cot complexcot "
+    "chainofthought",
+    "chosen": "chosen chosenresponse responsechosen chosenanswer chosencompletion preferredoutput",
+    "rejected": "rejected rejectedresponse responserejected rejectedanswer rejectedcompletion "
+    "nonpreferredoutput",
+    "label": "label ktotag isgood desirable thumbsup",
 }
 _CHOICES = {"choices", "options", "b", "optionb", "choiceb"}
 _OF_A_CHAT = {"role", "from", "speaker", "prompt", "question", "instruction"}
-_OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
+OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
 
 
 class UnclearShape(RowError):
@@ -50,57 +58,108 @@ class Shape:
         return self.name if columns in ("text", "messages") else f"{self.name} ({columns})"
 
     def fits(self, fields: dict[str, Any]) -> bool:
-        needed = [self.columns.get(part) for part in ("messages", "prompt", "completion", "text")]
+        needed = map(self.columns.get, ("messages", "prompt", "completion", "text", "chosen"))
         return all(value_at(fields, column) is not None for column in needed if column)
 
     def row(self, fields: dict[str, Any], where: str) -> Row:
+        values = {part: value_at(fields, column) for part, column in self.columns.items()}
         if self.source.format is not None:
-            values = _formatted(self.source.format, fields)
-        else:
-            values = {part: value_at(fields, column) for part, column in self.columns.items()}
+            values |= _formatted(self.source.format, fields)
         if self.kind == "text":
             return Row(where, text=as_text(values["text"], "the text"))
+        if isinstance(request := values.get("prompt"), dict) and "messages" in request:
+            values |= {"messages": request["messages"], "tools": request.get("tools")}  # OpenAI's
         roles = self.source.roles
-        messages = (
-            read_turns(values["messages"], roles) if "messages" in values else _pair(values, roles)
+        if "chosen" in values:
+            sides = sides_of_pair(values, roles)
+        elif "messages" in values and "completion" not in values:
+            sides = [read_turns(values["messages"], roles)]
+        else:
+            sides = [exchange(values, roles)]
+        system = text_of(values.get("system"), "the system prompt")
+        for messages in sides:
+            if system.strip() and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            check_turns(messages)
+        if (reasoning := as_text(values.get("reasoning"), "the reasoning")).strip():
+            answer = next(turn for turn in reversed(sides[0]) if turn["role"] == "assistant")
+            answer.setdefault("reasoning_content", reasoning)
+        turns = {self.columns.get(part) for part in ("messages", "tools", "history")}
+        return Row(
+            where,
+            sides[0],
+            tools=read_tools(values.get("tools")),
+            rejected=sides[1] if len(sides) > 1 else None,
+            label=as_label(values["label"]) if "label" in values else None,
+            columns={name: value for name, value in fields.items() if name not in turns},
         )
-        system = as_text(values.get("system"), "the system prompt")
-        if system.strip() and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        check_turns(messages)
-        return Row(where, messages, tools=read_tools(values.get("tools")))
 
 
 def recognise(names: tuple[str, ...], source: Source) -> Shape:
     """The shape that the settings give, or that these column names leave no doubt about."""
-    if source.format is not None:
-        return _format_shape(names, source, source.format)
+    shape = _by_names(names, source)
+    needed = {"pairs": {"chosen"}, "labels": {"chosen", "label"}}.get(source.learn_from or "")
+    if needed and not needed & shape.columns.keys():
+        example = "label: COLUMN" if "label" in needed else "chosen: COLUMN, rejected: COLUMN"
+        raise UnclearShape(
+            f"the objective, or data.learn_from, needs {source.learn_from}, and the columns are "
+            f"{_listed(names)}. Set data.columns: {{{example}}}"
+        )
+    return shape
+
+
+def candidates(names: Sequence[str], source: Source) -> dict[str, list[str]]:
+    """The columns that could hold each part of a row."""
     given = source.columns.model_dump(exclude_none=True)
-    _require(names, list(given.values()), "data.columns")
-    used = {split_path(names, path)[0] for path in given.values()}
+    used = {split_path(names, path)[0] for path in _paths(source)}
     found = {
         part: [name for name in names if plain_name(name) in usual.split() and name not in used]
         for part, usual in _USUAL.items()
-    } | {part: [path] for part, path in given.items()}
+    } | {part: [path] if path else [] for part, path in given.items()}
     if len(found["prompt"]) > 1:  # beside an instruction, `input` is its context
         found["prompt"] = [name for name in found["prompt"] if name not in found["context"]]
     found["context"] = [name for name in found["context"] if name not in found["prompt"]]
-    plain = set(map(plain_name, names))
+    return found
+
+
+def may_use(names: Sequence[str], source: Source) -> set[str]:
+    """The columns that a row could be made from, or filtered by."""
+    paths = [*_paths(source), *source.keep_if, *(source.drop_if or ())]
+    paths += chain.from_iterable(candidates(names, source).values())
+    return {column for path in paths if (column := split_path(names, path)[0])}
+
+
+def _by_names(names: tuple[str, ...], source: Source) -> Shape:
+    found, plain = candidates(names, source), set(map(plain_name, names))
+    given = {part for part, path in source.columns if path}
 
     def columns(*parts: str) -> dict[str, str]:
         return {part: found[part][0] for part in parts if found.get(part)}
 
-    wants_pair = "prompt" in given or "completion" in given
+    _require(names, [path for _, path in source.columns if path], "data.columns")
+    if source.format is not None:
+        return _format_shape(names, source, source.format, columns("label"))
     if "text" in given:
         return Shape("plain text", "text", columns("text"), source, names)
-    if len(found["messages"]) == 1 and not wants_pair:
-        name = "ShareGPT" if plain_name(found["messages"][0]) == "conversations" else "messages"
-        return Shape(name, "chat", columns("messages", "system", "tools"), source, names)
+    names_sides = bool(given & {"prompt", "completion"})
+    has_turns = len(found["messages"]) == 1 and not names_sides
     would_lose_text = not given and (len(found["context"]) > 1 or plain & _CHOICES)
-    if len(found["prompt"]) == len(found["completion"]) == 1 and not would_lose_text:
-        parts = ("prompt", "context", "completion", "reasoning", "system", "history", "tools")
-        return _pair_shape(names, columns(*parts), source)
-    if len(found["text"]) == 1 and not (wants_pair or plain & _OF_A_CHAT or found["completion"]):
+    has_answer = len(found["prompt"]) == len(found["completion"]) == 1 and not would_lose_text
+    asking = ("prompt", "context", "system", "history", "tools")
+    wants_pairs = source.learn_from in ("pairs", "labels") or given & {"chosen", "rejected"}
+    if found["rejected"] and (wants_pairs or not (has_turns or has_answer)):
+        found["chosen"] = found["chosen"] or found["completion"]
+        parts = ("messages", "system", "tools") if has_turns else asking
+        if found["chosen"] and (has_turns or len(found["prompt"]) < 2):
+            return Shape("pairs", "chat", columns(*parts, "chosen", "rejected"), source, names)
+    if has_turns:
+        name = "ShareGPT" if plain_name(found["messages"][0]) == "conversations" else "messages"
+        parts = ("messages", "reasoning", "system", "tools", "label")
+        return Shape(name, "chat", columns(*parts), source, names)
+    if has_answer:
+        parts = (*asking[:2], "completion", "reasoning", *asking[2:], "label")
+        return _exchange_shape(names, columns(*parts), source)
+    if len(found["text"]) == 1 and not (names_sides or plain & _OF_A_CHAT or found["completion"]):
         return Shape("plain text", "text", columns("text"), source, names)
     raise UnclearShape(_what_to_write(names, found))
 
@@ -122,21 +181,25 @@ def _paths(source: Source) -> list[str]:
         return places(" ".join(source.format.model_dump(exclude_none=True).values()))
     if source.format is not None:
         return places(source.format)
-    return list(source.columns.model_dump(exclude_none=True).values())
+    return [path for _, path in source.columns if path]
 
 
-def _format_shape(names: tuple[str, ...], source: Source, format: str | ChatFormat) -> Shape:
+def _format_shape(
+    names: tuple[str, ...], source: Source, format: str | ChatFormat, label: dict[str, str]
+) -> Shape:
     paths = _paths(source)
     if not paths:
         raise UnclearShape("data.format names no column, as {text} would")
     _require(names, paths, "data.format")
     kind = "text" if isinstance(format, str) else "chat"
-    return Shape(f"formatted {kind}", kind, {f"{{{path}}}": path for path in paths}, source, names)
+    columns = {f"{{{path}}}": path for path in paths} | (label if kind == "chat" else {})
+    return Shape(f"formatted {kind}", kind, columns, source, names)
 
 
-def _pair_shape(names: tuple[str, ...], columns: dict[str, str], source: Source) -> Shape:
+def _exchange_shape(names: tuple[str, ...], columns: dict[str, str], source: Source) -> Shape:
     if plain_name(columns["completion"]) == "acceptedcompletion":
-        flags = tuple(flag for flag in _OPENHERMES_FLAGS if find_column(names, flag))
+        is_overruled = source.drop_if == [] or {*(source.drop_if or ())} & {*OPENHERMES_FLAGS}
+        flags = tuple(f for f in OPENHERMES_FLAGS if find_column(names, f) and not is_overruled)
         return Shape("openhermes-fr", "chat", columns, source, names, flags)
     name = "Alpaca" if plain_name(columns["prompt"]) == "instruction" else "prompt and completion"
     return Shape(name, "chat", columns, source, names)
@@ -185,27 +248,3 @@ def _formatted(format: str | ChatFormat, fields: dict[str, Any]) -> dict[str, An
         if paths and part != "system" and all(value_at(fields, p) in (None, "") for p in paths):
             raise RowError(f"no value for {', '.join(paths)}")
     return {part: fill(template, fields) for part, template in parts.items()}
-
-
-def _pair(values: dict[str, Any], roles: dict[str, Any]) -> list[Message]:
-    messages = []
-    history = values.get("history")
-    for exchange in history if isinstance(history, list) else []:
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise RowError("the history is not a list of [prompt, answer] pairs")
-        messages += _side(exchange[0], "user", roles) + _side(exchange[1], "assistant", roles)
-    messages += _side(values["prompt"], "user", roles)
-    if (context := as_text(values.get("context"), "the context")).strip():
-        messages[-1]["content"] += f"\n\n{context}"
-    messages += _side(values["completion"], "assistant", roles)
-    if (reasoning := as_text(values.get("reasoning"), "the reasoning")).strip():
-        messages[-1]["reasoning_content"] = reasoning
-    return messages
-
-
-def _side(value: Any, role: str, roles: dict[str, Any]) -> list[Message]:
-    """A prompt or a completion: text, or in TRL's conversational form a list of turns."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return read_turns(value, roles)
-    what = "the prompt" if role == "user" else "the answer"
-    return [{"role": role, "content": as_text(value, what)}]

@@ -222,8 +222,6 @@ def _bucket_objects(source: Source) -> tuple[Any, dict[str, Any]]:
     import fsspec
 
     url = source.location
-    if "@" in url.removeprefix("s3://").partition("/")[0]:
-        raise UserError("data.source: give S3 credentials in the environment, not in the URL.")
     bucket = fsspec.filesystem("s3", skip_instance_cache=True)
     with _bucket_errors(url):
         found = (

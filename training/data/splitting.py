@@ -41,7 +41,7 @@ def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextO
             shared[split] = int(np.isin(index["prompt"][own], index["prompt"][clashes]).sum())
             dropped[f"prompt is in the {split} source too"] = int(clashes.sum())
             index = index[~clashes]
-    sizes = _sizes(index[index["split"] == 0], kind)
+    sizes = amounts(index[index["split"] == 0], kind)
     for split in ("test", "validation"):
         size = getattr(settings, f"{split}_size")
         if size == 0 or getattr(settings, f"{split}_source") or not len(sizes):
@@ -60,13 +60,8 @@ def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextO
     return Division(index, +dropped, shared)
 
 
-def amounts(index: np.ndarray, kind: Kind, sources: int) -> np.ndarray:
-    """How much training data each source gives: rows, or characters for plain text."""
-    train = index[index["split"] == 0]
-    return np.bincount(train["source"], _sizes(train, kind), sources)
-
-
-def _sizes(index: np.ndarray, kind: Kind) -> np.ndarray:
+def amounts(index: np.ndarray, kind: Kind) -> np.ndarray:
+    """What each row counts for in a share: one, or its characters for plain text."""
     return (index["stop"] - index["start"]).astype(float) if kind == "text" else np.ones(len(index))
 
 
@@ -79,7 +74,7 @@ def _hold_out(
     """
     free = np.flatnonzero(index["split"] == 0)
     _, group_of = np.unique(_scrambled(index["prompt"][free], seed), return_inverse=True)
-    sizes = np.bincount(group_of, _sizes(index[free], unit))
+    sizes = np.bincount(group_of, amounts(index[free], unit))
     can_cut = (sizes >= _SHORTEST_TO_CUT) & (unit == "text")
     order = np.flatnonzero((sizes <= target) | can_cut)
     order = order if len(order) else np.argmin(sizes, keepdims=True)

@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 
 from ..stored import Record, StoredRecord
-from .store import Kind, TokenStore
+from .store import Kind, LearnFrom, TokenStore
 
 SPLITS = ("train", "validation", "test")
 
@@ -22,7 +22,7 @@ class SourceSummary(Record):
     """As recognised, such as `prompt and completion (question, answer)`."""
     rows: int
     repeats: float = 1.0
-    """How often a pass shows each training row, to give the source its weight."""
+    """How often a pass shows each training row, to give the source its weight, once tokenized."""
     token_limit: int | None = None
 
 
@@ -30,6 +30,7 @@ class RowsSummary(StoredRecord):
     """The download stage's account."""
 
     kind: Kind
+    learn_from: LearnFrom = "answers"
     digest: str
     """Changes with any row, and with the split that it is in."""
     sources: list[SourceSummary]
@@ -43,7 +44,7 @@ class RowsSummary(StoredRecord):
 
 
 class Lengths(Record):
-    """Tokens a row."""
+    """Tokens a sample."""
 
     mean: float = 0.0
     median: int = 0
@@ -69,7 +70,7 @@ class SplitSummary(Record):
     @classmethod
     def of(cls, store: TokenStore) -> Self:
         return cls(
-            rows=len(store),
+            rows=int(store.rows.max(initial=-1)) + 1,
             tokens=int(store.lengths.sum()),
             supervised=int(store.supervised.sum()),
             lengths=Lengths.of(store.lengths),
@@ -89,6 +90,7 @@ class DataSummary(StoredRecord):
     """The account of download and tokenize together: tokens/summary.json."""
 
     kind: Kind
+    learn_from: LearnFrom = "answers"
     sources: list[SourceSummary]
     records: int
     """Records read."""

@@ -91,12 +91,16 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def prompt_ids(
-    tokenizer: Any, prompt: str | list[dict[str, Any]], settings: DataSettings, kind: Kind
+    tokenizer: Any,
+    prompt: str | list[dict[str, Any]],
+    settings: DataSettings,
+    kind: Kind,
+    tools: list[dict[str, Any]] | None = None,
 ) -> list[int]:
     """The tokens from which a model answers `prompt`, exactly as training would write them."""
     encoder = _encoder(tokenizer, tokenizer.chat_template and tokenizer.get_chat_template(), kind)
     try:
-        return encoder.prompt(prompt, settings.system_prompt)
+        return encoder.prompt(prompt, tools, settings.system_prompt)
     except RowError as error:
         raise UserError(f"The prompt {str(prompt)[:80]!r} cannot be used: {error}.") from error
 
@@ -130,8 +134,11 @@ def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
     own = tokenizer.get_chat_template() if tokenizer.chat_template else None
     source = pinning.choose(own, settings, starts_with_bos(tokenizer))
     tokenizer.chat_template = source = pinning.with_date_and_options(source, settings)
-    dialect = learn(Template(tokenizer), turn_tokens(tokenizer))
-    if settings.system_prompt is not None and dialect.writes_system:
+    dialect = learn(Template(tokenizer), turn_tokens(tokenizer), tokenizer.eos_token)
+    if not dialect.writes_system:
+        log.info("The chat template has no system turn, so a system prompt joins the user's.")
+        source = pinning.with_system_in_user_turn(source)
+    if settings.system_prompt is not None:
         source = pinning.with_system_prompt(source, settings.system_prompt)
     if dialect.stop is None:
         log.warning("The chat template ends an answer with no stop token, so one is added.")

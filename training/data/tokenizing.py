@@ -4,9 +4,10 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from dataclasses import replace
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -19,27 +20,23 @@ from .cleaning import refusal, saved
 from .encoding import Encoded, Encoder
 from .overlap import near_copies
 from .reading.records import BadRow
-from .rows import SKIPPED, Row, read_index, read_summary, rows_at
+from .rows import SKIPPED, SUMMARY, Row, read_index, read_summary, rows_at
 from .shards import ShardLog, append
-from .store import Kind, Sample, StoredRow, TokenStore, append_rows, seal_store
-from .summary import SPLITS, DataSummary, Overlap, RowsSummary, SplitSummary, reasons
+from .splitting import amounts
+from .store import LearnFrom, StoredRow, TokenStore, append_rows, seal_store, write_store
+from .summary import SPLITS, DataSummary, Overlap, SplitSummary, reasons
 from .tokenizer import save_tokenizer
+from .truncation import fate_of
 
 log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
-NOTHING_TO_LEARN = "no answer within data.max_length"
-
-
-class Fate(NamedTuple):
-    """What becomes of one row: it has a sample, or the reason why not."""
-
-    sample: Sample | None
-    dropped: str = ""
-    is_truncated: bool = False
+_BEYOND = "beyond data.limit.tokens"
 
 
 class _Tally(BaseModel):
+    repeats: list[float] = []
+    """How often a pass shows the rows of each source."""
     done: Counter[str] = Counter()
     """Rows, by split."""
     tokens: Counter[int] = Counter()
@@ -49,32 +46,27 @@ class _Tally(BaseModel):
     truncated: int = 0
 
 
-def fate_of(outcome: Encoded | BadRow, settings: DataSettings, kind: Kind) -> Fate:
-    if isinstance(outcome, BadRow):
-        if settings.on_bad_row == "stop":
-            raise refusal(outcome)
-        return Fate(None, "bad row")
-    ids, mask = outcome.sample
-    if kind == "text" or len(ids) <= settings.max_length:
-        return Fate(outcome.sample)
-    if settings.too_long == "stop":
-        raise UserError(
-            f"{outcome.row.where}: {len(ids):,} tokens, and data.max_length is "
-            f"{settings.max_length:,}. Raise it, or set data.too_long to truncate or drop."
-        )
-    if settings.too_long == "drop":
-        return Fate(None, "longer than data.max_length")
-    if not mask[1 : settings.max_length].any():
-        return Fate(None, NOTHING_TO_LEARN)
-    return Fate(Sample(ids[: settings.max_length], mask[: settings.max_length]), is_truncated=True)
+def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Path) -> DataSummary:
+    """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
+    return _Tokenizing(_Rows(rows, tokenizer, settings), tokenizer, folder).run()
 
 
-def row_batches(folder: Path, entries: np.ndarray) -> Iterator[list[Row]]:
-    """Batches of about the same size in bytes, so that memory does not follow the rows' length."""
-    batch_of = np.cumsum(entries["size"], dtype=np.int64) // _BATCH_BYTES
-    edges = [0, *(np.flatnonzero(np.diff(batch_of)) + 1).tolist(), len(entries)]
-    del batch_of
-    return (list(rows_at(folder, entries[a:b])) for a, b in pairwise(edges) if a < b)
+def tokenize_split(
+    rows: Path, split: str, tokenizer: Any, settings: DataSettings, folder: Path
+) -> TokenStore:
+    """One split for another fitted tokenizer, without the rows that this one cannot take."""
+    lenient = {"too_long": "drop"} if settings.too_long == "stop" else {}
+    source = _Rows(rows, tokenizer, settings.model_copy(update=lenient))
+    kept = [row for row in source.kept(read_index(rows, split)) if row]
+    return write_store(
+        folder,
+        (sample for row in kept for sample in row.samples),
+        source.summary.kind,
+        settings.max_length,
+        source.summary.learn_from,
+        labels=(label for row in kept for label in row.labels),
+        rows=(number for number, row in enumerate(kept) for _ in row.samples),
+    )
 
 
 def nothing_left(dropped: Counter[str], settings: DataSettings, overhead: int) -> UserError:
@@ -85,119 +77,164 @@ def nothing_left(dropped: Counter[str], settings: DataSettings, overhead: int) -
     )
 
 
-def tokenize_rows(rows: Path, tokenizer: Any, settings: DataSettings, folder: Path) -> DataSummary:
-    """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
-    given = read_summary(rows)
-    encoder = Encoder(tokenizer, given.kind)
-    shards = ShardLog(folder, _Tally())
-    tally = shards.tally
-    if shards.resumed:
-        log.info(
-            "Going on after the %s rows that were tokenized before.", f"{tally.done.total():,}"
+def refuse_loss_on_all(settings: DataSettings, learn_from: LearnFrom) -> None:
+    if settings.loss_on == "all" and learn_from != "answers":
+        raise UserError(
+            f"data.loss_on is all, but {learn_from} are about answers alone. Remove it, or set "
+            "data.learn_from: answers."
         )
-    append(folder / SKIPPED, b"")
-    with Progress("Tokenizing", sum(given.rows.values()), done=tally.done.total()) as progress:
-        for split in SPLITS:
-            entries = read_index(rows, split)[tally.done[split] :]
-            sources = iter(entries["source"])
-            wanted = _until_limits(row_batches(rows, entries), split, given, tally)
-            for batch in encoder.encode(wanted, settings):
-                samples = []
-                for outcome, source in zip(batch, sources, strict=False):
-                    samples += _take(outcome, split, int(source), given, settings, tally, folder)
-                append_rows(folder / split, [StoredRow([one], [True]) for one in samples])
-                shards.note(5 * sum(len(sample.ids) for sample in samples))
-                progress.advance(len(batch))
-            if unread := given.rows[split] - tally.done[split]:
-                tally.dropped["beyond data.limit.tokens"] += unread
-                tally.done[split] += unread
-    shards.end_shard()
-    stores = {s: seal_store(folder / s, given.kind, settings.max_length) for s in SPLITS}
-    if not len(stores["train"]):
-        raise nothing_left(tally.dropped, settings, encoder.overhead())
-    summary = _summarise(stores, given, tally, tokenizer, settings, encoder.overhead())
-    save_tokenizer(tokenizer, folder / "tokenizer")
-    summary.write(folder / "summary.json")
-    shards.close()
-    return summary
 
 
-def _is_full(source: int, given: RowsSummary, tally: _Tally) -> bool:
-    return tally.tokens[source] >= (given.sources[source].token_limit or math.inf)
+class _Rows:
+    """The download stage's rows, as one tokenizer encodes them."""
+
+    def __init__(self, folder: Path, tokenizer: Any, settings: DataSettings) -> None:
+        self.folder, self.settings, self.summary = folder, settings, read_summary(folder)
+        self.encoder = Encoder(tokenizer, self.summary.kind)
+        refuse_loss_on_all(settings, self.summary.learn_from)
+
+    def batches(self, entries: np.ndarray) -> Iterator[list[Row]]:
+        """Of about the same size in bytes, so that memory does not follow the rows' length."""
+        batch_of = np.cumsum(entries["size"], dtype=np.int64) // _BATCH_BYTES
+        edges = [0, *(np.flatnonzero(np.diff(batch_of)) + 1).tolist(), len(entries)]
+        del batch_of
+        for start, stop in pairwise(edges):
+            rows = list(rows_at(self.folder, entries[start:stop]))
+            if self.summary.learn_from == "answers":  # every label is good, and says nothing
+                rows = [replace(row, label=None) if row.label else row for row in rows]
+            yield rows
+
+    def kept(self, entries: np.ndarray) -> Iterator[StoredRow | None]:
+        batches = self.encoder.encode(self.batches(entries), self.settings)
+        for outcome in chain.from_iterable(batches):
+            is_bad = isinstance(outcome, BadRow)
+            yield None if is_bad else fate_of(outcome, self.settings, self.summary.kind).kept
+
+    def repeats(self) -> list[float]:
+        """A weight is met by repeating the sources that fall short of it, so no row is lost."""
+        index, needs = read_index(self.folder, "train"), []
+        for number, (_, source) in enumerate(self.settings.sources()):
+            own = index[index["source"] == number] if source.weight else index[:0]
+            if source.limit.tokens:
+                own = own[: self._count_within(own, source.limit.tokens)]
+            amount = amounts(own, self.summary.kind).sum()
+            needs.append(source.weight / amount if source.weight and amount else None)
+        least = min((need for need in needs if need), default=1.0)
+        return [round(need / least, 6) if need else 1.0 for need in needs]
+
+    def _count_within(self, entries: np.ndarray, tokens: int) -> int:
+        for count, row in enumerate(self.kept(entries), 1):
+            if (tokens := tokens - (_tokens(row) if row else 0)) <= 0:
+                return count
+        return len(entries)
 
 
-def _until_limits(
-    batches: Iterator[list[Row]], split: str, given: RowsSummary, tally: _Tally
-) -> Iterator[list[Row]]:
-    feeding = [number for number, source in enumerate(given.sources) if source.feeds == "train"]
-    for batch in batches:
-        if split == "train" and _is_full(feeding[-1], given, tally):
-            return
-        yield batch
+class _Tokenizing:
+    def __init__(self, rows: _Rows, tokenizer: Any, folder: Path) -> None:
+        self._rows, self._tokenizer, self._folder = rows, tokenizer, folder
+        self._given, self._settings = rows.summary, rows.settings
+        self._shards = ShardLog(folder, _Tally())
+        self._tally = self._shards.tally
 
+    def run(self) -> DataSummary:
+        given, tally, done = self._given, self._tally, self._tally.done.total()
+        if self._shards.resumed:
+            log.info("Going on after the %s rows that were tokenized before.", f"{done:,}")
+        tally.repeats = tally.repeats or self._rows.repeats()
+        append(self._folder / SKIPPED, b"")
+        with Progress("Tokenizing", sum(given.rows.values()), done=done) as progress:
+            for split in SPLITS:
+                self._write(split, progress)
+        self._shards.end_shard()
+        form = given.kind, self._settings.max_length, given.learn_from
+        stores = {split: seal_store(self._folder / split, *form) for split in SPLITS}
+        if not len(stores["train"]):
+            raise nothing_left(tally.dropped, self._settings, self._rows.encoder.overhead())
+        summary = self._summarise(stores)
+        save_tokenizer(self._tokenizer, self._folder / "tokenizer")
+        summary.write(self._folder / SUMMARY)
+        self._shards.close()
+        return summary
 
-def _take(
-    outcome: Encoded | BadRow,
-    split: str,
-    source: int,
-    given: RowsSummary,
-    settings: DataSettings,
-    tally: _Tally,
-    folder: Path,
-) -> list[Sample]:
-    """Count a row, and give its sample as often as its source's weight asks."""
-    position = tally.done[split]
-    tally.done[split] += 1
-    if split == "train" and _is_full(source, given, tally):
-        tally.dropped["beyond data.limit.tokens"] += 1
+    def _write(self, split: str, progress: Progress) -> None:
+        tally = self._tally
+        entries = read_index(self._rows.folder, split)[tally.done[split] :]
+        sources, batches = map(int, entries["source"]), self._rows.batches(entries)
+        if split == "train":
+            last = max(n for n, source in enumerate(self._given.sources) if source.feeds == split)
+            batches = takewhile(lambda _: not self._is_full(last), batches)
+        for batch in self._rows.encoder.encode(batches, self._settings):
+            taken = (self._take(one, split, n) for one, n in zip(batch, sources, strict=False))
+            rows = list(chain.from_iterable(taken))
+            append_rows(self._folder / split, rows)
+            self._shards.note(5 * sum(map(_tokens, rows)))
+            progress.advance(len(batch))
+        if unread := self._given.rows[split] - tally.done[split]:
+            tally.dropped[_BEYOND] += unread
+            tally.done[split] += unread
+
+    def _is_full(self, source: int) -> bool:
+        return self._tally.tokens[source] >= (self._given.sources[source].token_limit or math.inf)
+
+    def _take(self, outcome: Encoded | BadRow, split: str, source: int) -> list[StoredRow]:
+        """Count a row, and give it as often as its source's weight asks."""
+        tally, position = self._tally, self._tally.done[split]
+        tally.done[split] += 1
+        if split == "train" and self._is_full(source):
+            tally.dropped[_BEYOND] += 1
+            return []
+        if isinstance(outcome, BadRow):
+            if self._settings.stops_at_first_bad_row:
+                raise refusal(outcome)
+            return self._skip(outcome, "bad row")
+        kept, reason, is_truncated = fate_of(outcome, self._settings, self._given.kind)
+        if kept is None:
+            return self._skip(BadRow(outcome.row.where, reason, outcome.row.content), reason)
+        tally.truncated += is_truncated
+        tally.notes.update(outcome.notes)
+        if split != "train":
+            return [kept]
+        tally.tokens[source] += _tokens(kept)
+        repeats = tally.repeats[source]
+        return [kept] * (int((position + 1) * repeats) - int(position * repeats))
+
+    def _skip(self, row: BadRow, reason: str) -> list[StoredRow]:
+        self._tally.dropped[reason] += 1
+        append(self._folder / SKIPPED, saved(row))
         return []
-    sample, reason, is_truncated = fate_of(outcome, settings, given.kind)
-    if sample is None or isinstance(outcome, BadRow):
-        tally.dropped[reason] += 1
-        bad = outcome
-        if isinstance(bad, Encoded):
-            bad = BadRow(bad.row.where, reason, bad.row.content)
-        append(folder / SKIPPED, saved(bad))
-        return []
-    tally.truncated += is_truncated
-    tally.notes.update(outcome.notes)
-    if split != "train":
-        return [sample]
-    tally.tokens[source] += len(sample.ids)
-    repeats = given.sources[source].repeats
-    return [sample] * (int((position + 1) * repeats) - int(position * repeats))
+
+    def _summarise(self, stores: dict[str, TokenStore]) -> DataSummary:
+        given, tally, settings = self._given, self._tally, self._settings
+        for number, source in enumerate(given.sources):
+            if source.token_limit and not self._is_full(number):
+                log.warning(
+                    "%s gave %s training tokens, fewer than data.limit.tokens.",
+                    *(source.source, f"{tally.tokens[number]:,}"),
+                )
+        copies = near_copies(stores["train"], {split: stores[split] for split in SPLITS[1:]})
+        has_date = given.kind == "chat" and writes_date(self._tokenizer.chat_template)
+        return DataSummary(
+            kind=given.kind,
+            learn_from=given.learn_from,
+            sources=[
+                source.model_copy(update={"repeats": repeats})
+                for source, repeats in zip(given.sources, tally.repeats, strict=True)
+            ],
+            records=given.records,
+            dropped=dict(sorted((Counter(given.dropped) + tally.dropped).items())),
+            truncated=tally.truncated,
+            notes=dict(sorted(tally.notes.items())),
+            splits={split: SplitSummary.of(store) for split, store in stores.items()},
+            overlap={
+                split: Overlap(shared_prompts=given.shared_prompts.get(split, 0), near_copies=count)
+                for split, count in copies.items()
+            },
+            max_length=settings.max_length,
+            vocab_size=len(self._tokenizer),
+            template_overhead=self._rows.encoder.overhead(),
+            date=settings.date.isoformat() if has_date else None,
+        )
 
 
-def _summarise(
-    stores: dict[str, TokenStore],
-    given: RowsSummary,
-    tally: _Tally,
-    tokenizer: Any,
-    settings: DataSettings,
-    overhead: int,
-) -> DataSummary:
-    for number, source in enumerate(given.sources):
-        if source.token_limit and not _is_full(number, given, tally):
-            log.warning(
-                "%s gave %s training tokens, fewer than data.limit.tokens.",
-                *(source.source, f"{tally.tokens[number]:,}"),
-            )
-    copies = near_copies(stores["train"], {split: stores[split] for split in SPLITS[1:]})
-    has_date = given.kind == "chat" and writes_date(tokenizer.chat_template)
-    return DataSummary(
-        kind=given.kind,
-        sources=given.sources,
-        records=given.records,
-        dropped=dict(sorted((Counter(given.dropped) + tally.dropped).items())),
-        truncated=tally.truncated,
-        notes=dict(sorted(tally.notes.items())),
-        splits={split: SplitSummary.of(store) for split, store in stores.items()},
-        overlap={
-            split: Overlap(shared_prompts=given.shared_prompts.get(split, 0), near_copies=count)
-            for split, count in copies.items()
-        },
-        max_length=settings.max_length,
-        vocab_size=len(tokenizer),
-        template_overhead=overhead,
-        date=settings.date.isoformat() if has_date else None,
-    )
+def _tokens(row: StoredRow) -> int:
+    return sum(len(sample.ids) for sample in row.samples)

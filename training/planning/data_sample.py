@@ -88,9 +88,10 @@ def _mean_tokens(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: b
     if is_text:
         chosen = [Row(row.where, text=row.text[:_CHARACTERS_TOKENIZED]) for row in chosen]
     (outcomes,) = Encoder(tokenizer, kind).encode([chosen], data)
-    lengths = [len(outcome.sample.ids) for outcome in outcomes if isinstance(outcome, Encoded)]
+    encoded = (outcome.samples for outcome in outcomes if isinstance(outcome, Encoded))
+    lengths = [[len(sample.ids) for sample in samples] for samples in encoded]
     if not lengths:
         raise UserError("No sampled row can be tokenized. `fournee preview` shows why.")
     if is_text:
-        return characters * sum(lengths) / sum(row.characters for row in chosen)
-    return fmean(min(length, data.max_length) for length in lengths)
+        return characters * sum(map(sum, lengths)) / sum(row.characters for row in chosen)
+    return fmean(sum(min(length, data.max_length) for length in row) for row in lengths)

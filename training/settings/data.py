@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
 
+from .credentials import refuse_credentials_in
 from .section import Section, setting
 
 SHORTCUTS = {"fineweb-edu": ("HuggingFaceFW/fineweb-edu", "sample-100BT")}
@@ -21,7 +22,10 @@ _NUMBERS_ARE_TEXT = ConfigDict(coerce_numbers_to_str=True)
 
 
 class Columns(Section):
-    """Which column holds what. A file with no header has the columns 1, 2, 3 and so on."""
+    """Which column holds what. A file with no header has the columns 1, 2, 3 and so on.
+
+    An empty name says that no column holds that part.
+    """
 
     model_config = _NUMBERS_ARE_TEXT
 
@@ -33,6 +37,9 @@ class Columns(Section):
     system: str | None = setting(None, "The row's system prompt.")
     tools: str | None = setting(None, "The tools that the assistant may call.")
     text: str | None = setting(None, "A plain document, learnt whole.")
+    chosen: str | None = setting(None, "The better answer of a pair, or its whole chat.")
+    rejected: str | None = setting(None, "The worse one.")
+    label: str | None = setting(None, "Whether the answer is good: true or false.")
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
@@ -88,7 +95,12 @@ class Reading(Section):
     keep_if: dict[str, str | bool | list[str | bool]] = setting(
         {}, "Keep a row only if each of these columns has this value, or one of these values."
     )
-    drop_if: list[str] = setting([], "Drop a row if any of these columns is true.")
+    drop_if: list[str] | None = setting(
+        None, "Drop a row if any of these columns is true. By default, the data set's own flags."
+    )
+    learn_from: Literal["answers", "pairs", "labels"] | None = setting(
+        None, "`answers` keeps only chosen sides and good rows. By default, what the columns hold."
+    )
     min_characters: int = setting(0, "Drop rows with less text than this.", ge=0)
     max_characters: int | None = setting(None, "Drop rows with more text than this.", ge=1)
     encoding: str | None = setting(None, "The files' encoding. By default, recognised.")
@@ -103,7 +115,8 @@ class Reading(Section):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.format is not None and self.columns != Columns():
+        refuse_credentials_in(self.source or "", "data.source")
+        if self.format is not None and self.columns != Columns(label=self.columns.label):
             raise ValueError("give columns or format, not both")
         if self.max_characters is not None and self.max_characters < self.min_characters:
             raise ValueError("max_characters is below min_characters")
@@ -161,6 +174,12 @@ class DataSettings(Reading):
         "stop",
         "`skip` goes on, and saves each bad row with its reason.",
         affects=("download", "tokenize"),
+    )
+    max_bad_rows: float = setting(
+        0,
+        "Bad rows that are skipped before `stop` applies: a share (below 1) or a number.",
+        ge=0,
+        affects=(),  # it decides whether a stage fails, and never what one that succeeds writes
     )
     max_length: int = setting(
         2048, "The most tokens in a chat, or in a block of plain text.", ge=2, affects=_TOKENIZE
@@ -221,6 +240,10 @@ class DataSettings(Reading):
         if sum(size for size in sizes.values() if size and size < 1) >= 1:
             raise ValueError("validation_size and test_size leave nothing to train on")
         return self
+
+    @property
+    def stops_at_first_bad_row(self) -> bool:
+        return self.on_bad_row == "stop" and not self.max_bad_rows
 
     def sources(self) -> list[tuple[str, Source]]:
         """Every source with the split that it feeds, and with all of its reading settings."""

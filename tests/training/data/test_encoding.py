@@ -46,14 +46,18 @@ class Fitted:
         return outcome
 
     def ids(self, messages=(), **row):
-        return self.encode(messages, **row).sample.ids.tolist()
+        return self.encode(messages, **row).samples[0].ids.tolist()
 
     def text(self, messages, **row):
         return self.tokenizer.decode(self.ids(messages, **row))
 
     def supervised(self, messages, **row):
-        runs = groupby(zip(*self.encode(messages, **row).sample, strict=True), lambda pair: pair[1])
-        return [self.tokenizer.decode([token for token, _ in run]) for on, run in runs if on]
+        return [
+            self.tokenizer.decode([token for token, _ in run])
+            for sample in self.encode(messages, **row).samples
+            for is_target, run in groupby(zip(*sample, strict=True), lambda pair: pair[1])
+            if is_target
+        ]
 
     def official_ids(self, messages, **options):
         return self.tokenizer.apply_chat_template(messages, return_dict=False, **options)
@@ -111,13 +115,15 @@ def test_masks_hold_where_the_tokenizer_normalises_the_text():
 def test_the_mask_is_that_of_generation_markers_where_a_template_has_them():
     fitted = Fitted(TEMPLATES["markers"][0])
     official = fitted.tokenizer.apply_chat_template(CHAT, return_assistant_tokens_mask=True)
-    assert fitted.encode(CHAT).sample.mask.tolist() == list(map(bool, official["assistant_masks"]))
+    assert fitted.encode(CHAT).samples[0].mask.tolist() == list(
+        map(bool, official["assistant_masks"])
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_prompt_is_the_start_of_what_training_saw_with_at_most_one_bos(name):
     fitted = Fitted(TEMPLATES[name][0], system_prompt="Boulangerie")
-    ids, mask = fitted.encode(CHAT[:2]).sample
+    ids, mask = fitted.encode(CHAT[:2]).samples[0]
     prompt = prompt_ids(fitted.tokenizer, "pain?", fitted.settings, "chat")
     assert prompt == ids[: mask.argmax()].tolist()
     assert prompt.count(fitted.tokenizer.bos_token_id) <= 1
@@ -140,17 +146,19 @@ def test_what_a_template_drops_is_told():
     fitted = Fitted(TEMPLATES["calls and thoughts"][0])
     chat = [user("Q") | {"name": "Odile"}, assistant("A", reasoning_content="R"), *CHAT]
     assert fitted.encode(chat).notes == {
-        "the template drops the reasoning of an earlier answer",
+        "several samples, as the template rewrites earlier turns",
         "the template drops the name of a user turn",
     }
     forgetful = Fitted(CHATML.replace("in messages", "in messages[-4:]"))
-    assert "drops the text of a user turn" in forgetful.encode(CHAT * 2).reason
+    assert (
+        "drops the text of a user turn" in forgetful.encode([*map(user, "VWXYZ"), CHAT[1]]).reason
+    )
 
 
 def test_a_template_that_ends_no_answer_gets_a_stop_and_still_teaches_whole_calls():
     call, answer = Fitted(ENDLESS).supervised([*CALLING, assistant("A")])
     assert '{"name": "price", "arguments": {"of": "rye"}}' in call
-    assert "3.20" not in call
+    assert call.endswith("}}</s>")
     assert answer == "A</s>"
 
 
@@ -166,7 +174,7 @@ def test_a_turn_of_weight_zero_is_context_only():
 
 
 def test_loss_can_be_on_everything():
-    assert Fitted(CHATML, loss_on="all").encode(CHAT).sample.mask.all()
+    assert Fitted(CHATML, loss_on="all").encode(CHAT).samples[0].mask.all()
 
 
 @pytest.mark.parametrize(
@@ -182,7 +190,7 @@ def test_loss_can_be_on_everything():
 )
 def test_the_saved_tokenizer_alone_renders_as_training_did(tmp_path, template, settings, written):
     fitted = Fitted(template, **settings)
-    ids, mask = fitted.encode(CHAT).sample
+    ids, mask = fitted.encode(CHAT).samples[0]
     save_tokenizer(fitted.tokenizer, tmp_path)
     exported = load_tokenizer(tmp_path)
     assert exported.apply_chat_template(CHAT, return_dict=False) == ids.tolist()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..turns import Message
 from .dialect import Dialect
+from .reasoning import Reasoning, inlined, split_inline
 
 
 class Chat(NamedTuple):
@@ -27,7 +28,7 @@ def adapt(messages: list[Message], tools: Any, system_prompt: str | None, dialec
     adapted: list[Message] = []
     last_was_moved = False
     for message in messages:
-        turn = _turn(message, dialect, notes)
+        turn = _turn(message, not adapted, dialect, notes)
         was_moved = turn["role"] != message["role"]
         follows_user = bool(adapted) and adapted[-1]["role"] == turn["role"] == "user"
         if follows_user and (was_moved or last_was_moved):  # many templates want turns to alternate
@@ -37,14 +38,18 @@ def adapt(messages: list[Message], tools: Any, system_prompt: str | None, dialec
     return Chat(adapted, tools, notes)
 
 
-def _turn(message: Message, dialect: Dialect, notes: set[str]) -> Message:
+def _turn(message: Message, is_first: bool, dialect: Dialect, notes: set[str]) -> Message:
     role, content = message["role"], message["content"]
-    if role == "system" and not dialect.writes_system:
+    if role == "system" and not (
+        dialect.writes_system if is_first else dialect.writes_later_system
+    ):
         notes.add("system prompt written into the user's turn")
         return {"role": "user", "content": content}
     if role == "tool" and not dialect.writes_results:
         notes.add("tool results written as the user's turn")
         return {"role": "user", "content": _tagged("tool_response", content)}
+    if role != "assistant":
+        return message
     turn = dict(message)
     if "tool_calls" in turn and not dialect.writes_calls:
         notes.add("tool calls written into the answer")
@@ -54,10 +59,30 @@ def _turn(message: Message, dialect: Dialect, notes: set[str]) -> Message:
         turn["content"] = _joined(content, "\n".join(calls))
     elif "tool_calls" in turn and dialect.wants_text_arguments:
         turn["tool_calls"] = [_with_text_arguments(call) for call in turn["tool_calls"]]
-    if "reasoning_content" in turn and not dialect.writes_reasoning:
-        notes.add("reasoning written into the answer")
-        turn["content"] = f"{_tagged('think', turn.pop('reasoning_content'))}\n{turn['content']}"
+    _place_reasoning(turn, dialect.reasoning, notes)
     return turn
+
+
+def _place_reasoning(turn: Message, style: Reasoning, notes: set[str]) -> None:
+    """Leaves it in one place: the answer's text where that works, or else its own field."""
+    inline, answer = split_inline(turn["content"])
+    field = turn.pop("reasoning_content", "")
+    if inline is None and not field:
+        return
+    if not field and style.takes_inline and not ("tool_calls" in turn and style.in_calls):
+        if style.switch and not (inline or "").strip():  # the prompt has an empty block already
+            turn["content"] = answer
+        return
+    thought = field if (inline or "").strip() in field else _joined(field, inline or "")
+    if "tool_calls" in turn and thought and answer.strip() and not style.beside_words:
+        notes.add("the words beside a tool call are added to its reasoning")
+        thought, answer = _joined(thought, answer), ""
+    if style.takes_inline and not style.is_written(turn):
+        notes.add("reasoning written into the answer")
+        answer = inlined(thought, answer)
+    elif thought.strip():
+        turn["reasoning_content"] = thought
+    turn["content"] = answer
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

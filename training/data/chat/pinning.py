@@ -72,6 +72,23 @@ def with_system_prompt(source: str, prompt: str) -> str:
     return _preceded(source, f"{condition}{{% set messages = {turn} + messages %}}{{% endif %}}")
 
 
+def with_system_in_user_turn(source: str) -> str:
+    """For a template that takes no system turn: what `adapt` does, done wherever it is used."""
+    system, user = "messages[0]['content']", "messages[1]['content']"
+    joined = f"{system} ~ ('\\n\\n' if {system} else '') ~ {user}"
+
+    def replacing(turns: int, content: str) -> str:
+        turn = f"{{'role': 'user', 'content': {content} }}"
+        return f"{{% set messages = [{turn}] + messages[{turns}:] %}}"
+
+    return _preceded(
+        source,
+        "{% if messages[0]['role'] == 'system' %}"
+        "{% if messages | length > 1 and messages[1]['role'] == 'user' %}"
+        f"{replacing(2, joined)}{{% else %}}{replacing(1, system)}{{% endif %}}{{% endif %}}",
+    )
+
+
 def with_final_stop(source: str) -> str:
     """For a template that writes nothing after the last answer, so that a model would not stop."""
     ended = "messages[-1]['role'] == 'assistant' and not add_generation_prompt"

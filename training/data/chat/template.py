@@ -11,7 +11,7 @@ class Template:
     """Renders as `apply_chat_template` does, with less work for each call."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._source: str = tokenizer.get_chat_template()
+        self.source: str = tokenizer.get_chat_template()
         self._tokens: dict[str, Any] = tokenizer.special_tokens_map
 
     @cached_property
@@ -19,16 +19,18 @@ class Template:
         """In transformers' sandbox. Its own way in copies every chat, which takes most time."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        compiled = _compile_jinja_template(self._source)
+        compiled = _compile_jinja_template(self.source)
         return compiled, {**compiled.globals, **self._tokens, "documents": None}
 
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(
+        self, messages: list[Message], tools: Any = None, prompt: bool = False, **options: Any
+    ) -> str:
         """`prompt` adds the opening of the assistant's next turn."""
         turns = [
             {"thinking": turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn
             for turn in messages
         ]
-        given = {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
+        given = {"messages": turns, "tools": tools, "add_generation_prompt": prompt, **options}
         try:
             compiled, constants = self._compiled
             context = compiled.new_context(constants | given, shared=True)
@@ -36,8 +38,10 @@ class Template:
         except Exception as error:  # a template is a program, and can fail as any can
             raise RowError(f"the chat template fails on it ({str(error)[:200]})") from error
 
-    def attempt(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def attempt(
+        self, messages: list[Message], tools: Any = None, prompt: bool = False, **options: Any
+    ) -> str:
         try:
-            return self.render(messages, tools, prompt)
+            return self.render(messages, tools, prompt, **options)
         except RowError:
             return ""

@@ -15,7 +15,7 @@ from .compression import unpacked
 from .decoding import lines
 from .documents import read_documents
 from .json_files import is_object, read_json
-from .records import BadRow, Record
+from .records import BadRow, MayUse, Record
 from .tables import IsHeader, read_delimited
 
 _DAMAGE = (
@@ -33,11 +33,11 @@ _REFUSED = {
 
 
 def read_records(
-    stored: Any, name: str, source: Source, is_header: IsHeader
+    stored: Any, name: str, source: Source, is_header: IsHeader, may_use: MayUse
 ) -> Iterator[Record | BadRow]:
     """`is_header` tells whether a table's row names the columns that are needed."""
     try:
-        yield from _read(stored, name, source, is_header)
+        yield from _read(stored, name, source, is_header, may_use)
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
         is_unparsed = type(error) is OSError and error.errno is None  # as pyarrow reports it
@@ -46,7 +46,9 @@ def read_records(
         raise
 
 
-def _read(stored: Any, name: str, source: Source, is_header: IsHeader) -> Iterator[Record | BadRow]:
+def _read(
+    stored: Any, name: str, source: Source, is_header: IsHeader, may_use: MayUse
+) -> Iterator[Record | BadRow]:
     head, content = unpacked(stored)
     for magic, what in _REFUSED.items():
         if head.startswith(magic):
@@ -61,8 +63,8 @@ def _read(stored: Any, name: str, source: Source, is_header: IsHeader) -> Iterat
     from .columnar import read_arrow, read_parquet
 
     if head.startswith(b"PAR1"):
-        return read_parquet(content, name)
-    return read_arrow(content, name, is_stream=not head.startswith(b"ARROW1"))
+        return read_parquet(content, name, may_use)
+    return read_arrow(content, name, may_use, is_stream=not head.startswith(b"ARROW1"))
 
 
 def _read_text(

@@ -13,6 +13,8 @@ from .records import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LARGE, BadRow, Rec
 _NO_DATA = re.compile(r"[\s\ufeff\x1a]*((//|```).*\s*)?")  # a blank, a comment or a code fence
 _BETWEEN_VALUES = re.compile(r"([\s,\ufeff]+|(//|```).*)*")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+_ABOUT_THE_ROWS = ("version", "name", "description", "meta", "metadata", "count", "total")
+_WRAPPED = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*(\{{|$)')
 
 
 class Decimal(float):
@@ -61,8 +63,18 @@ def _is_by_line(first: list[str]) -> bool:
         return False
     if first[0].lstrip().startswith("["):  # one array, unless each line is a list of turns
         return len(first) > 1 and first[0].rstrip().endswith("]") and first[1].startswith("[")
+    wrapped = _WRAPPED.search(first[0])
+    if wrapped and (
+        not wrapped[2] or (len(first[0]) > MAX_CHARACTERS and _opens_wrapper(first[0]))
+    ):
+        return False
     starts = [line.startswith("{") for line in first[1:]]
     return not starts or any(starts) or is_object(first[0]) or not first[0].startswith("{")
+
+
+def _opens_wrapper(text: str) -> bool:
+    key = re.match(r'\s*\{\s*"(\w+)"', text)
+    return key is not None and key[1] in (*_WRAPPERS, *_ABOUT_THE_ROWS)
 
 
 def _by_line(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
@@ -79,28 +91,69 @@ def _by_line(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
 
 def _streamed(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
     """Holds one value at a time. No row can be told from the next after a syntax error."""
-    window = _Window(parts)
-    in_array, last_line, item = False, 0, 0
+    window, last_line = _Window(parts), 0
+    try:
+        for item, (line, value, text) in enumerate(_values(window), 1):
+            where = f"{name} line {line}" + f", item {item}" * (line == last_line)
+            last_line = line
+            try:
+                yield from _records(_within_depth(value, text), where)
+            except RowError as error:
+                yield BadRow(where, str(error), text)
+    except RowError as error:
+        raise UserError(f"{name} line {window.line}: {error}. Fix the file.") from None
+    except _CutShort:
+        raise UserError(
+            f"{name} ends before its array does. Was it cut short? Save it again."
+        ) from None
+
+
+class _CutShort(Exception):
+    pass
+
+
+def _values(window: "_Window") -> Iterator[tuple[int, Any, str]]:
+    """Each of a file's values, or the items of its array, with its line and its text."""
     while mark := window.next_mark():
-        if mark == ("]" if in_array else "["):
-            in_array = not in_array
-            window.advance(window.at + 1)
+        if mark == "[":
+            yield from _items(window)
             continue
-        item += 1
-        where = f"{name} line {window.line}" + (
-            f", item {item}" if window.line == last_line else ""
-        )
-        last_line = window.line
         try:
-            value, text = window.value()
+            yield window.line, *window.value()
         except RowError as error:
-            raise UserError(f"{name} line {window.line}: {error}. Fix the file.") from None
-        try:
-            yield from _records(_within_depth(value, text), where)
-        except RowError as error:
-            yield BadRow(where, str(error), text)
-    if in_array:
-        raise UserError(f"{name} ends before its array does. Was it cut short? Save it again.")
+            if str(error) != TOO_LARGE or mark != "{":
+                raise
+            yield from _wrapped_items(window)
+
+
+def _items(window: "_Window") -> Iterator[tuple[int, Any, str]]:
+    window.step()
+    while (mark := window.next_mark()) != "]":
+        if not mark:
+            raise _CutShort
+        yield window.line, *window.value()
+    window.step()
+
+
+def _wrapped_items(window: "_Window") -> Iterator[tuple[int, Any, str]]:
+    """The rows of a `{"data": [...]}` that is too large to be held whole."""
+    window.step()
+    is_read = False
+    while (mark := window.next_mark()) != "}":
+        if not mark:
+            raise _CutShort
+        key = window.value()[0]
+        if window.next_mark() != ":":
+            raise RowError("not valid JSON (a colon is missing)")
+        window.step()
+        if window.next_mark() == "[" and key in _WRAPPERS and not is_read:
+            is_read = True
+            yield from _items(window)
+        elif key in _ABOUT_THE_ROWS:
+            window.value()
+        else:
+            raise RowError(f"beside {str(key)[:40]!r}, the object is one row of {TOO_LARGE}")
+    window.step()
 
 
 class _Window:
@@ -113,6 +166,9 @@ class _Window:
     def advance(self, to: int) -> None:
         self.line += self._text.count("\n", self.at, to)
         self.at = to
+
+    def step(self) -> None:
+        self.advance(self.at + 1)
 
     def next_mark(self) -> str:
         """The first character of what comes next, or "" at the end of the file."""
@@ -169,8 +225,7 @@ def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]] | None:
     for key in _WRAPPERS:
         rows = value.get(key)
         if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
-            rest = {"version", "name", "description", "meta", "metadata", "count", "total", key}
-            return rows if value.keys() <= rest else None
+            return rows if value.keys() <= {*_ABOUT_THE_ROWS, key} else None
     return None
 
 

@@ -1,11 +1,15 @@
 """What every reader yields, and the limits that all of them keep."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"more than {MAX_CHARACTERS:,} characters, the limit for one row"
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, the limit for one row"
+
+MayUse = Callable[[Sequence[str]], set[str]]
+"""Which of a file's columns a row could be made from."""
 
 
 class Record(NamedTuple):

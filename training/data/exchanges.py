@@ -1,0 +1,66 @@
+"""Chats from the columns of a prompt and of its answer, or of its two answers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .fields import as_text
+from .reading.records import RowError
+from .transcripts import spoken_turns
+from .turns import Message, as_context, read_turns
+
+Roles = Mapping[str, str]
+
+
+def exchange(values: dict[str, Any], roles: Roles) -> list[Message]:
+    return _asking(values, roles) + _side(values["completion"], "assistant", roles)
+
+
+def sides_of_pair(values: dict[str, Any], roles: Roles) -> list[list[Message]]:
+    """The chosen chat and the rejected one. The turns that they share are context only."""
+    has_prompt = bool(values.get("messages") or values.get("prompt"))
+    asking = _spoken(values.get("prompt"), roles) or (_asking(values, roles) if has_prompt else [])
+    while asking and asking[-1]["role"] == "assistant":  # `messages` may repeat the chosen answer
+        asking.pop()
+    sides = []
+    for value in (values["chosen"], values["rejected"]):
+        side = _spoken(value, roles) or _side(value, "assistant", roles)
+        if side[0]["role"] == "assistant" and not asking:
+            raise RowError("the pair has no prompt")
+        sides.append(asking + side if side[0]["role"] == "assistant" else side)
+    same = [one == other for one, other in zip(*sides, strict=False)]
+    shared = [*same[:-1], False].index(False)
+    if any(side[shared]["role"] != "assistant" for side in sides):
+        raise RowError("the two sides of the pair do not answer the same prompt")
+    return [as_context(side[:shared]) + side[shared:] for side in sides]
+
+
+def _asking(values: dict[str, Any], roles: Roles) -> list[Message]:
+    """The turns before the answer. Those of Alpaca's history are learnt, and a prompt's are not."""
+    if "messages" in values:
+        return as_context(read_turns(values["messages"], roles))
+    messages = []
+    history = values.get("history")
+    for earlier in history if isinstance(history, list) else []:
+        if not isinstance(earlier, list) or len(earlier) != 2:
+            raise RowError("the history is not a list of [prompt, answer] pairs")
+        messages += _side(earlier[0], "user", roles) + _side(earlier[1], "assistant", roles)
+    messages += as_context(_side(values["prompt"], "user", roles))
+    if (context := as_text(values.get("context"), "the context")).strip():
+        messages[-1]["content"] += f"\n\n{context}"
+    return messages
+
+
+def _spoken(value: Any, roles: Roles) -> list[Message]:
+    turns = spoken_turns(value) if isinstance(value, str) else None
+    return read_turns(turns, roles) if turns else []
+
+
+def _side(value: Any, role: str, roles: Roles) -> list[Message]:
+    """A prompt or an answer: text, one turn, or in TRL's conversational form a list of turns."""
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        return read_turns([value], roles)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        is_parts = "type" in value[0] and not value[0].keys() & {"role", "from"}
+        return read_turns([{"role": role, "content": value}] if is_parts else value, roles)
+    what = "the prompt" if role == "user" else "the answer"
+    return [{"role": role, "content": as_text(value, what)}]
