@@ -3,6 +3,8 @@
 They may change in any release. tests/training/test_internals.py says which one did.
 """
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +29,16 @@ def forget_reduction(ddp: DistributedDataParallel) -> None:
     """Undo a forward pass's promise that its backward pass will reduce the gradients."""
     ddp.reducer._reset_state()
     ddp.require_forward_param_sync = True
+
+
+def let_gpu_segments_grow() -> None:
+    """Each micro-batch has its own size, which fragments memory that is held in fixed segments.
+
+    The public way is an environment variable, which is read too early for a library to set it.
+    """
+    chosen = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if sys.platform == "linux" and not chosen:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 @contextmanager

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+# The CPU's allocator; CUDA and Triton, also as Inductor quotes them; cuBLAS; cuDNN.
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+
 
 def peak_memory(device: torch.device) -> int:
     """On a CPU, the most that this process has held."""
@@ -33,9 +36,15 @@ def container_memory_limit() -> int | None:
     return int(text) if text.isdigit() else None
 
 
+def gpu_memory_within_reach(device: torch.device) -> int:
+    """What torch's allocator holds, and what no program does."""
+    return torch.cuda.memory_reserved(device) + torch.cuda.mem_get_info(device)[0]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    cpu_allocator = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return cpu_allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
 def _kernel_figure(file: str, key: str) -> int:

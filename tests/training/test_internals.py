@@ -1,5 +1,6 @@
 """If one of these fails, a library has changed a private name that training/internals.py uses."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -36,6 +37,14 @@ def test_ddp_can_still_forget_a_reduction(monkeypatch):
     finally:
         if fresh:
             dist.destroy_process_group()
+
+
+def test_torch_still_takes_allocator_settings_while_it_runs(monkeypatch):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    internals.let_gpu_segments_grow()
+    with pytest.raises((RuntimeError, ValueError)):  # so what it accepted, it understood
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:Perhaps")
 
 
 def test_transformers_still_takes_its_attention_from_the_config():

@@ -1,6 +1,7 @@
 """Puts together what the loop is handed. Fine-tuning, pretraining and sharding differ only here."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +13,13 @@ from torch import nn
 
 from ..allocator import keep_freed_memory
 from ..errors import UserError
-from ..memory import is_out_of_memory
+from ..internals import let_gpu_segments_grow
+from ..memory import gpu_memory_within_reach, is_out_of_memory
 from ..models.shape import ModelShape
 from ..parallel.world import World
 from ..parallel.wrapping import spread
 from ..planning.devices import peak_flops
+from ..planning.placement import BUSY_TOKENS, USABLE_SHARE
 from ..recipe import Recipe
 from ..records import Event, Method, Placement
 from ..settings.hardware import HardwareSettings
@@ -32,6 +35,11 @@ from .path_choice import choose_path
 from .precision import Precision
 from .stepper import DoesNotFit, Gradients, Means, Stepper
 from .validation import mean_loss
+
+log = logging.getLogger(__name__)
+
+_BUDGET_TRIALS = 3
+_EXAMPLES_TO_FILL_FROM = 2**16
 
 
 @dataclass(frozen=True)
@@ -69,22 +77,25 @@ class Engine:
         self.precision = Precision.choose(recipe.precision, world.device)
         if world.device.type == "cpu":
             keep_freed_memory()
+        else:
+            let_gpu_segments_grow()
         try:
             self.parallel = spread(module, world, placement, hardware, self.precision.dtype)
-        except torch.OutOfMemoryError as error:
-            raise nothing_fits("the model's weights") from error
-
-        shape = self._choose_path(module) if isinstance(module, LanguageModelWithLoss) else None
-        compile_by_default = shape is not None and world.device.type == "cuda"
-        if {"auto": compile_by_default, "on": True, "off": False}[hardware.compile]:
-            module.compile_layers()
+            shape = self._choose_path()
+            self.parallel.begin(module.has_idle_weights)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise nothing_fits("the model's weights") from error
+            raise
         self.optimizers = build_optimizers(module.model, recipe, optimizer)
         self.stepper = Stepper(module, self.parallel, self.optimizers, self.precision)
         self.loader = Loader(examples, module.collate, world, hardware.workers, hardware.prefetch)
+        as_run = hardware.model_copy(update={"compile": "on" if module.compiled else "off"})
         self.fitting = Fitting(
-            world.follow(first_limits(shape, recipe, hardware, placement, self.precision)),
+            world.follow(first_limits(shape, recipe, as_run, placement, self.precision)),
             may_recompute=hardware.activation_checkpointing != "off",
             notes=folder and folder / f"limits-{conditions(hardware, placement)}.json",
+            costs_little=world.size == 1 and not self.parallel.sharded,
         )
         # Counted now, as an export merges an adapter away.
         size = shape or ModelShape.of_any(module.model)
@@ -104,6 +115,8 @@ class Engine:
             fast_path=self.module.padded_because is None,
             padded_because=self.module.padded_because,
             attention=self.module.attention,
+            compiled=self.module.compiled,
+            fallbacks=self.module.fallbacks,
             micro_batch_tokens=self.fitting.limits.tokens,
             parameters=self._parameters,
             trainable_parameters=self._trainable,
@@ -124,10 +137,46 @@ class Engine:
             entropy = np.random.SeedSequence([self.settings.recipe.seed, step, self.world.rank])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             try:
-                return batch, self.stepper.gradients(batch, self.fitting.limits, scale)
+                gradients = self.stepper.gradients(batch, self.fitting.limits, scale)
+                self.fitting.note_fit()
+                return batch, gradients
             except DoesNotFit as failure:
                 tell(Event(step=step, kind="out_of_memory", message=self.fitting.tighten(failure)))
             self.stepper.release_memory()
+
+    def raise_budget(self, step: int, tell: Callable[[Event], None]) -> None:
+        """On a GPU, fill the memory that the estimate left idle, by measuring full micro-batches.
+
+        Every device must call this together, once an update has made the optimizer's state.
+        """
+        device, fitting = self.world.device, self.fitting
+        chosen = self.settings.hardware.micro_batch_tokens
+        if device.type != "cuda" or chosen or not isinstance(self.module, LanguageModelWithLoss):
+            return
+        for trial in range(_BUDGET_TRIALS):
+            before = fitting.limits
+            torch.cuda.reset_peak_memory_stats(device)
+            batch, _ = self.gradients(step, self._full_micro_batches, 1.0, tell)
+            peak, resting = (
+                torch.cuda.max_memory_allocated(device),
+                torch.cuda.memory_allocated(device),
+            )
+            held = max(micro.batch.tokens for micro in batch.micro_batches)
+            # All that comes and goes is put down to the tokens, so this errs on the safe side.
+            room = USABLE_SHARE * gpu_memory_within_reach(device) - resting
+            fit = min(held * room / max(1, peak - resting), BUSY_TOKENS.stop)
+            tokens = int(-self.world.max([-fit])[0])
+            last = trial == _BUDGET_TRIALS - 1  # it only tries the budget that the others found
+            if last or fitting.limits != before or tokens < 1.02 * before.tokens:
+                return
+            fitting.widen(tokens)
+
+    def _full_micro_batches(self, limits: Limits) -> StepBatch:
+        """Two a device, as the second must fit beside the first one's gradients."""
+        sizes = self.examples.sizes[:_EXAMPLES_TO_FILL_FROM]
+        usual = np.flatnonzero(sizes <= max(limits.tokens, sizes.min()))
+        count = np.searchsorted(np.cumsum(sizes[usual]), 1.9 * limits.tokens * self.world.size)
+        return self.loader.prepare(usual[: max(1, int(count))], limits)
 
     def update(self, gradients: Gradients, rate_factor: float) -> None:
         try:
@@ -150,13 +199,24 @@ class Engine:
         assembled = self.parallel.assemble()
         return assembled and assembled.model
 
-    def _choose_path(self, module: LanguageModelWithLoss) -> ModelShape:
-        if self.settings.hardware.fast_path:
-            first = [self.examples.get(index) for index in range(min(2, len(self.examples)))]
-            choose_path(module, first, self.precision)
-            self.parallel.rest()
-        else:
-            module.padded_because = "hardware.fast_path is off"
+    def _choose_path(self) -> ModelShape | None:
+        """Returns the shape of a language model."""
+        module, hardware = self.module, self.settings.hardware
+        if not isinstance(module, LanguageModelWithLoss):
+            module.compile_layers(hardware.compile == "on")
+            return None
+        choose_path(
+            module,
+            [self.examples.get(index) for index in range(min(2, len(self.examples)))],
+            self.precision,
+            self.world,
+            packed=hardware.fast_path,
+            compiled=hardware.compiles(self.placement.device),
+            sharded=self.parallel.sharded,
+        )
+        self.parallel.rest()
+        for fallback in module.fallbacks if self.world.leads else ():
+            log.warning("%s", fallback)
         return module.shape
 
 

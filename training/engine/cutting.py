@@ -7,7 +7,7 @@ from ..stored import StoredRecord
 
 
 class Limits(StoredRecord):
-    """What one forward pass may hold. Running out of memory only ever tightens these."""
+    """What one forward pass may hold."""
 
     tokens: int
     samples: int | None = None
@@ -17,11 +17,14 @@ class Limits(StoredRecord):
     def recomputes(self, tokens: int) -> bool:
         return self.recompute_above is not None and tokens > self.recompute_above
 
-    def tightened(self, sizes: Sequence[int], may_recompute: bool) -> "Limits | None":
-        """Limits under which a micro-batch of these sizes needs less memory, if there are any."""
+    def tightened(self, sizes: Sequence[int], may_recompute: bool, share: float) -> "Limits | None":
+        """Limits under which a micro-batch of these sizes needs less memory, if there are any.
+
+        Several samples are cut to this `share` of their tokens.
+        """
         tokens = sum(sizes)
         if len(sizes) > 1:
-            return self.model_copy(update={"tokens": max(1, min(self.tokens, tokens) // 2)})
+            return self.model_copy(update={"tokens": max(1, int(min(self.tokens, tokens) * share))})
         if may_recompute and not self.recomputes(tokens):
             # Packs must shrink too, or they would all be recomputed along with this one sample.
             fits = tokens * 3 // 4

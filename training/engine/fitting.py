@@ -18,7 +18,10 @@ from .stepper import DoesNotFit
 
 # On a CPU the budget depends on the model alone, so that every run adds in the same order.
 _CPU_ACTIVATION_BYTES = 3 * 2**29
+_CPU_ADAPTER_BYTES = 2**29  # an adapter is chosen to save memory
 _CPU_BUSY = range(512, 4096)
+_CUTS = (7 / 8, 3 / 4, 1 / 2)  # of the budget, for each failure in a row
+_STEPS_TO_TRY_AGAIN = 100
 
 
 def first_limits(
@@ -36,7 +39,9 @@ def first_limits(
         tokens, fits = Workload(hardware, shape, recipe, 0).gpu_budget(placement, memory)
     else:
         each = activation_bytes(shape, "fp32", checkpointing=False)
-        tokens = _within(_CPU_BUSY, _CPU_ACTIVATION_BYTES // each)
+        mostly_frozen = 2 * shape.trainable < shape.parameters
+        room = _CPU_ADAPTER_BYTES if mostly_frozen else _CPU_ACTIVATION_BYTES
+        tokens = _within(_CPU_BUSY, room // each)
         fits = free_host_memory() // (2 * each * placement.devices // placement.nodes)
     return Limits(
         tokens=hardware.micro_batch_tokens or tokens,
@@ -47,21 +52,54 @@ def first_limits(
 
 
 class Fitting:
-    """The limits in force. Tightened ones are noted in a file, so a restart begins with them."""
+    """The limits in force. Changed ones are noted in a file, so a restart begins with them.
 
-    def __init__(self, limits: Limits, may_recompute: bool, notes: Path | None) -> None:
+    Memory may have run out for a passing reason, such as another program on the card. Where a
+    second failure `costs_little`, the earlier budget is tried again, at ever longer intervals.
+    """
+
+    def __init__(
+        self, limits: Limits, may_recompute: bool, notes: Path | None, costs_little: bool = False
+    ) -> None:
         self.limits = Limits.read(notes) if notes and notes.exists() else limits
-        self.may_recompute, self.notes = may_recompute, notes
+        self.may_recompute, self.notes, self.costs_little = may_recompute, notes, costs_little
+        self._roomiest = max(self.limits, limits, key=lambda each: each.tokens)
+        self._failures, self._calm_steps, self._patience = 0, 0, _STEPS_TO_TRY_AGAIN
+
+    def note_fit(self) -> None:
+        self._failures, self._calm_steps = 0, self._calm_steps + 1
+        if (
+            self.costs_little
+            and self.limits != self._roomiest
+            and self._calm_steps >= self._patience
+        ):
+            self._adopt(self._roomiest)
+            self._patience *= 4
+
+    def widen(self, tokens: int) -> None:
+        """To a budget that was measured. Micro-batches that are not recomputed stay so."""
+        limits = self.limits
+        above = limits.recompute_above
+        if above is not None and not limits.recomputes(limits.tokens):
+            above = max(above, tokens)
+        self._roomiest = limits.model_copy(update={"tokens": tokens, "recompute_above": above})
+        self._adopt(self._roomiest)
+
+    def _adopt(self, limits: Limits) -> None:
+        self.limits = limits
+        if self.notes:
+            limits.write(self.notes)
 
     def tighten(self, failure: DoesNotFit) -> str:
         """Make room for the micro-batch that failed, and say how."""
         tokens = sum(failure.sizes)
-        tighter = self.limits.tightened(failure.sizes, self.may_recompute)
+        # Most failures are near misses. One that restarts all devices must not come twice.
+        share = _CUTS[min(self._failures + (not failure.agreed), len(_CUTS) - 1)]
+        self._failures, self._calm_steps = self._failures + 1, 0
+        tighter = self.limits.tightened(failure.sizes, self.may_recompute, share)
         if tighter is None:
             raise nothing_fits(f"one sample of {tokens:,} tokens", self.may_recompute)
-        self.limits = tighter
-        if self.notes:
-            tighter.write(self.notes)
+        self._adopt(tighter)
         remedy = f"Steps are now cut into micro-batches of {tighter.tokens:,} tokens"
         if len(failure.sizes) == 1:
             remedy += ", with activation checkpointing for longer samples"

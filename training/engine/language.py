@@ -22,7 +22,7 @@ from ..objectives.protocol import Loss, Objective, Scores
 from ..objectives.sft import SFT
 from .model_with_loss import Batch, ModelWithLoss
 
-_NO_TARGET = -100  # what transformers' losses ignore
+_ROUTER_SHARE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 class LanguageModelWithLoss(ModelWithLoss):
@@ -35,8 +35,6 @@ class LanguageModelWithLoss(ModelWithLoss):
         self.objective, self.neftune = objective or SFT(), neftune
         self.shape = ModelShape.of(model)
         self.head = Head.of(self.causal.config.get_text_config())
-        # Left unset, as in GPT-2, this means the same and prints a warning.
-        self.causal.loss_type = getattr(self.causal, "loss_type", None) or "ForCausalLM"
         self.kernel: Kernel | None = None
         self.lean: Forwards = {}
         self.share_prefix = False
@@ -51,43 +49,52 @@ class LanguageModelWithLoss(ModelWithLoss):
         samples = [sample for example in examples for sample in objective.sequences(example)]
         if self.kernel is None:
             inputs, lengths = _padded(samples), np.array([len(sample.ids) for sample in samples])
-            flops = self.shape.flops(int(lengths.sum()), int(lengths.sum()), lengths)
+            tokens = scored = int(lengths.sum())
         else:
             inputs = pack(samples, self.share_prefix)
             lengths = inputs.boundaries.lengths
-            flops = self.shape.flops(inputs.ids.shape[1], len(inputs.targets), lengths)
-        return Batch(inputs, sum(map(objective.weight, examples)), flops, examples, objective)
+            tokens, scored = inputs.ids.shape[1], len(inputs.targets)
+        weight, flops = (
+            sum(map(objective.weight, examples)),
+            self.shape.flops(tokens, scored, lengths),
+        )
+        return Batch(inputs, weight, flops, examples, objective, tokens=tokens)
 
     def survey_of(self, batch: Batch) -> Batch | None:
         return self.objective.survey and self.collate(batch.examples, self.objective.survey)
 
     def forward(self, batch: Batch) -> Loss:
         objective = batch.objective or self.objective
-        supervised = isinstance(objective, SFT)
+        known = batch.factor if isinstance(objective, SFT) else None
         with self._noisy_embeddings(batch):
             if self.kernel:
-                log_probs = self._packed_log_probs(batch.inputs, self.kernel, supervised)
-            elif supervised:  # the model's own loss, with any auxiliary terms
-                return Loss(self.model(**batch.inputs, use_cache=False).loss.float() * batch.weight)
+                slope = None if known is None else -known
+                log_probs, auxiliary = (
+                    self._packed_log_probs(batch.inputs, self.kernel, slope),
+                    None,
+                )
             else:
-                log_probs = self._padded_log_probs(**batch.inputs)
+                log_probs, auxiliary = self._padded_log_probs(**batch.inputs)
         samples = (sample for example in batch.examples for sample in objective.sequences(example))
         counts = [int(sample.mask[1:].sum()) for sample in samples]
-        return objective.loss(Scores(batch.examples, log_probs, counts, batch.survey))
+        loss = objective.loss(Scores(batch.examples, log_probs, counts, batch.survey))
+        if auxiliary is None:
+            return loss
+        return loss._replace(summed=loss.summed + auxiliary * batch.weight)
 
-    def compile_layers(self) -> None:
-        super().compile_layers()
-        self.head.compile()
-        self.lean = {}  # the compiler chooses for itself what to keep
+    def compile_layers(self, on: bool = True) -> None:
+        super().compile_layers(on)
+        self.head.compile(on)
 
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         config = self.causal.config.get_text_config()
         attention = attention_named(config, IMPLEMENTATION) if self.kernel else nullcontext()
-        with attention, super().engaged(recompute), swapped(self.lean):
+        lean = {} if self.compiled else self.lean  # the compiler chooses for itself what to keep
+        with attention, super().engaged(recompute), swapped(lean):
             yield
 
-    def _packed_log_probs(self, packed: Pack, kernel: Kernel, one_slope: bool) -> Tensor:
+    def _packed_log_probs(self, packed: Pack, kernel: Kernel, slope: float | None) -> Tensor:
         self.last_attention = PackedAttention(kernel, packed.boundaries)
         hidden = self.causal.base_model(
             input_ids=packed.ids,
@@ -97,15 +104,21 @@ class LanguageModelWithLoss(ModelWithLoss):
         ).last_hidden_state
         predicting = hidden.squeeze(0).index_select(0, packed.predictors)
         linear = self.causal.get_output_embeddings()
-        return self.head.log_probs(linear, predicting, packed.targets, one_slope)
+        return self.head.log_probs(linear, predicting, packed.targets, slope)
 
-    def _padded_log_probs(self, labels: Tensor, **inputs: Tensor) -> Tensor:
-        logits, is_target = (
-            self.model(**inputs, use_cache=False).logits,
-            labels[:, 1:] != _NO_TARGET,
-        )
-        chosen = logits[:, :-1][is_target].float()
-        return -nn.functional.cross_entropy(chosen, labels[:, 1:][is_target], reduction="none")
+    def _padded_log_probs(
+        self, predictors: Tensor, targets: Tensor, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """With the router's auxiliary loss, which is part of training and not of validation."""
+        output = self.model(**inputs, use_cache=False)
+        logits = output.logits.flatten(0, 1).index_select(0, predictors).float()
+        log_probs = -nn.functional.cross_entropy(logits, targets, reduction="none")
+        balance = getattr(output, "aux_loss", None)
+        if not (self.training and isinstance(balance, Tensor)):
+            return log_probs, None
+        holders = self.causal, self.causal.config.get_text_config()
+        shares = (getattr(holder, key, 0) for holder in holders for key in _ROUTER_SHARE_KEYS)
+        return log_probs, balance * next(filter(None, shares), 0)
 
     def _noisy_embeddings(self, batch: Batch) -> ExitStack:
         """NEFTune: uniform noise within alpha / sqrt(length x width), by each sample's length."""
@@ -129,12 +142,12 @@ class LanguageModelWithLoss(ModelWithLoss):
 def _padded(samples: list[Sample]) -> dict[str, Tensor]:
     """Masks go by position, so it does not matter which token fills the padding."""
     ids = [torch.tensor(sample.ids, dtype=torch.long) for sample in samples]
-    labels = [
-        row.masked_fill(~torch.tensor(sample.mask), _NO_TARGET)
-        for row, sample in zip(ids, samples, strict=True)
-    ]
+    width = max(map(len, ids))
+    predictors = [n * width + np.flatnonzero(sample.mask[1:]) for n, sample in enumerate(samples)]
+    targets = [sample.ids[1:][sample.mask[1:]] for sample in samples]
     return {
         "input_ids": pad_sequence(ids, batch_first=True),
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=_NO_TARGET),
+        "predictors": torch.tensor(np.concatenate(predictors)),
+        "targets": torch.tensor(np.concatenate(targets), dtype=torch.long),
     }

@@ -1,12 +1,15 @@
 """A model, how examples become its input, and how that becomes a loss."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from ..fastpath.attention import without_cudnn
+from ..fastpath.working_copies import working_copies
 from ..internals import map_nested
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
@@ -20,6 +23,8 @@ class Batch(NamedTuple):
     examples: Sequence[Any] = ()
     objective: Objective | None = None
     survey: Mapping[str, float] = {}
+    tokens: int = 0  # that pass through the layers
+    factor: float | None = None  # a promise: the loss is multiplied by this, and sent backward
 
 
 def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
@@ -31,12 +36,16 @@ class ModelWithLoss(nn.Module):
 
     attention = "the model's own"
     padded_because: str | None = "it has its own loss function"
+    compiled = False
+    has_idle_weights = False  # trainable ones that get no gradient
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         keep_four_bit_weights_trainable(model)
         self.model = model
         self.layers = Layers(model)
+        self.copied: list[nn.Linear] = []  # the layers whose weights are cast once a step
+        self.fallbacks: list[str] = []
 
     def collate(self, examples: Sequence[Any]) -> Batch:
         raise NotImplementedError
@@ -44,13 +53,18 @@ class ModelWithLoss(nn.Module):
     def survey_of(self, batch: Batch) -> Batch | None:
         """The same examples, for a pass with no gradients that must come first."""
 
-    def compile_layers(self) -> None:
-        self.layers.compile()
+    def compile_layers(self, on: bool = True) -> None:
+        self.layers.compile(on)
+        self.compiled = on
+
+    def weights_cast(self, dtype: torch.dtype) -> AbstractContextManager[None]:
+        """Hold this over all the passes that use the same weights."""
+        return working_copies(self.copied, dtype)
 
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         """Hold this over a forward pass and its backward pass. Outside, the model is as it came."""
-        with self.layers.wrapped(recompute):
+        with self.layers.wrapped(recompute), without_cudnn():
             yield
 
 

@@ -38,6 +38,11 @@ class Precision:
         """How far two correct ways to compute one loss may differ, relatively."""
         return 2e-5 if self.name == "fp32" else 1e-2
 
+    @property
+    def gradient_tolerance(self) -> float:
+        """The same for one weight's gradient, which rounding moves much further."""
+        return 1e-2 if self.name == "fp32" else 0.25
+
     def products(self) -> AbstractContextManager[None]:
         """For a forward pass and its backward pass. On a GPU the switch would gain nothing, and
         make torch raise when its compiler asks for the precision."""

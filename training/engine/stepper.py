@@ -117,13 +117,15 @@ class Stepper:
 
     def gradients(self, step: StepBatch, limits: Limits, scale: float = 1.0) -> Gradients:
         """Of the mean loss over the whole step's weight, however it was cut and shared out."""
-        self.module.train().zero_grad()
+        self.module.train()
+        self.parallel.clear_gradients()
         real = [micro.batch for micro in step.micro_batches if micro.sizes]
         weight, flops = self.world.sum([sum(b.weight for b in real), sum(b.flops for b in real)])
         # Reduction takes the mean over devices, and a sum is wanted.
         factor = scale * self.world.size / (weight or 1)
-        micro_batches = surveyed(self.module, step.micro_batches, self.precision, self.world)
-        tally = self._accumulate(micro_batches, limits, factor)
+        with self.module.weights_cast(self.precision.dtype):
+            micro_batches = surveyed(self.module, step.micro_batches, self.precision, self.world)
+            tally = self._accumulate(micro_batches, limits, factor)
         norm = shards.whole(torch.nn.utils.get_total_norm(self._all_gradients()))
         means, (norm,) = tally.read(norm.to(self.world.device))  # the step's one read
         return Gradients(means.loss, norm / scale, flops, scale, means.figures)
@@ -141,6 +143,7 @@ class Stepper:
         reducing = self.parallel.sharded  # whether other devices are waiting on this one
         for micro in micro_batches:
             last = micro is micro_batches[-1]
+            batch = micro.batch._replace(factor=factor if micro.sizes else 0.0)
             recompute = limits.recomputes(sum(micro.sizes))
             try:
                 with (
@@ -149,12 +152,12 @@ class Stepper:
                     self.precision.products(),
                 ):
                     with self.precision.autocast():
-                        loss = self.parallel.forward(_on(self.world.device, micro.batch))
+                        loss = self.parallel.forward(_on(self.world.device, batch))
                     # The last backward pass reduces, so this is the last moment to back out.
                     if last and not self.parallel.sharded:
                         self._agree_that_it_fits(too_large)
                         reducing = self.world.size > 1
-                    (loss.summed * (factor if micro.sizes else 0)).backward()
+                    (loss.summed * batch.factor).backward()
                     tally.add(loss, micro)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

@@ -30,29 +30,37 @@ class HeldOut(NamedTuple):
         return self.nats / self.tokens if self.tokens else float("nan")
 
 
-def held_out_loss(
+def held_out_losses(
     model: Any,
     store: TokenStore,
     max_tokens: int | None = None,
     token_bytes: np.ndarray | None = None,
-) -> HeldOut:
-    """The summed loss on the supervised tokens of `store`, and the bytes that those spell."""
+    parts: int = 1,
+) -> list[HeldOut]:
+    """The summed loss on the supervised tokens of `store`, and the bytes that those spell, for
+    each of so many `parts` of its examples."""
     examples = examples_of(store)
     indices = subset(examples, max_tokens)
     if not len(indices):
-        return HeldOut(0.0, 0, 0)
-    precision = Precision.choose("auto", model.device)
+        return []
+    precision, world = Precision.choose("auto", model.device), World(model.device)
     module = LanguageModelWithLoss(model).train(model.training)
-    choose_path(module, [examples.get(int(index)) for index in indices[:2]], precision)
-    limits = Limits(tokens=1024 if model.device.type == "cpu" else 8192)
+    choose_path(module, [examples.get(int(n)) for n in indices[:2]], precision, gradients=False)
+    limits, found = Limits(tokens=1024 if model.device.type == "cpu" else 8192), []
     with Progress("Held-out loss", int(examples.sizes[indices].sum()), "tokens") as progress:
-        world = World(model.device)
-        means = mean_loss(module, examples, indices, limits, precision, world, progress.advance)
-    spelled = 0
-    if token_bytes is not None:
-        samples = (examples.get(int(index)) for index in indices)
-        spelled = sum(int(token_bytes[s.ids[1:][s.mask[1:]]].sum()) for s in samples)
-    return HeldOut(means.loss * means.weight, int(means.weight), spelled)
+        for part in np.array_split(indices, min(parts, len(indices))):
+            means = mean_loss(module, examples, part, limits, precision, world, progress.advance)
+            spelled = 0
+            if token_bytes is not None:
+                samples = (examples.get(int(index)) for index in part)
+                spelled = sum(int(token_bytes[s.ids[1:][s.mask[1:]]].sum()) for s in samples)
+            found.append(HeldOut(means.loss * means.weight, int(means.weight), spelled))
+    return found
+
+
+def held_out_loss(*arguments: Any, **keywords: Any) -> HeldOut:
+    """An earlier form, until its caller has moved."""
+    return next(iter(held_out_losses(*arguments, **keywords)), HeldOut(0.0, 0, 0))
 
 
 def subset(examples: Examples, max_tokens: int | None) -> np.ndarray:
@@ -75,11 +83,12 @@ def mean_loss(
 ) -> Means:
     was_training = module.training
     loader, tally = Loader(examples, module.eval().collate, world), Tally(world)
-    for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-        micros = loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches
-        micros = surveyed(module, micros, precision, world)
-        for micro, loss in zip(micros, forward_only(module, micros, precision), strict=True):
-            tally.add(loss, micro)
-            advance(sum(micro.sizes))
+    with module.weights_cast(precision.dtype):
+        for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
+            micros = loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches
+            micros = surveyed(module, micros, precision, world)
+            for micro, loss in zip(micros, forward_only(module, micros, precision), strict=True):
+                tally.add(loss, micro)
+                advance(sum(micro.sizes))
     module.train(was_training)
     return tally.read()[0]

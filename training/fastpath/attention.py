@@ -3,14 +3,18 @@
 Shapes are named by suffix: T tokens, H heads, D the width of a head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib import import_module
+from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import varlen
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -19,6 +23,9 @@ from .cpu.products import prefers_onednn
 from .packing import Boundaries
 
 IMPLEMENTATION = "fournee_packed"
+_VARLEN_TAKES_GROUPS = (
+    "enable_gqa" in signature(varlen.varlen_attn).parameters
+)  # torch 2.11's does not
 
 
 class Options(NamedTuple):
@@ -35,23 +42,27 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Boundaries, Options], Tensor]
 
 def torch_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
     if options.softcap or options.dropout:
-        return per_sample(q, k, v, bounds, options)
-    from torch.nn.attention.varlen import varlen_attn
-
-    longest = int(bounds.lengths.max())
-    output: Any = varlen_attn(
-        *(q, k, v, bounds.offsets, bounds.offsets, longest, longest),
+        raise NotImplementedError("the kernel has no dropout and no soft-cap")
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1 and not _VARLEN_TAKES_GROUPS:
+        k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+    grouped: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+    # The kernel lays its results out as its inputs are, and a compiler takes them to be contiguous.
+    output: Any = varlen.varlen_attn(
+        *(q.contiguous(), k.contiguous(), v.contiguous()),
+        *(bounds.offsets, bounds.offsets, bounds.longest, bounds.longest),
         scale=options.scale,
         window_size=(options.window - 1 if options.window else -1, 0),
-        enable_gqa=q.shape[1] != k.shape[1],
+        **grouped,
     )
     return output
 
 
 def flash_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
-    longest = int(bounds.lengths.max())
-    return import_module("flash_attn").flash_attn_varlen_func(
-        *(q, k, v, bounds.offsets, bounds.offsets, longest, longest),
+    import flash_attn  # pyright: ignore[reportMissingImports]
+
+    return flash_attn.flash_attn_varlen_func(
+        *(q, k, v, bounds.offsets, bounds.offsets, bounds.longest, bounds.longest),
         dropout_p=options.dropout,
         softmax_scale=options.scale,
         causal=True,
@@ -61,7 +72,7 @@ def flash_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: O
 
 
 def in_blocks(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
-    longest = int(bounds.lengths.max())
+    longest = bounds.longest
     plain = not (options.softcap or options.dropout) and (options.window or longest) >= longest
     if not plain or longest <= blockwise.BLOCK:
         return per_sample(q, k, v, bounds, options)
@@ -70,7 +81,58 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Opti
 
 
 def per_sample(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Options) -> Tensor:
-    lengths = bounds.lengths.tolist()
+    """The lengths change with every batch, so a compiler sees only an operator that loops over
+    them. Its backward pass attends again, which could not repeat dropout."""
+    starts = torch.from_numpy(bounds.starts) if torch.compiler.is_compiling() else None
+    if starts is None or options.dropout:
+        return _each_sample(q, k, v, bounds.starts, options)
+    return _attention(q, k, v, starts, options.scale, options.window, options.softcap)
+
+
+@torch.library.custom_op("fournee::attention", mutates_args=())
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
+    return _each_sample(q, k, v, starts, Options(scale, window, cap, 0.0)).contiguous()
+
+
+@torch.library.custom_op("fournee::attention_backward", mutates_args=())
+def _attention_backward(
+    d_output: Tensor,
+    qkv: list[Tensor],
+    starts: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> list[Tensor]:
+    attend = partial(_each_sample, starts=starts.numpy(), options=Options(scale, window, cap, 0.0))
+    return [gradient.contiguous() for gradient in torch.func.vjp(attend, *qkv)[1](d_output)]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _back(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+    *qkv, starts = ctx.saved_tensors
+    return *_attention_backward(d_output, qkv, starts, *ctx.options), None, None, None, None
+
+
+_attention.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))
+_attention_backward.register_fake(lambda _, qkv, *__: [x.new_empty(x.shape) for x in qkv])
+_attention.register_autograd(_back, setup_context=_keep)
+
+
+@torch.compiler.disable
+def _each_sample(q: Tensor, k: Tensor, v: Tensor, starts: Any, options: Options) -> Tensor:
+    lengths = np.diff(starts.tolist()).tolist()
     if len(set(lengths)) == 1:  # pretraining blocks: one batched call serves them all
         groups = [[x.unflatten(0, (len(lengths), -1)) for x in (q, k, v)]]
     else:
@@ -105,7 +167,9 @@ def _causal(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *, options: Options)
     return dropout(weights.to(v_BHTD.dtype), options.dropout) @ v_BHTD
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
+def kernels_for(
+    device: torch.device, dtype: torch.dtype, compiled: bool = False
+) -> dict[str, Kernel]:
     """The kernels worth trying, best first."""
     kernels: dict[str, Kernel] = {}
     ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -113,9 +177,20 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
         kernels["PyTorch variable-length flash attention"] = torch_varlen
         if find_spec("flash_attn"):
             kernels["FlashAttention"] = flash_varlen
-    if device.type == "cpu" and dtype == torch.float32 and prefers_onednn():
+    if device.type == "cpu" and dtype == torch.float32 and not compiled and prefers_onednn():
         kernels["blockwise matrix products"] = in_blocks
     return kernels | {"per-sample SDPA": per_sample}
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep SDPA off cuDNN's kernel, which it prefers on some cards (pytorch#196678, #193893)."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 @dataclass
@@ -128,7 +203,6 @@ class PackedAttention:
     unknown: set[str] = field(default_factory=set)
 
 
-@torch.compiler.disable  # the sample lengths change with every batch, and must not be compiled in
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -144,9 +218,10 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
-    packed.calls.append(options)
-    others |= {"attention_mask": attention_mask, "position_ids": None}
-    packed.unknown |= {name for name, given in others.items() if isinstance(given, Tensor)}
+    if not torch.compiler.is_compiling():  # notes would make each layer's graph a different one
+        packed.calls.append(options)
+        others |= {"attention_mask": attention_mask, "position_ids": None}
+        packed.unknown |= {name for name, given in others.items() if isinstance(given, Tensor)}
 
     bounds = packed.bounds
     # Under autocast, rotary embeddings leave queries and keys in fp32.

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .working_copies import add_product, copy_of, gradient_behind
+
 # Logits in one chunk. Each chunk makes one pass over the head's gradient, so small ones are slow.
 _CHUNK_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
 
@@ -55,23 +57,21 @@ class Head:
         divisor = getattr(config, "logits_scaling", None) or 1.0
         return cls(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
 
-    def compile(self) -> None:
-        self.score = torch.compile(_score, dynamic=True)
+    def compile(self, on: bool = True) -> None:
+        self.score = torch.compile(_score, dynamic=True) if on else _score
 
     def log_probs(
-        self, linear: nn.Linear, hidden_TW: Tensor, targets_T: Tensor, one_slope: bool = False
+        self, linear: nn.Linear, hidden_TW: Tensor, targets_T: Tensor, slope: float | None = None
     ) -> Tensor:
-        """If the loss has `one_slope` for all of them, the gradients are worked out while a chunk's
-        logits are at hand. Otherwise the backward pass computes the logits again."""
-        device = hidden_TW.device.type
+        """If the backward pass is known to bring one `slope` for all of them, the gradients are
+        worked out while a chunk's logits are at hand. Otherwise it computes the logits again."""
+        device, weight_VW = hidden_TW.device.type, linear.weight
         autocast = torch.is_autocast_enabled(device)
-        hidden_TW = hidden_TW.to(
-            torch.get_autocast_dtype(device) if autocast else linear.weight.dtype
-        )
-        early = one_slope and torch.is_grad_enabled()
+        hidden_TW = hidden_TW.to(torch.get_autocast_dtype(device) if autocast else weight_VW.dtype)
+        slope = slope if torch.is_grad_enabled() else None
         with torch.autocast(device, enabled=False):
             log_probs_T: Any = _LogProbs.apply(
-                hidden_TW, linear.weight, linear.bias, targets_T, self, early
+                hidden_TW, weight_VW, linear.bias, targets_T, self, copy_of(weight_VW), slope
             )
         return log_probs_T
 
@@ -79,21 +79,20 @@ class Head:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.head, ctx.early = inputs
-        if not ctx.early:
+        *tensors, ctx.head, ctx.copy, slope = inputs
+        if slope is None:
             ctx.save_for_backward(*tensors)
-        slopes_T = torch.ones_like(tensors[-1], dtype=torch.float32) if ctx.early else None
+            ctx.gradients = None
+            return _sweep(ctx, None, *tensors)[0]
+        slopes_T = torch.full_like(tensors[-1], slope, dtype=torch.float32)
         log_probs_T, ctx.gradients = _sweep(ctx, slopes_T, *tensors)
         return log_probs_T
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.early:
-            gradients, ctx.gradients, slope = ctx.gradients, None, slopes[0][:1].sum()
-            gradients = [None if each is None else each.mul_(slope) for each in gradients]
-        else:
-            _, gradients = _sweep(ctx, slopes[0], *ctx.saved_tensors)
-        return *gradients, None, None, None
+        gradients = ctx.gradients or _sweep(ctx, slopes[0].contiguous(), *ctx.saved_tensors)[1]
+        ctx.gradients = ctx.copy = None
+        return *gradients, None, None, None, None
 
 
 def _sweep(
@@ -105,13 +104,15 @@ def _sweep(
     targets_T: Tensor,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The log-probabilities and, given slopes, the gradients of the hidden states and the head."""
+    head, copy_VW = ctx.head, ctx.copy
+    inputs = hidden_TW, weight_VW if copy_VW is None else None, bias_V
     d_hidden, d_weight, d_bias = gradients = [
         torch.zeros_like(tensor) if slopes_T is not None and needed and tensor is not None else None
-        for tensor, needed in zip(
-            (hidden_TW, weight_VW, bias_V), ctx.needs_input_grad, strict=False
-        )
+        for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
     ]
-    head, weight_VW = ctx.head, weight_VW.to(hidden_TW.dtype)
+    if copy_VW is not None and slopes_T is not None:
+        d_weight = gradient_behind(copy_VW)
+    weight_VW = weight_VW.to(hidden_TW.dtype) if copy_VW is None else copy_VW
     bias_V = None if bias_V is None else bias_V.to(hidden_TW.dtype)
     log_probs_T = torch.empty_like(targets_T, dtype=torch.float32)
     for rows in _chunks(len(targets_T), len(weight_VW), hidden_TW.device):
@@ -122,10 +123,8 @@ def _sweep(
         )
         if d_hidden is not None:
             torch.mm(d_logits, weight_VW, out=d_hidden[rows])
-        if d_weight is not None and d_weight.dtype == d_logits.dtype:
-            d_weight.addmm_(d_logits.T, hidden_TW[rows])
-        elif d_weight is not None:
-            d_weight += d_logits.T @ hidden_TW[rows]
+        if d_weight is not None:
+            add_product(d_weight, d_logits.T, hidden_TW[rows])
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
         del logits_TV, d_logits  # or the next chunk would be allocated beside them

@@ -14,10 +14,15 @@ _SHORTEST_SHARED_PREFIX = 8  # below this, gathering it for attention costs more
 class Boundaries(NamedTuple):
     """Where each sample lies for attention, which sees every sample whole, prefix included."""
 
-    lengths: np.ndarray
-    offsets: Tensor  # int32 [samples + 1], as flash attention takes them
+    starts: np.ndarray  # [samples + 1], which stay on the host
+    offsets: Tensor  # the same in int32, as flash attention takes them
+    longest: int
     spread: Tensor | None  # row positions that spell out every sample; None with no shared prefix
     gather: Tensor | None  # the way back from the spread-out samples to the row
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts)
 
 
 class Pack(NamedTuple):
@@ -45,9 +50,11 @@ def pack(samples: list[Sample], share_prefix: bool) -> Pack:
     ]
     spread = np.concatenate(in_row)
     gather = np.unique(spread, return_index=True)[1] if shared else spread
+    starts = np.cumsum([0, *lengths])
     boundaries = Boundaries(
-        lengths,
-        offsets=torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32),
+        starts,
+        offsets=torch.tensor(starts, dtype=torch.int32),
+        longest=int(lengths.max()),
         spread=_longs(spread) if shared else None,
         gather=_longs(gather) if shared else None,
     )

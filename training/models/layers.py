@@ -6,15 +6,29 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.compiler.config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
+_GRAPHS_OF_A_LAYER = 64  # kinds of layer, with and without gradients, a shared prefix and dropout
+
+
+def text_model(model: Any) -> nn.Module:
+    """What text passes through, which in a model that also sees or hears is only a part."""
+    config = getattr(model, "config", None)
+    nested = isinstance(config, PreTrainedConfig) and config.get_text_config() is not config
+    return model.get_decoder() if nested else model
+
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The members of the module list that holds the most parameters."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The members of the module list that holds the most parameters, among those of text."""
+    whole = next((part for part in model.modules() if hasattr(part, "get_decoder")), None)
+    text = text_model(whole)
+    searched = model if text is whole else text
+    lists = [module for module in searched.modules() if isinstance(module, nn.ModuleList)]
     largest = max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=[])
     return [layer for layer in largest if type(layer).forward is not nn.Module.forward]
 
@@ -24,12 +38,17 @@ class Layers:
         self.modules = repeated_layers(model)
         self._compiled: list[Callable[..., Any]] = []
 
-    def compile(self) -> None:
+    def compile(self, on: bool = True) -> None:
         """Layers share their code, so one compilation with dynamic shapes serves them all."""
-        self._compiled = [torch.compile(layer.forward, dynamic=True) for layer in self.modules]
+        self._compiled = [
+            torch.compile(layer.forward, dynamic=True) for layer in self.modules if on
+        ]
+        if on:  # past its limit of 8, torch would stop compiling
+            config = torch.compiler.config
+            config.recompile_limit = max(config.recompile_limit, _GRAPHS_OF_A_LAYER)
 
     def wrapped(self, recompute: bool) -> AbstractContextManager[None]:
-        if not torch.is_grad_enabled() or not (recompute or self._compiled):
+        if not (recompute or self._compiled):
             return nullcontext()
         forwards = self._compiled or [layer.forward for layer in self.modules]
         if recompute:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from inspect import signature
 from itertools import chain
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import UserError
 from ..internals import forget_reduction
-from ..models.layers import repeated_layers
+from ..models.layers import repeated_layers, swapped
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
 from . import shards
@@ -28,6 +29,12 @@ class Unwrapped:
     def __init__(self, module: nn.Module, world: World) -> None:
         self.module, self.world = module, world
         self.forward: nn.Module = module
+
+    def begin(self, idle_weights: bool) -> None:
+        """Call this once before the first step, saying whether some weights get no gradient."""
+
+    def clear_gradients(self) -> None:
+        self.module.zero_grad()
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -61,13 +68,41 @@ class Replicated(Unwrapped):
         self, module: nn.Module, world: World, placement: Placement, hardware: HardwareSettings
     ) -> None:
         super().__init__(module, world)
+        self.placement, self.hardware = placement, hardware
+        self._in_buckets: dict[Tensor, Tensor] = {}
+
+    def begin(self, idle_weights: bool) -> None:
+        idle_weights |= self.hardware.find_unused_parameters
+        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        syncing: dict[str, Any] = {
+            "forward_sync_buffers"
+            if renamed
+            else "broadcast_buffers": self.hardware.broadcast_buffers
+        }
         self.forward = self.ddp = DistributedDataParallel(
-            module,
-            bucket_cap_mb=placement.bucket_mb,
-            find_unused_parameters=hardware.find_unused_parameters,
-            forward_sync_buffers=hardware.broadcast_buffers,
+            self.module,
+            bucket_cap_mb=self.placement.bucket_mb,
+            find_unused_parameters=idle_weights,
             gradient_as_bucket_view=True,
+            **syncing,
         )
+        if not idle_weights:  # those need a gradient of None, or the optimizer would move them
+            self._move_gradients_into_buckets()
+
+    def clear_gradients(self) -> None:
+        """A gradient set to None would be made anew, as a second copy beside its bucket."""
+        super().clear_gradients()
+        for parameter, gradient in self._in_buckets.items():
+            parameter.grad = gradient.zero_()
+
+    def _move_gradients_into_buckets(self) -> None:
+        """DDP does so as it reduces, and lays its buckets out again after the first time."""
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        with swapped({self.module: lambda: sum(parameter.sum() for parameter in trained)}):
+            for _ in range(2):
+                self.module.zero_grad()
+                self.ddp().backward()
+        self._in_buckets = {p: p.grad for p in trained if p.grad is not None}
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:

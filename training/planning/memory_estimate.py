@@ -39,6 +39,7 @@ def estimate_memory(
     zero: int = 3,
     offload: bool = False,
     quantized: bool = False,
+    compiled: bool = False,
 ) -> MemoryEstimate:
     """Estimate a micro-batch of `tokens`, with one copy of the model cut over `shards` devices."""
     share = 0 if offload else 1 / shards
@@ -48,14 +49,20 @@ def estimate_memory(
         gradients=int((1 if zero == 2 else share) * 4 * shape.trainable),  # 2 reduces once a step
         optimizer=int(share * optimizer_bytes(shape, optimizer)),
         working_copies=_working_copies(shape, precision, shards > 1 or offload, zero),
-        activations=tokens * activation_bytes(shape, precision, checkpointing) + logits,
+        activations=tokens * activation_bytes(shape, precision, checkpointing, compiled) + logits,
         runtime=RUNTIME_BYTES,
     )
 
 
-def activation_bytes(shape: "ModelShape", precision: str, checkpointing: bool) -> int:
+def activation_bytes(
+    shape: "ModelShape", precision: str, checkpointing: bool, compiled: bool = False
+) -> int:
     """What one token's forward pass keeps for the backward pass, in a Llama-like model."""
-    if precision in HALF_PRECISIONS:  # the norms stay in fp32, and each projection casts its input
+    if precision in HALF_PRECISIONS and compiled:  # norms and activations are worked out again
+        layer = 16 * shape.width + 4 * shape.kv_width + 6 * shape.ffn
+    elif (
+        precision in HALF_PRECISIONS
+    ):  # the norms stay in fp32, and each projection casts its input
         layer = 30 * shape.width + 4 * shape.kv_width + 8 * shape.ffn
     else:
         layer = 32 * shape.width + 8 * shape.kv_width + 16 * shape.ffn

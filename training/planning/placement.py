@@ -46,6 +46,7 @@ class Workload:
             zero=self.hardware.zero,
             offload=placement.offload,
             quantized=self.quantized,
+            compiled=self.hardware.compiles(placement.device),
         )
 
     def least_memory(self, placement: Placement, checkpointing: bool = True) -> int:
@@ -59,8 +60,9 @@ class Workload:
         """The tokens of a micro-batch on a GPU, and the most that fit without recomputation."""
         fixed = self.memory(placement, BUSY_TOKENS.start, checkpointing=True).total
         room, precision = max(0, int(memory * _FILLED_SHARE) - fixed), self.precision(placement)
+        compiled = self.hardware.compiles(placement.device)
         plain, recomputed = (
-            room // activation_bytes(self.shape, precision, on) for on in (False, True)
+            room // activation_bytes(self.shape, precision, on, compiled) for on in (False, True)
         )
         switch = self.hardware.activation_checkpointing
         if switch == "off" or (switch == "auto" and plain >= BUSY_TOKENS.start):

@@ -77,5 +77,9 @@ class HardwareSettings(Section):
     )
     slurm: SlurmSettings | None = setting(None, "Train as a Slurm job.")
 
+    def compiles(self, device: str) -> bool:
+        """Whether a language model's layers are compiled on this device."""
+        return self.compile == "on" or (self.compile == "auto" and device != "cpu")
+
     def local_files(self) -> dict[str, list[str]]:
         return {"dry_run": [self.accelerate_config]} if self.accelerate_config else {}

@@ -6,15 +6,33 @@ import os
 import sys
 from pathlib import Path
 
-from fournee.training import Trainer
+import torch
+
+from fournee.training import Callback, Trainer
 from fournee.training.data.store import TokenStore
 from fournee.training.parallel.shards import local
 from tests.engines import cramped
 from tests.tiny import tiny_model
 
 
+class Storages(Callback):
+    """Notes where gradients lie whenever a backward pass reaches the embedding."""
+
+    def __init__(self, model):
+        self.model, self.seen, self.stepping = model, set(), False
+
+    def on_train_start(self, run):
+        self.stepping = True
+        self.model.model.embed_tokens.weight.register_hook(self.note)
+
+    def note(self, gradient):
+        found = [p.grad for p in self.model.parameters() if p.grad is not None]
+        self.seen |= {local(each).untyped_storage().data_ptr() for each in found}
+
+
 def train(root, name, hardware, settings, fault=None, folder=None):
     model, second = tiny_model(tie_word_embeddings=True), os.environ.get("RANK") == "1"
+    storages = Storages(model)
     if fault == "memory" and second:
         cramped(model, 45)
     if fault == "nan":
@@ -24,23 +42,32 @@ def train(root, name, hardware, settings, fault=None, folder=None):
                 hidden * math.nan if second and module.training and next(calls) == 2 else hidden
             )
         )
+    if fault == "idle":
+        model.spare = torch.nn.Linear(2, 2)
+    if fault == "kernel" and second:
+        model.lm_head.register_forward_hook(
+            lambda module, _, logits: logits * (1 if storages.stepping else 9)
+        )
     data = [TokenStore(root / split) for split in ("train", "validation")]
     settings = {"steps": 6, "batch_size": 5, "lr": 1e-3, "eps": 1e-4} | settings
     trainer = Trainer(
         model,
         *data,
         folder=root / (folder or name) / "run",
+        callbacks=[storages],
         checkpoint={"every": 3},
         validation={"every": 3},
         hardware={"device": "cpu", "timeout_seconds": 180, **hardware},
         **settings,
     )
-    trainer.train()
+    method = trainer.train().method
     trainer.save(root / name / "model")
     if trainer.leads:
         trainer.history.write(root / name / "history.json")
         held = sum(local(p).numel() for p in model.parameters()) / model.num_parameters()
         (root / name / "share").write_text(str(held))
+        notes = method.model_dump() | {"gradient_storages": len(storages.seen)}
+        (root / name / "notes.json").write_text(json.dumps(notes))
 
 
 if __name__ == "__main__":

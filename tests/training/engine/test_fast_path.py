@@ -5,57 +5,25 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fournee.training import Trainer
+from fournee.training import Callback, Trainer
 from fournee.training.data.store import Sample, write_store
 from fournee.training.engine.language import LanguageModelWithLoss
 from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
-from fournee.training.engine.validation import held_out_loss
+from fournee.training.engine.validation import held_out_losses
 from fournee.training.fastpath import attention, head
 from fournee.training.fastpath.cpu import blockwise, products
 from fournee.training.fastpath.cpu.lean import lean_forwards
 from fournee.training.fastpath.packing import pack
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings
-from tests.engines import PREFIX, Gradients, random_samples, reference_loss
+from tests.engines import PREFIX, random_samples, reference_loss
 from tests.tiny import FAMILIES, tiny_model
+from tests.training.engine.references import assert_matches_reference, lively
 
 CUTS = [{}, {"micro_batch_size": 1}, {"micro_batch_tokens": 90, "activation_checkpointing": "on"}]
-
-
-def lively(family="llama", **changes):
-    """Weights large enough that attention to a wrong token would show in the loss."""
-    model = tiny_model(family, **changes)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.15)
-    return model.eval()
-
-
-def assert_matches_reference(model, store, hardware=None, tolerance=2e-5, **settings):
-    expected = reference_loss(model, store)
-    expected.backward()
-    wanted = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-    seen = Gradients()
-    summary = Trainer(
-        model,
-        store,
-        steps=1,
-        batch_size=12,
-        clip=0,
-        hardware=hardware,
-        callbacks=[seen],
-        **settings,
-    ).train()
-    assert summary.final_loss == pytest.approx(expected.item(), rel=tolerance)
-    assert seen.by_name.keys() == wanted.keys()
-    largest = max(gradient.abs().max().item() for gradient in wanted.values())
-    for name, gradient in wanted.items():
-        found = seen.by_name[name].cpu()
-        torch.testing.assert_close(
-            found, gradient.cpu(), atol=tolerance * largest, rtol=0, msg=name
-        )
-    return summary.method
 
 
 @pytest.mark.parametrize("hardware", CUTS, ids=["one-pack", "one-each", "recomputed"])
@@ -206,7 +174,7 @@ def test_held_out_text_scores_every_token_once(tmp_path):
     ids = np.arange(3, 103)
     store = write_store(tmp_path, [Sample(ids, np.ones(100, bool))], "text", 16)
     model = lively()
-    found = held_out_loss(model, store, token_bytes=np.full(320, 2))
+    [found] = held_out_losses(model, store, token_bytes=np.full(320, 2))
     blocks = [
         Sample(ids[n : n + 16], np.ones(len(ids[n : n + 16]), bool)) for n in range(0, 99, 15)
     ]
@@ -221,42 +189,54 @@ def test_half_precision_stays_close_and_keeps_fp32_weights(precision, store):
     assert (method.precision, method.fast_path, model.dtype) == (precision, True, torch.float32)
 
 
+@pytest.mark.parametrize("hardware", [*CUTS[1:], {"fast_path": False}])
+@pytest.mark.parametrize("changes", [{"attention_bias": True}, {"tie_word_embeddings": True}])
+def test_weights_are_cast_once_a_step_however_it_is_cut(changes, hardware, store):
+    model, casts = lively(**changes), []
+
+    class Casts(TorchDispatchMode, Callback):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default:
+                casts.append(args[0].data_ptr())
+            return func(*args, **kwargs or {})
+
+        def on_step_start(self, step):
+            self.__enter__()
+
+        def on_step_end(self, record):
+            self.__exit__(None, None, None)
+
+    hardware = {"device": "cpu", **hardware}
+    method = assert_matches_reference(model, store, hardware, 0.05, [Casts()], precision="bf16")
+    assert not method.fallbacks
+    for linear in (model.lm_head, model.model.layers[1].mlp.up_proj):
+        assert casts.count(linear.weight.data_ptr()) == 1
+
+
 @pytest.mark.slow
-def test_compiled_layers_do_not_recompile_as_lengths_vary(store, monkeypatch):
+def test_a_layer_is_one_graph_for_all_layers_and_lengths_and_for_validation(store, monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
+    torch.compiler.reset()
     counter, counts = CompileCounterWithBackend("aot_eager"), []
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=counter, **options))
-    hardware = {"device": "cpu", "compile": "on", "activation_checkpointing": "on"}
-    assert_matches_reference(lively(), store, hardware)
 
-    class Count(Gradients):
+    def whole_layers(function, **options):
+        is_layer = hasattr(function, "__self__")
+        return real(function, backend=counter, fullgraph=True, **options) if is_layer else function
+
+    monkeypatch.setattr(torch, "compile", whole_layers)
+    hardware = {"device": "cpu", "compile": "on", "activation_checkpointing": "on"}
+    method = assert_matches_reference(lively(), store, hardware, 0.05, precision="bf16")
+    assert (method.compiled, method.fallbacks, counter.frame_count) == (True, [], 1)
+
+    class Count(Callback):
         def on_step_end(self, record):
             counts.append(counter.frame_count)
 
-    Trainer(lively(), store, steps=12, batch_size=3, hardware=hardware, callbacks=[Count()]).train()
-    assert counts[1] == counts[-1] > 0
-
-
-@pytest.mark.parametrize("window", [None, 5])
-def test_the_arguments_given_to_pytorchs_varlen_kernel_mean_what_we_need(window, monkeypatch):
-    """The kernel needs CUDA, so its documented meaning is spelled out here in its place."""
-
-    def documented(q, k, v, starts, _starts, longest, _longest, *, scale, window_size, enable_gqa):
-        sample = torch.bucketize(torch.arange(len(q)), starts, right=True)
-        back = torch.arange(len(q))[:, None] - torch.arange(len(q))
-        left = longest if window_size[0] < 0 else window_size[0]
-        visible = (sample[:, None] == sample) & (back <= left) & (-back <= window_size[1])
-        return torch.nn.functional.scaled_dot_product_attention(
-            *(x.transpose(0, 1) for x in (q, k, v)), visible, scale=scale, enable_gqa=enable_gqa
-        ).transpose(0, 1)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
-    bounds = pack(list(random_samples(3)), share_prefix=False).boundaries
-    q, k, v = (torch.randn(int(bounds.lengths.sum()), heads, 8) for heads in (4, 2, 2))
-    given_ = (q, k, v, bounds, attention.Options(0.3, window, None, 0.0))
-    torch.testing.assert_close(attention.torch_varlen(*given_), attention.per_sample(*given_))
+    settings = {"steps": 6, "batch_size": 3, "precision": "bf16", "callbacks": [Count()]}
+    Trainer(lively(), store, store, hardware=hardware, validation={"every": 2}, **settings).train()
+    assert counts == [2] * 6
 
 
 @pytest.mark.cuda
@@ -266,3 +246,4 @@ def test_the_gpu_path_matches_one_sample_at_a_time(family, compiled, store):
     hardware = {"device": "cuda", "compile": compiled}
     method = assert_matches_reference(lively(family).cuda(), store, hardware, tolerance=0.05)
     assert method.attention == "PyTorch variable-length flash attention"
+    assert (method.compiled, method.fallbacks) == (compiled == "on", [])

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 FINE = {"micro_batch_size": 2}  # five samples on two ranks: one rank needs a filler
 MUON = {"optimizer": "muon"}
+BF16 = {"precision": "bf16"}
 CASES = {
     "ddp": ({"strategy": "ddp", "broadcast_buffers": True, **FINE}, {}),
     "ddp-unused": ({"strategy": "ddp", "find_unused_parameters": True, "bucket_mb": 1}, {}),
@@ -27,6 +28,8 @@ CASES = {
     "by-size": ({"strategy": "full", "wrap_size": 2000, "activation_checkpointing": "on"}, {}),
     "offload": ({"strategy": "full", "offload": True}, {}),
     "padded": ({"strategy": "full", "fast_path": False, **FINE}, {}),
+    "bf16": ({"strategy": "ddp", **FINE}, BF16),
+    "bf16-full": ({"strategy": "full", **FINE}, BF16),
     "muon": ({"strategy": "full"}, MUON),
 }
 
@@ -42,12 +45,15 @@ def root(tmp_path_factory):
     random_store(root / "validation", rows=3, seed=1)
     on_ranks.train(root, "one", {}, {})
     on_ranks.train(root, "one-muon", {}, MUON)
+    on_ranks.train(root, "one-bf16", FINE, BF16)
     back_to_step_3(root, "one", "one-to-two")
     cases = [{"name": n, "hardware": h, "settings": s} for n, (h, s) in CASES.items()]
     cases += [
         {"name": "one-to-two", "hardware": {"strategy": "full"}, "settings": {}},
         {"name": "memory", "hardware": {"strategy": "ddp"}, "settings": {}, "fault": "memory"},
         {"name": "nan", "hardware": {"strategy": "full"}, "settings": {}, "fault": "nan"},
+        {"name": "idle", "hardware": {"strategy": "ddp"}, "settings": {}, "fault": "idle"},
+        {"name": "kernel", "hardware": {"strategy": "full"}, "settings": {}, "fault": "kernel"},
     ]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -65,6 +71,10 @@ def history(root, name):
     return History.read(root / name / "history.json")
 
 
+def notes(root, name):
+    return json.loads((root / name / "notes.json").read_text())
+
+
 def assert_same_run(root, name, reference="one"):
     weights = [load_file(root / each / "model/model.safetensors") for each in (name, reference)]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
@@ -74,10 +84,31 @@ def assert_same_run(root, name, reference="one"):
         assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if "bf16" not in name])
 def test_two_ranks_match_one_process(name, root):
     assert_same_run(root, name, "one-muon" if name == "muon" else "one")
     assert float((root / name / "share").read_text()) == (1 if "ddp" in name else 0.5)
+
+
+@pytest.mark.parametrize("name", ["bf16", "bf16-full"])
+def test_two_ranks_in_bf16_have_the_gradients_of_one(name, root):
+    found, wanted = ([s.grad_norm for s in history(root, n).steps] for n in (name, "one-bf16"))
+    assert found == pytest.approx(wanted, rel=0.01)
+    assert notes(root, name)["fallbacks"] == []
+
+
+@pytest.mark.parametrize("name", ["ddp", "bf16"])
+def test_ddp_accumulates_in_its_buckets_from_the_first_step(name, root):
+    assert notes(root, name)["gradient_storages"] == 1
+
+
+def test_ddp_bears_a_weight_that_gets_no_gradient(root):
+    assert len(history(root, "idle").steps) == 6
+
+
+def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_by_all(root):
+    assert "differs from its own" in notes(root, "kernel")["padded_because"]
+    assert_same_run(root, "kernel")
 
 
 def test_each_rank_writes_its_own_shard_unless_told_otherwise(root):

@@ -30,24 +30,17 @@ def lean_forwards(model: nn.Module) -> Forwards:
 
 
 def _is_plain_norm(module: Any) -> bool:
-    return _is_known(module, "RMSNorm") and _trains_in_fp32(module.weight)
+    return _is_known(module, "RMSNorm") and module.weight.dtype == torch.float32
 
 
 def _is_plain_feed_forward(module: Any) -> bool:
-    if not _is_known(module, "MLP") or "SiLU" not in type(module.act_fn).__name__:
-        return False
-    down = module.down_proj
-    return type(down) is nn.Linear and down.bias is None and _trains_in_fp32(down.weight)
+    return _is_known(module, "MLP") and "SiLU" in type(module.act_fn).__name__
 
 
 def _is_known(module: nn.Module, part: str) -> bool:
     kind = type(module)
     named = any(kind.__name__ == family + part for family in _FAMILIES)
     return named and kind.__module__.startswith("transformers.models.")
-
-
-def _trains_in_fp32(weight: Tensor) -> bool:
-    return weight.requires_grad and weight.dtype == torch.float32
 
 
 def _normalize(norm: Any, x: Tensor) -> Tensor:
@@ -57,8 +50,11 @@ def _normalize(norm: Any, x: Tensor) -> Tensor:
 
 def _feed_forward(block: Any, x: Tensor) -> Tensor:
     x_TW = x.flatten(0, -2)
-    gate_TF, up_TF = block.gate_proj(x_TW), block.up_proj(x_TW)
-    output_TW: Any = _GatedProjection.apply(gate_TF, up_TF, block.down_proj.weight)
+    gate_TF, up_TF, down = block.gate_proj(x_TW), block.up_proj(x_TW), block.down_proj
+    if type(down) is nn.Linear and down.bias is None and down.weight.requires_grad:
+        output_TW: Any = _GatedProjection.apply(gate_TF, up_TF, down.weight)
+    else:  # frozen, or with an adapter or a bias
+        output_TW = down(_Gate.apply(gate_TF, up_TF))
     return output_TW.view(x.shape)
 
 
@@ -78,6 +74,21 @@ class _Norm(torch.autograd.Function):
         d_weight_TW = d_scaled_TW * x_TW
         through_scale_T1 = (d_weight_TW @ weight_W)[:, None] * scale_T1.square() / -len(weight_W)
         return d_scaled_TW.mul_(weight_W).addcmul_(x_TW, through_scale_T1), d_weight_TW.sum(0), None
+
+
+class _Gate(torch.autograd.Function):
+    """Keeps the gate and what it gates, and not the activation."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_TF, up_TF)
+        return silu(gate_TF).mul_(up_TF)
+
+    @staticmethod
+    def backward(ctx: Any, *d_output: Tensor) -> tuple[Tensor, Tensor]:
+        gate_TF, up_TF = ctx.saved_tensors
+        d_gate_TF = torch.ops.aten.silu_backward(d_output[0] * up_TF, gate_TF)
+        return d_gate_TF, silu(gate_TF).mul_(d_output[0])
 
 
 class _GatedProjection(torch.autograd.Function):

@@ -1,0 +1,75 @@
+"""Whatever fails its trial is dropped, with its cause, and training is still right."""
+
+import pytest
+import torch
+
+from fournee.training.engine import path_choice
+from fournee.training.engine.precision import Precision
+from fournee.training.fastpath import attention, working_copies
+from tests.engines import random_samples
+from tests.training.engine.references import assert_matches_reference, lively
+
+CPU = {"device": "cpu"}
+
+
+def leaking(q, k, v, bounds, options):
+    return attention.per_sample(q, k, v, bounds._replace(starts=bounds.starts[[0, -1]]), options)
+
+
+def wrong_backward(q, k, v, bounds, options):
+    return attention.per_sample(q, k, 2 * v - v.detach(), bounds, options)
+
+
+def missing(*_):
+    raise ImportError("undefined symbol")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (leaking, "the loss"),
+        (wrong_backward, "the gradient of model."),
+        (missing, "undefined symbol"),
+    ],
+)
+def test_a_faulty_kernel_gives_way_with_a_warning(kernel, cause, store, monkeypatch, caplog):
+    offered = {"Quick": kernel, "Sure": attention.per_sample}
+    monkeypatch.setattr(path_choice, "kernels_for", lambda *_: offered)
+    method = assert_matches_reference(lively(), store, CPU)
+    [fallback] = method.fallbacks
+    assert (method.attention, method.fast_path) == ("Sure", True)
+    assert "Quick" in fallback and cause in fallback and fallback in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_kernel_is_judged_for_the_self_test(precision, monkeypatch):
+    offered = {"a": leaking, "b": wrong_backward, "c": attention.per_sample}
+    monkeypatch.setattr(path_choice, "kernels_for", lambda *_: offered)
+    arithmetic = Precision(precision, torch.device("cpu"))
+    checks = path_choice.check_kernels(lively(), list(random_samples(3)), arithmetic)
+    assert [bool(check.fault) for check in checks] == [True, True, False]
+    assert checks[1].loss_gap < arithmetic.tolerance < checks[1].gradient_gap
+
+
+def test_a_product_that_loses_the_gradient_gives_way_to_autocast(store, monkeypatch):
+    monkeypatch.setattr(working_copies, "add_product", lambda *_: None)
+    method = assert_matches_reference(lively(), store, CPU, 0.05, precision="bf16")
+    assert "cast for each micro-batch" in method.fallbacks[0]
+
+
+def test_a_machine_that_cannot_compile_trains_all_the_same(store, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, **__: missing())
+    method = assert_matches_reference(lively(), store, CPU | {"compile": "on"})
+    assert not method.compiled
+    assert "not compiled" in method.fallbacks[0] and "undefined symbol" in method.fallbacks[0]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_cudnns_attention_is_off_in_a_step_and_on_again_after(fast_path, store):
+    model, allowed = lively(), []
+    model.model.norm.register_forward_hook(
+        lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    assert_matches_reference(model, store, CPU | {"fast_path": fast_path})
+    assert not any(allowed[len(store) :])  # the first are the reference's
+    assert torch.backends.cuda.cudnn_sdp_enabled()
