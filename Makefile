@@ -36,6 +36,6 @@ constraints: .venv/installed-dev
 
 .venv/installed-dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev,quantize,harness,molecules,wandb]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev,quantize,harness,molecules,serve,wandb]"
 	$(COMPILE)
 	touch $@ .venv/installed

@@ -12,6 +12,7 @@ from .chat import chat
 from .compare import compare
 from .doctor import doctor
 from .evaluate import evaluate
+from .export import export
 from .init import init
 from .join import join
 from .mark import mark
@@ -20,6 +21,7 @@ from .preview import preview
 from .remove import remove
 from .rounds import rounds
 from .run import run
+from .serve import serve
 from .status import status
 from .sweep import sweep
 from .up import up
@@ -39,6 +41,8 @@ COMMANDS = (
     status,
     evaluate,
     chat,
+    export,
+    serve,
     doctor,
     compare,
     mark,

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,8 @@ import yaml
 from tests.loopback import serving
 
 WRITER, READER, USER = "hf_dummywriter0000000000", "hf_dummyreader0000000000", "baker"
+LICENSES = ["apache-2.0", "mit"]
+LARGE = (".safetensors", ".gguf")
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Hub(ThreadingHTTPServer):
         self.blobs = {}
         self.requests = []
         self.commit_status = 200
+        self.outages = {}  # the start of a request -> how many more times it gets an error page
 
     def environment(self, token=WRITER):
         return {"HF_ENDPOINT": self.url, "HF_TOKEN": token, "HF_HUB_DISABLE_XET": "1"}
@@ -47,6 +51,16 @@ class Hub(ThreadingHTTPServer):
 
 def running_hub():
     return serving(Hub())
+
+
+@contextmanager
+def hub_in_use(monkeypatch):
+    """This process's client talks to it as `WRITER`, and does not wait between tries."""
+    with running_hub() as hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        monkeypatch.setattr("fournee.training.retries.WAITS", (0, 0))
+        monkeypatch.setenv("HF_TOKEN", WRITER)
+        yield hub
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -68,10 +82,14 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = f"{self.command} {self.path.partition('?')[0]}"
         self.server.requests.append(request)
+        for start, left in self.server.outages.items():
+            if left and request.startswith(start):
+                self.server.outages[start] -= 1
+                return self.send_error(503)
         try:
-            self.reply(200, self.route(request))
+            return self.reply(200, self.route(request))
         except Refusal as refusal:
-            self.reply(refusal.status, refusal.content, refusal.code)
+            return self.reply(refusal.status, refusal.content, refusal.code)
 
     do_GET = do_POST = do_PUT = serve
 
@@ -128,6 +146,9 @@ class Handler(BaseHTTPRequestHandler):
         front = re.match(r"---\n(.*?)\n---\n", json.loads(self.body)["content"], re.DOTALL)
         if not front or not isinstance(yaml.safe_load(front[1]), dict):
             raise Refusal(400, "The card has no metadata")
+        if yaml.safe_load(front[1]).get("license", "mit") not in LICENSES:
+            message = f'"license" must be one of {LICENSES}'
+            raise Refusal(400, message, errors=[{"message": message}])
         return {"errors": [], "warnings": []}
 
     def info(self, name):
@@ -142,7 +163,7 @@ class Handler(BaseHTTPRequestHandler):
     def preupload(self, name):
         self.may_write(name)
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
+        modes = {path: "lfs" if path.endswith(LARGE) else "regular" for path in paths}
         return {
             "files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]
         }

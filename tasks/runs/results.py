@@ -2,6 +2,7 @@
 
 from ...training.data.summary import DataSummary
 from ...training.evaluation.metrics import Metrics
+from ...training.exporting.results import Exports
 from ...training.generation.results import Generations
 from ...training.records import RunSummary
 from ...training.reporting.results import Results
@@ -20,6 +21,7 @@ def read_results(job: Job) -> Results:
         summary=RunSummary.read(layout.summary),
         metrics=Metrics.read(layout.metrics),
         generations=Generations.read(layout.generations),
+        exports=Exports.found_in(layout.export),
     )
 
 

@@ -29,6 +29,7 @@ from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
 from ..runs.kept_export import kept_export
+from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import deferring_stop
 from ..workspace.job import Job
@@ -43,6 +44,7 @@ def run(job: Job) -> None:
     check_inputs(job.settings)
     if "RANK" not in os.environ:  # a compute node may have no network; its launcher has checked
         check_push_access(job.settings.push)
+    refuse_unshippable(job)
     services(job.settings.tracking)
     for name in job.settings.train.callbacks:
         as_callback(name)

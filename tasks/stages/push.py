@@ -1,12 +1,18 @@
 """The push stage: hold the model to its gates, then publish it if a repository is named."""
 
 import logging
+from pathlib import Path
 
+from ...training.digests import digest_of, file_digest
 from ...training.errors import GateError
 from ...training.evaluation.gates import Verdict
+from ...training.models.portable import respelled
+from ...training.publishing.access import check_license
 from ...training.publishing.card import model_card
 from ...training.publishing.upload import Receipt, publish
-from ..runs.results import export_digest, read_results
+from ...training.reporting.results import Results
+from ...training.retries import with_retries
+from ..runs.results import read_results
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 
@@ -22,16 +28,34 @@ def run(job: Job) -> None:
         log.info("Nothing is published, because %s.", reason)
         Receipt(pushed=False).write(layout.receipt)
         return
-    if {results.metrics.export, results.generations.export} != {export_digest(layout)}:
-        raise GateError(
-            f"The model of {layout.name} has changed since it was tested, so nothing was "
-            f"published. Run `fournee run {layout.name}` to test it."
-        )
-    card = model_card(results, layout.model)
+    sha256, paths = _tested_files(layout, results)
+    with_retries(lambda: check_license(push))
+    card = {"README.md": model_card(results, sha256).encode()}
     message = f"Publish {layout.name}, step {results.summary.exported_step}"
-    receipt = publish(layout.model, card, push.repo, push.private, message)
+    receipt = publish(paths | respelled(layout.model) | card, push.repo, push.private, message)
     receipt.write(layout.receipt)
     log.info("Published to %s", receipt.url)
+
+
+def _tested_files(layout: Layout, results: Results) -> tuple[dict[str, str], dict[str, Path]]:
+    """The checksum and the path of each file to publish. Every byte is read: times can deceive."""
+    model = {
+        path.relative_to(layout.model).as_posix(): path
+        for path in sorted(layout.model.rglob("[!.]*"))
+        if path.is_file()
+    }
+    exports = results.exports
+    made = {name: layout.export / name for name in exports.sha256}
+    sha256 = {name: file_digest(path) for name, path in (model | made).items() if path.exists()}
+    tested = {results.metrics.export, results.generations.export}
+    tested |= {exports.export} if made else set()
+    changed = [name for name in made if sha256.get(name) != exports.sha256[name]]
+    if changed or tested != {digest_of({name: sha256[name] for name in model})}:
+        raise GateError(
+            f"The {', '.join(changed) or 'model'} of {layout.name} has changed since it was "
+            f"tested, so nothing was published. Run `fournee run {layout.name}` to test it."
+        )
+    return sha256, model | made
 
 
 def _enforce(verdict: Verdict, layout: Layout) -> None:

@@ -17,6 +17,7 @@ from ...training.trainer import Trainer
 from ...training.units import duration
 from ..launch.dispatch import launch
 from ..runs.kept_export import keep, restore
+from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
+    refuse_unshippable(job)
     launch(
         job,
         "train",

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from ..settings.model import ModelSettings
 from .lora import has_adapter, merge_adapter, without_adapter_shell
+from .portable import make_portable
 
 
 def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
@@ -34,6 +35,7 @@ def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
         tokenizer.save_pretrained(draft)
         causal.generation_config.save_pretrained(draft)
         (draft / "README.md").unlink(missing_ok=True)  # peft's blank card
+        make_portable(draft)
         folder.mkdir(exist_ok=True)
         for file in draft.iterdir():
             file.replace(folder / file.name)

@@ -1,17 +1,32 @@
 """The right to publish, checked before training and again before the upload."""
 
-from huggingface_hub import HfApi, ModelInfo, get_token
+from huggingface_hub import HfApi, ModelCard, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from ..errors import UserError
 from ..hub import hub_errors
+from ..retries import with_retries
 from ..settings.push import PushSettings
 
 
 def check_push_access(settings: PushSettings) -> None:
     """Do nothing without a repo. With one, make it if need be: only that proves the right."""
-    if settings.repo:
-        open_repo(settings.repo, settings.private)
+    if repo := settings.repo:
+        with_retries(lambda: open_repo(repo, settings.private))
+
+
+def check_license(settings: PushSettings) -> None:
+    """The rest of the card's metadata is ours, or names what was found on the Hub."""
+    if settings.repo and settings.license:
+        card = ModelCard(f'---\nlicense: "{settings.license}"\n---\n')
+        try:
+            with hub_errors("Checking push.license"):
+                card.validate()
+        except ValueError:
+            raise UserError(
+                f"The Hub does not take {settings.license} as push.license. Use an identifier "
+                "from https://huggingface.co/docs/hub/repositories-licenses, such as apache-2.0."
+            ) from None
 
 
 def open_repo(repo: str, private: bool) -> list[str]:

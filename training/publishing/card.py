@@ -1,58 +1,85 @@
 """The model card: results, data, settings and lineage."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ..digests import file_digest
+from ..exporting.results import MODELFILE
 from ..reporting.results import Results, without_secrets
-from ..units import count, duration, number
+from ..units import count, duration, number, size
 
 _RECIPE = ("model", "data", "tokenizer", "train", "validation", "evaluate", "rounds", "gates")
+_WEIGHTS = (".safetensors", ".gguf")
 
 
-def model_card(run: Results, export: Path) -> str:
+def model_card(run: Results, sha256: Mapping[str, str]) -> str:
+    """`sha256` has the checksum of each file that is published, by its name."""
     repo = run.settings.push.repo or run.name
     parts = (
-        f"---\n{_yaml(_metadata(run, export))}---",
+        f"---\n{_yaml(_metadata(run, sha256))}---",
         f"# {_plain(repo.rpartition('/')[2])}",
         run.settings.push.description,
         f"{count(run.summary.method.parameters)} parameters, trained from {_plain(run.origin)} on "
         f"{count(run.summary.tokens)} tokens with Fournée.",
-        f"## Use\n\n{_fenced('python', _usage(run, repo))}",
+        "## Use",
+        *_uses(run, repo, sha256),
         f"## Results\n\n{_results(run)}",
         f"## Data\n\n{_data(run)}",
         f"## Settings\n\nAll others are Fournée's defaults.\n\n{_fenced('yaml', _settings(run))}",
-        f"## Lineage\n\n{_lineage(run, export)}",
+        f"## Lineage\n\n{_lineage(run, sha256)}",
     )
     return without_secrets("\n\n".join(part for part in parts if part)) + "\n"
 
 
-def _metadata(run: Results, export: Path) -> dict[str, Any]:
+def _metadata(run: Results, files: Collection[str]) -> dict[str, Any]:
     model = run.settings.model
-    is_adapter = (export / "adapter_config.json").exists()
     base = model.name if model.revision and not model.from_scratch else None
     fields = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": "peft" if "adapter_config.json" in files else "transformers",
         "pipeline_tag": "text-generation",
         "license": run.settings.push.license,
         "base_model": base,
         "datasets": sorted({s.source for s in run.data.sources if s.place == "hub"}),
-        "tags": ["fournee"],
+        "tags": ["fournee", "gguf"] if run.exports.files else ["fournee"],
     }
     return {key: value for key, value in fields.items() if value}
 
 
-def _usage(run: Results, repo: str) -> str:
+def _uses(run: Results, repo: str, files: Collection[str]) -> Iterator[str]:
     prompt = '[{"role": "user", "content": "..."}]' if run.data.kind == "chat" else '"..."'
-    return (
+    yield _fenced(
+        "python",
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", model="{repo}")\n'
-        f"generate({prompt})\n"
+        f"generate({prompt})\n",
+    )
+    if "adapter/adapter_config.json" in files:
+        yield "The LoRA adapter alone, on top of its base model:"
+        yield _fenced(
+            "python",
+            "from peft import AutoPeftModelForCausalLM\n\n"
+            f'model = AutoPeftModelForCausalLM.from_pretrained("{repo}", subfolder="adapter")\n',
+        )
+    if not run.exports.files:
+        return
+    first, name = run.exports.files[0].name, repo.rpartition("/")[2].lower()
+    yield "With llama.cpp:"
+    yield _fenced("sh", f"llama-server --hf-repo {repo} --hf-file {first}\n")
+    if MODELFILE in files:
+        yield "With Ollama:"
+        yield _fenced(
+            "sh",
+            f"hf download {repo} {first} {MODELFILE} --local-dir {name}\n"
+            f"ollama create {name} --file {name}/{MODELFILE}\n"
+            f"ollama run {name}\n",
+        )
+    yield f"Each file was tested in llama-server. The model's loss is {number(run.exports.loss)}."
+    yield _table(
+        ("File", "Size", "Held-out loss", f"Generation tests passed, of {run.generations.total}"),
+        ((f.name, size(f.size), number(f.loss), str(f.passed)) for f in run.exports.files),
     )
 
 
@@ -82,7 +109,7 @@ def _settings(run: Results) -> str:
     return _yaml({key: value for key, value in chosen if key.partition(".")[0] in _RECIPE})
 
 
-def _lineage(run: Results, export: Path) -> str:
+def _lineage(run: Results, sha256: Mapping[str, str]) -> str:
     summary, revision = run.summary, run.settings.model.revision
     placement = summary.method.placement
     rows = [
@@ -94,7 +121,7 @@ def _lineage(run: Results, export: Path) -> str:
         ("Weights", f"step {summary.exported_step} of {summary.steps}"),
         ("Hardware", f"{placement.devices} × {placement.device_name}, {duration(summary.seconds)}"),
         ("Software", ", ".join(f"{p} {version(p)}" for p in ("fournee", "torch", "transformers"))),
-        *((f"SHA-256 of {p.name}", file_digest(p)) for p in sorted(export.glob("*.safetensors"))),
+        *((f"SHA-256 of {name}", sha256[name]) for name in sha256 if name.endswith(_WEIGHTS)),
     ]
     return _table(("Experiment", run.name), rows)
 
@@ -106,6 +133,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _plain(text: str) -> str:
     """`text` on one line, with nothing left that Markdown or HTML would act on."""
+    text = without_secrets(text)  # once escaped, a secret would not be found
     return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 

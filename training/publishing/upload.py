@@ -1,16 +1,19 @@
 """An export and its card, published in one commit."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatch
+from json import JSONDecodeError
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from ..errors import TransientError
 from ..hub import hub_errors
+from ..retries import with_retries
 from ..stored import StoredRecord
 from .access import open_repo
 
-_CARD = "README.md"
-# What an earlier push may have left that transformers would load along with the new files.
+# What an earlier push may have left that would be loaded with the new files, or in their place.
 _MODEL_FILES = (
     "model*.safetensors*",
     "pytorch_model*",
@@ -23,6 +26,8 @@ _MODEL_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "model-*.gguf",
+    "Modelfile",
 )
 
 
@@ -35,24 +40,29 @@ class Receipt(StoredRecord):
     url: str | None = None
 
 
-def publish(folder: Path, card: str, repo: str, private: bool, message: str) -> Receipt:
-    present = open_repo(repo, private)
-    files: dict[str, Path | bytes] = {
-        path.relative_to(folder).as_posix(): path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
-    files[_CARD] = card.encode()
-    operations = [
-        *(CommitOperationDelete(name) for name in present if _is_left_over(name, files)),
-        *(CommitOperationAdd(name, content) for name, content in files.items()),
-    ]
+def publish(files: Mapping[str, Path | bytes], repo: str, private: bool, message: str) -> Receipt:
+    """The Hub keeps what it has received, so after a break only the rest is sent."""
     api = HfApi()
-    with hub_errors(f"The upload to {repo}"):
-        commit = api.create_commit(repo, operations, commit_message=message)
-    return Receipt(pushed=True, repo=repo, commit=commit.oid, url=f"{api.endpoint}/{repo}")
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+
+    def commit() -> str:
+        left_over = [name for name in open_repo(repo, private) if _is_left_over(name, files)]
+        operations = [*map(CommitOperationDelete, left_over), *additions]
+        try:
+            with hub_errors(f"The upload to {repo}"):
+                return api.create_commit(repo, operations, commit_message=message).oid
+        except JSONDecodeError:  # the client reads the verdict on the card before its status
+            raise TransientError(
+                f"The upload to {repo}: the Hub answered with an error page. "
+                "Run the same command again later."
+            ) from None
+
+    return Receipt(
+        pushed=True, repo=repo, commit=with_retries(commit), url=f"{api.endpoint}/{repo}"
+    )
 
 
-def _is_left_over(name: str, files: dict[str, Path | bytes]) -> bool:
-    of_a_model = "/" not in name and any(fnmatch(name, pattern) for pattern in _MODEL_FILES)
+def _is_left_over(name: str, files: Mapping[str, Path | bytes]) -> bool:
+    file = name.removeprefix("adapter/")
+    of_a_model = "/" not in file and any(fnmatch(file, pattern) for pattern in _MODEL_FILES)
     return of_a_model and name not in files

@@ -9,6 +9,8 @@ from typing import Any
 from ..data.summary import DataSummary
 from ..evaluation.gates import Verdict, check_gates
 from ..evaluation.metrics import Metrics
+from ..exporting.gates import export_gates
+from ..exporting.results import Exports
 from ..generation.results import Generations
 from ..recipe import settle
 from ..records import RunSummary
@@ -32,6 +34,7 @@ class Results:
     summary: RunSummary
     metrics: Metrics
     generations: Generations
+    exports: Exports
 
     @property
     def rounds_left(self) -> int:
@@ -43,6 +46,9 @@ class Results:
     def verdict(self) -> Verdict:
         publishing = self.settings.push.repo is not None
         verdict = check_gates(self.settings.gates, self.metrics, self.generations, publishing)
+        verdict = Verdict(
+            [*verdict.gates, *export_gates(self.settings, self.exports, self.generations)]
+        )
         return verdict.as_advice() if self.rounds_left else verdict
 
     @property

@@ -8,6 +8,7 @@ from .cost import CostSettings
 from .credentials import refuse_credentials_in
 from .data import DataSettings, TokenizerSettings
 from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
+from .export import ExportSettings
 from .hardware import HardwareSettings
 from .model import ModelSettings
 from .push import PushSettings
@@ -39,6 +40,7 @@ class Experiment(Section):
     tracking: TrackingSettings = setting(TrackingSettings(), "Dashboards and alerts.")
     evaluate: EvaluateSettings = setting(EvaluateSettings(), "Held-out loss and benchmarks.")
     generate: GenerateSettings = setting(GenerateSettings(), "Generation tests.")
+    export: ExportSettings = setting(ExportSettings(), "Files for llama.cpp and Ollama.")
     gates: GateSettings = setting(GateSettings(), "What a model must reach to be published.")
     push: PushSettings = setting(PushSettings(), "Where it is published.")
     rounds: RoundSettings | None = setting(None, "Rejection sampling.")

@@ -1,9 +1,10 @@
 import hashlib
 import json
 import math
+import os
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from safetensors.torch import load, save_file
 
@@ -12,7 +13,7 @@ from fournee.training.evaluation.inputs import check_inputs
 from fournee.training.publishing.access import check_push_access
 from fournee.training.settings.push import PushSettings
 from tests.finished import RESULTS, finished_workspace, run_stages
-from tests.hub_server import READER, WRITER, Repo, running_hub
+from tests.hub_server import READER, WRITER, Repo, hub_in_use
 from tests.tiny import tiny_model
 
 REPO = "baker/loaf"
@@ -21,9 +22,7 @@ PUSH = f"push.repo={REPO}"
 
 @pytest.fixture
 def hub(monkeypatch):
-    with running_hub() as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_TOKEN", WRITER)
+    with hub_in_use(monkeypatch) as hub:
         yield hub
 
 
@@ -150,3 +149,45 @@ def test_an_outage_is_a_fault_to_try_again_and_leaves_no_receipt(hub, workspace)
     hub.commit_status = 200
     assert push(workspace, PUSH)["pushed"]
     assert sum(request.startswith("PUT") for request in hub.requests) == 1
+
+
+def test_an_error_page_in_place_of_the_verdict_on_the_card_is_tried_again(hub, workspace):
+    hub.outages["POST /api/validate-yaml"] = 3
+    with pytest.raises(TransientError, match="error page"):
+        push(workspace, PUSH)
+    hub.outages["POST /api/validate-yaml"] = 2
+    assert push(workspace, PUSH)["pushed"] and len(hub.repos[REPO].commits) == 1
+
+
+@pytest.mark.parametrize("stage", ["dry_run", "train", "push"])
+def test_a_licence_that_the_hub_refuses_is_found_before_training(hub, workspace, stage):
+    with pytest.raises(UserError, match=r"does not take apache2 as push\.license"):
+        run_stages(workspace, [stage], [PUSH, "push.license=apache2"])
+
+
+@pytest.mark.parametrize("stage", ["dry_run", "train"])
+def test_a_compute_node_does_not_ask_the_hub(hub, workspace, monkeypatch, stage):
+    launched = []
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(f"fournee.tasks.stages.{stage}.launch", lambda *_: launched.append(stage))
+    run_stages(workspace, [stage], [PUSH, "push.license=mit"])
+    assert launched and hub.requests == []
+
+
+def test_weights_changed_in_place_are_found_whatever_their_times_say(hub, workspace, monkeypatch):
+    monkeypatch.setattr("fournee.tasks.workspace.contents._stamp", lambda path: "unchanged")
+    monkeypatch.setattr("fournee.tasks.workspace.contents._SETTLED_SECONDS", -1)
+    run_stages(workspace, ["evaluate"])
+    with (workspace.layout().model / "model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"oops")
+    with pytest.raises(GateError, match="changed since it was tested"):
+        push(workspace, PUSH)
+    assert hub.requests == []
+
+
+def test_a_secret_that_markdown_would_escape_stays_out_of_the_card(hub, workspace, monkeypatch):
+    monkeypatch.setenv("OVEN_PASSWORD", "sel&levain")
+    (workspace.root / "model").rename(workspace.root / "sel&levain")
+    push(workspace, PUSH, "model.name=sel&levain")
+    assert b"levain" not in hub.repos[REPO].files["README.md"]

@@ -1,0 +1,84 @@
+"""Puts an experiment's export behind an OpenAI-compatible endpoint on loopback."""
+
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ...training.data.store import Kind, TokenStore
+from ...training.errors import UserError
+from ...training.exporting.llama_cpp import SERVER, program
+from ...training.exporting.loopback import Running, running
+from ...training.exporting.results import Exports
+from ...training.generation.sampling import temperature_for
+from ..launch.gpu_locks import one_device
+from ..runs.results import export_digest
+from ..workspace.job import Job
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(job: Job, port: int, quantization: str | None) -> Iterator[tuple[Running, str]]:
+    """The server, once it answers, and a command that calls it."""
+    layout = job.layout
+    if not layout.summary.exists() or not layout.tokens.exists():
+        raise UserError(f"{layout.name} has no model yet. Run `fournee run {layout.name}`.")
+    kind = TokenStore(layout.tokens / "test").kind
+    file = _gguf_file(job, quantization and quantization.lower())
+    log.info("Loading %s", (file or layout.model).relative_to(layout.root))
+    with _llama_cpp(job, file, kind, port) if file else _transformers(job, port) as server:
+        yield server, _curl(server.url, layout.name, kind)
+
+
+def _gguf_file(job: Job, quantization: str | None) -> Path | None:
+    layout, exports = job.layout, Exports.found_in(job.layout.export)
+    files = [file for file in exports.files if quantization in (None, file.variant)]
+    if files and exports.export == export_digest(layout):
+        for fault in files[0].faults:
+            log.warning("%s is not the model: %s.", files[0].name, fault)
+        return layout.export / files[0].name
+    if quantization:
+        raise UserError(
+            f"{layout.name} has no {quantization} file. "
+            f"Make it with `fournee export {layout.name} --gguf {quantization}`."
+        )
+    return None
+
+
+def _llama_cpp(job: Job, file: Path, kind: Kind, port: int) -> AbstractContextManager[Running]:
+    temperature = temperature_for(kind, job.settings.generate.temperature)
+    options = ["--alias", job.layout.name, "--temp", str(temperature), "--offline"]
+    return running([program(SERVER), "--model", file, *options], port)
+
+
+@contextmanager
+def _transformers(job: Job, port: int) -> Iterator[Running]:
+    if not (find_spec("openai") and find_spec("fastapi")):
+        raise UserError(
+            "transformers' server needs the openai and fastapi packages. Install Fournée with its "
+            "`serve` extra, or run `pip install openai fastapi`."
+        )
+    environment = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    name = job.layout.name
+    with TemporaryDirectory() as folder, one_device(job.settings.hardware.device) as device:
+        Path(folder, name).symlink_to(job.layout.model)  # a request names the model by its path
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name]
+        with running([*command, "--device", device], port, environment, Path(folder)) as server:
+            yield server
+
+
+def _curl(url: str, name: str, kind: Kind) -> str:
+    path, asked = "completions", {"prompt": "The"}
+    if kind == "chat":
+        path, asked = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
+    body = json.dumps({"model": name, **asked, "max_tokens": 64})
+    return shlex.join(
+        ["curl", f"{url}/v1/{path}", "-H", "Content-Type: application/json", "-d", body]
+    )

@@ -1,0 +1,200 @@
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from urllib.request import Request
+
+import pytest
+from openai import OpenAI
+
+from fournee.tasks.commands.serve import serving
+from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.errors import GateError, TransientError, UserError
+from fournee.training.exporting import llama_cpp
+from fournee.training.exporting.loopback import direct
+from tests.finished import ANSWER, finished_workspace, run_stages
+from tests.hub_server import hub_in_use
+from tests.servable import needs_llama_cpp, servable_workspace
+from tests.workspaces import Workspace, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export")]
+
+REPO = "baker/loaf"
+ALL = ["export.gguf=[q8_0, f16, q4_k_m]", f"push.repo={REPO}"]
+ONE = ["export.gguf=q8_0", f"push.repo={REPO}"]
+QUESTION = [{"role": "user", "content": "Répète 3: sel"}]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with hub_in_use(monkeypatch) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def exported_once(tmp_path_factory):
+    workspace = servable_workspace(tmp_path_factory)
+    run_stages(workspace, ["export", "report"], ALL)
+    return workspace
+
+
+@pytest.fixture
+def exported(exported_once, tmp_path):
+    return Workspace(shutil.copytree(exported_once.root, tmp_path / "workspace"))
+
+
+@needs_llama_cpp
+def test_each_file_matches_the_model_and_is_published_with_the_way_to_run_it(exported, hub):
+    run_stages(exported, ["push"], ALL)
+    checks, sent = exported.read("outputs/tiny/export/checks.json"), hub.repos[REPO].files
+    q8, f16, q4 = checks["files"]
+    assert f16["size"] > q8["size"] > q4["size"]
+    assert f16["loss"] == pytest.approx(checks["loss"], rel=0.02)
+    report = exported.layout().report.read_text(encoding="utf-8")
+    for file in checks["files"]:
+        assert file["faults"] == [] and file["answers"][0]["text"] == ANSWER
+        assert file["tokens_per_second"] > 0 and file["name"] in report
+        assert sent[file["name"]] == (exported.layout().export / file["name"]).read_bytes()
+        assert str(exported.root.parent.parent).encode() not in sent[file["name"]]
+    assert sent["Modelfile"].startswith(b"FROM ./model-q8_0.gguf\n")
+    assert f"--hf-repo {REPO} --hf-file model-q8_0.gguf" in sent["README.md"].decode()
+    assert "ollama create loaf" in sent["README.md"].decode()
+
+
+def changed(*options):
+    script = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", *options]
+    return lambda sound, file: subprocess.run([*script, sound, file], check=True)
+
+
+def quantized(kind, **metadata):
+    return lambda sound, file, quantize=llama_cpp.quantize: quantize(sound, file, kind, metadata)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (quantized("q8_0", **{"llama.rope.freq_base": "float:1e4"}), "RoPE base is 10,000"),
+        (changed("--force", "--remove-metadata", "tokenizer.chat_template"), "no chat .*other ids"),
+        (changed("--special-token-by-id", "eos", "0"), "stop token is '<unk>'"),
+        (quantized("tq1_0"), r"held-out loss is .* within 0\.05"),
+    ],
+    ids=["wrong RoPE base", "lost template", "wrong stop token", "ruinous quantization"],
+)
+def test_a_planted_fault_fails_the_gate_and_stops_the_push(
+    exported, hub, monkeypatch, plant, finding
+):
+    sound = exported.layout().export / "model-f16.gguf"
+    (exported.layout().export / "model-q8_0.gguf").unlink()
+    monkeypatch.setattr(llama_cpp, "convert", lambda *_: None)
+    monkeypatch.setattr(llama_cpp, "quantize", lambda _, file, *__: plant(sound, file))
+    with pytest.raises(GateError, match=rf"export\.q8_0: .*{finding}"):
+        run_stages(exported, ["export", "report", "push"], ONE)
+    assert hub.requests == []
+    assert "Not fit to publish" in exported.layout().report.read_text(encoding="utf-8")
+
+
+@needs_llama_cpp
+def test_a_file_that_changed_after_its_test_is_not_published(exported, hub):
+    with (exported.layout().export / "model-f16.gguf").open("ab") as file:
+        file.write(b"\0")
+    with pytest.raises(GateError, match=r"model-f16\.gguf of tiny has changed"):
+        run_stages(exported, ["push"], ALL)
+    assert hub.requests == []
+
+
+@needs_llama_cpp
+def test_an_upload_goes_on_after_a_break(exported, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    checksums = exported.read("outputs/tiny/export/checks.json")["sha256"]
+    broken = f"PUT /blobs/{checksums['model-q4_k_m.gguf']}"
+    hub.outages[broken] = 1000
+    with pytest.raises(TransientError):
+        run_stages(exported, ["push"], ALL)
+    assert not hub.repos[REPO].files
+    hub.outages.clear()
+    hub.requests.clear()
+    run_stages(exported, ["push"], ALL)
+    assert [request for request in hub.requests if request.startswith("PUT")] == [broken]
+
+
+@pytest.mark.parametrize("gguf", [pytest.param(True, marks=needs_llama_cpp), False])
+def test_the_endpoint_streams_to_openais_client_and_takes_the_curl_line(
+    request, tmp_path_factory, gguf
+):
+    workspace = (
+        request.getfixturevalue("exported") if gguf else servable_workspace(tmp_path_factory)
+    )
+    with serving(run_stages(workspace, []), 0, None) as (server, curl):
+        assert any("llama-server" in str(part) for part in server.process.args) is gguf
+        client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+        chunks = client.chat.completions.create(model="tiny", messages=QUESTION, stream=True)
+        pieces = [chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices]
+        answered = subprocess.run(shlex.split(curl), capture_output=True, check=True)
+    assert "".join(pieces) == ANSWER and len(pieces) > 2
+    assert json.loads(answered.stdout)["choices"][0]["message"]["content"] == ANSWER
+    assert server.process.poll() is not None
+
+
+@needs_llama_cpp
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_ollama_writes_chats_as_training_did(exported, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host = f"127.0.0.1:{free.getsockname()[1]}"
+    own = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "models")}
+    env = os.environ | own | {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+
+    def is_up():
+        with suppress(OSError), direct.open(f"http://{host}"):
+            return True
+
+    def chat(messages, **options):
+        body = json.dumps({"model": "tiny", "messages": messages, "stream": False} | options)
+        with direct.open(Request(f"http://{host}/api/chat", body.encode())) as response:
+            return json.load(response)
+
+    tokenizer = load_tokenizer(exported.layout().tokenizer)
+    longer = [*QUESTION, {"role": "assistant", "content": ANSWER}, *QUESTION]
+    with subprocess.Popen(["ollama", "serve"], env=env) as ollama:
+        try:
+            wait_until(is_up, 60)
+            subprocess.run(["ollama", "create", "tiny"], cwd=exported.layout().export, env=env)
+            for turns in (QUESTION, [{"role": "system", "content": "Sel"}, *longer]):
+                text = tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True
+                )
+                shown = chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"]
+                assert f"<s>{shown}" == text
+            answered = chat(QUESTION)
+        finally:
+            ollama.terminate()
+    ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert (answered["message"]["content"], answered["prompt_eval_count"]) == (ANSWER, len(ids))
+
+
+@pytest.mark.parametrize("stage", ["dry_run", "train"])
+def test_without_llama_cpp_gguf_is_refused_before_training_with_the_command(
+    tmp_path_factory, monkeypatch, stage
+):
+    workspace = finished_workspace(tmp_path_factory)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("HOME", str(workspace.root))
+    with pytest.raises(UserError, match=r"micromamba create .* llama\.cpp=\d+"):
+        run_stages(workspace, [stage], ["export.gguf=q8_0"])
+    run_stages(workspace, ["export"])
+    assert (workspace.layout().export / "Modelfile").read_text().startswith("FROM ../model\n")
+
+
+@needs_llama_cpp
+def test_a_tokenizer_that_llama_cpp_does_not_know_is_refused_at_the_dry_run(tmp_path_factory):
+    with pytest.raises(UserError, match=r"cannot convert .*pre-tokenizer was not recognized"):
+        run_stages(finished_workspace(tmp_path_factory), ["dry_run"], ["export.gguf=q8_0"])
+
+
+def test_a_file_that_was_asked_for_and_never_tested_stops_the_push(tmp_path_factory, hub):
+    with pytest.raises(GateError, match="no q8_0 file was made and tested"):
+        run_stages(finished_workspace(tmp_path_factory), ["push"], ONE)

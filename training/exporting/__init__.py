@@ -1,0 +1,1 @@
+"""Files for other engines to serve, and their tests in those engines."""

@@ -1,0 +1,148 @@
+"""Holds a file, in its engine, to the model that it was made from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from ..data.store import Sample, TokenStore
+from ..generation.cases import Prompt, spell
+from ..generation.examination import Examination
+from ..generation.results import Answer
+from ..generation.sampling import temperature_for
+from ..progress import Progress
+from .exporter import Exporter, Server, Source
+from .loopback import ServerError
+from .results import CheckedFile
+
+_SAMPLES_SEARCHED = 1000
+# The user's tests may all be single questions, which leave most of a template unused.
+_CHATS: list[Prompt] = [
+    [
+        {"role": "user", "content": "What do 12 rolls cost?"},
+        {"role": "assistant", "content": "It's $4.50."},
+        {"role": "user", "content": "Thanks!"},
+    ],
+    "Hello",
+]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The model's loss at each target of some held-out samples."""
+
+    samples: list[Sample]
+    losses: list[float]
+
+    @classmethod
+    @torch.inference_mode()
+    def of(cls, model: Any, tokenizer: Any, store: TokenStore, tokens: int) -> "Reference":
+        samples, losses = list(_first_samples(store, tokenizer, tokens)), []
+        for sample in samples:
+            ids, targets = (torch.as_tensor(part, device=model.device) for part in sample)
+            logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1][targets[1:]]
+            losses += cross_entropy(logits.float(), ids[targets], reduction="none").tolist()
+        return cls(samples, losses)
+
+    @property
+    def loss(self) -> float | None:
+        return fmean(self.losses) if self.losses else None
+
+
+def _first_samples(store: TokenStore, tokenizer: Any, room: int) -> Iterator[Sample]:
+    """A token that is only part of a character is no target: servers cannot report on one."""
+    for index in islice(range(len(store)), _SAMPLES_SEARCHED):
+        ids, mask = store.slice(index, 0, min(room, store.max_length))
+        mask[:1] = False
+        mask[mask] = ["\ufffd" not in tokenizer.decode([token]) for token in ids[mask]]
+        if mask.any():
+            room -= len(ids)
+            yield Sample(ids, mask)
+
+
+@dataclass(frozen=True)
+class Trial:
+    source: Source
+    examination: Examination
+    reference: Reference
+    stopped: list[bool]
+    """Whether the model itself was seen to end each of its answers."""
+
+    def run(self, exporter: Exporter, variant: str, file: Path) -> CheckedFile:
+        faults = list(exporter.faults(file, self.source))
+        measured: dict[str, Any] = {}
+        try:
+            with exporter.serving(file, self.examination.kind, self._context()) as server:
+                faults += self._prompt_faults(server)
+                loss, answers = self._loss(server, variant), self._answers(server, variant)
+                faults += self._stop_faults(server, answers)
+                measured = {
+                    "loss": loss,
+                    "tokens_per_second": server.tokens_per_second,
+                    "answers": self.examination.mark(answers),
+                }
+        except ServerError as error:
+            faults.append(f"it cannot be served: {' '.join(str(error).split())}")
+        size = file.stat().st_size
+        return CheckedFile(name=file.name, variant=variant, size=size, faults=faults, **measured)
+
+    def _prompts(self) -> list[Prompt]:
+        chats = _CHATS if self.examination.kind == "chat" else _CHATS[-1:]
+        return [*(case.prompt for case in self.examination.cases), *chats]
+
+    def _context(self) -> int:
+        prompt = max(len(self.examination.encode(prompt)) for prompt in self._prompts())
+        samples = (len(sample.ids) for sample in self.reference.samples)
+        return max([prompt + self.examination.settings.max_new_tokens, *samples]) + 1
+
+    def _loss(self, server: Server, label: str) -> float | None:
+        losses = []
+        with Progress(f"{label}, held-out loss", len(self.reference.losses), "tokens") as progress:
+            for ids, targets in self.reference.samples:
+                for place in np.flatnonzero(targets):
+                    losses.append(server.loss(ids[:place].tolist(), int(ids[place])))
+                    progress.advance()
+        return fmean(losses) if losses else None
+
+    def _answers(self, server: Server, label: str) -> list[Answer]:
+        cases, settings = self.examination.cases, self.examination.settings
+        temperature = temperature_for(self.examination.kind, settings.temperature)
+        answers = []
+        with Progress(f"{label}, generation tests", len(cases), "prompts") as progress:
+            for seed, case in enumerate(cases, settings.seed):
+                answers.append(
+                    server.answer(case.prompt, settings.max_new_tokens, temperature, seed)
+                )
+                progress.advance()
+        return answers
+
+    def _prompt_faults(self, server: Server) -> Iterator[str]:
+        for prompt in self._prompts():
+            trained, served = self.examination.encode(prompt), server.prompt_ids(prompt)
+            if served != trained:
+                pairs = enumerate(zip([*served, None], [*trained, None], strict=False))
+                first = next(place for place, (one, other) in pairs if one != other)
+                theirs, ours = (
+                    self.examination.tokenizer.convert_ids_to_tokens(ids[first:][:4])
+                    for ids in (served, trained)
+                )
+                yield (
+                    f"it turns {spell(prompt)[:40]!r} into other ids than training did: "
+                    f"token {first} on is {theirs}, and should be {ours}"
+                )
+                return
+
+    def _stop_faults(self, server: Server, answers: list[Answer]) -> Iterator[str]:
+        trained = self.examination.tokenizer.eos_token
+        if server.stop_token != trained:
+            yield f"its stop token is {server.stop_token!r}, and training's was {trained!r}"
+        # One answer may grow past the limit by chance. The generation tests count those.
+        due = [answer for answer, stopped in zip(answers, self.stopped, strict=True) if stopped]
+        if due and not any(answer.stopped for answer in due):
+            yield f"none of its answers stops, and {len(due)} of the model's do"
