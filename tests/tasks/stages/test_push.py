@@ -191,3 +191,13 @@ def test_a_secret_that_markdown_would_escape_stays_out_of_the_card(hub, workspac
     (workspace.root / "model").rename(workspace.root / "sel&levain")
     push(workspace, PUSH, "model.name=sel&levain")
     assert b"levain" not in hub.repos[REPO].files["README.md"]
+
+
+@pytest.mark.parametrize("stage", ["dry_run", "push"])
+def test_a_token_pasted_with_curly_quotes_is_named_and_never_sent(
+    hub, workspace, monkeypatch, stage
+):
+    monkeypatch.setenv("HF_TOKEN", f"“{WRITER}”")
+    with pytest.raises(UserError, match="HF_TOKEN holds quotes") as refusal:
+        run_stages(workspace, [stage], [PUSH])
+    assert hub.requests == [] and WRITER not in str(refusal.value)
