@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.fault_drill import Ledger
+from benchmarks.fault_drill import DrillState
 from tests.s3_server import MISSING
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("minio"), reason=MISSING)]
@@ -22,6 +22,6 @@ def test_kills_and_a_damaged_checkpoint_end_with_the_weights_of_an_unbroken_run(
         check=False,
     )
     assert drill.returncode == 0, drill.stdout + drill.stderr
-    outcomes = Ledger.read(tmp_path / "drill.json").outcomes
+    outcomes = DrillState.read(tmp_path / "drill.json").outcomes
     assert sum(outcome.fault == "kill -9" for outcome in outcomes) == 4
     assert sum(outcome.note.startswith("same weights") for outcome in outcomes) == 2

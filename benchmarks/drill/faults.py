@@ -13,6 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from fournee.training.engine.journal import read_journal
+from tests import containers
+
 from .scene import NAME, QUICK, STEPS, DrillFailure, Scene
 
 UNTIL_TRAINED = ("--until", "train")
@@ -102,6 +105,41 @@ def restart_prefect(scene: Scene) -> tuple[str, str]:
     scene.prefect.kill()
     scene.prefect.start()
     return scene.finish(), "the same run went on to its end"
+
+
+def stop_container(scene: Scene, where: str) -> tuple[str, str]:
+    """Prefect starts the run, and the container gets its SIGTERM. Only the stop itself can save."""
+    label = f"stopped-{where.split()[-1]}"
+    scene.new_machine(scene.folder / "work", label, copy_of=midway(scene))
+    workspace, url, saved = scene.workspace, scene.prefect.url, scene.saved_step()
+    workspace.env["FOURNEE_WARM_SOCKET"] = ""  # its stages must be inside the container
+    containers.register(workspace, url)
+    changes = ["checkpoint.every=1000"]
+    state = "PENDING" if where == "a pod" else "SCHEDULED"
+    run = containers.new_run(url, state, experiment=NAME, until="train", overrides=changes)
+    with scene.log.open("w") as log:
+        streams = {"stdout": log, "stderr": log}
+        with (
+            containers.pod(workspace, run, **streams)
+            if where == "a pod"
+            else containers.container(workspace, *containers.WORKER, **streams)
+        ) as first:
+            scene.process = first
+            scene.wait_for(lambda: _steps_done(scene) > saved + 4, QUICK)
+    scene.process = None
+    step, state = scene.saved_step(), containers.state_of(url, run)
+    containers.ask(url, f"flow_runs/{run}/set_state", state={"type": "CANCELLED"})
+    if not saved + 4 < step < STEPS or step != _steps_done(scene):
+        raise DrillFailure(f"The stop saved nothing:\n{scene.log.read_text()[-3000:]}")
+    scene.new_machine(scene.folder / "other", label)
+    digest = scene.finish(*UNTIL_TRAINED)
+    _expect(scene, f"step-{step}")
+    return digest, f"saved at step {step} and {state}; a new machine went on from there"
+
+
+def _steps_done(scene: Scene) -> int:
+    journals = map(read_journal, scene.layout.checkpoints.glob("[!.]*/"))
+    return max((len(history.steps) for history in journals), default=0)
 
 
 def _disk_moments(scene: Scene, saved: int) -> dict[str, list[Callable[[], object]]]:

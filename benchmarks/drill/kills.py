@@ -26,6 +26,7 @@ FULL_RUN = {
     "train": [*["stepping", "saving", "mirroring"] * 2, "anywhere", "writing", _AFTER],
     "evaluate": ["anywhere", "writing|committing"],
     "generate": ["anywhere|committing"],
+    "export": ["anywhere"],
     "report": ["anywhere|writing"],
     "push": ["anywhere", "publishing"],
 }
@@ -41,8 +42,8 @@ class Kill:
 
 
 def plan_run(draw: random.Random, moments: dict[str, list[str]]) -> Iterator[Kill]:
-    for stage, choices in moments.items():
-        for choice in choices:
+    for stage in ORDER:
+        for choice in moments.get(stage, []):
             moment = draw.choice(choice.split("|"))
             weights = (0, 2, 1) if moment in _AFTER else (7, 2, 1)
             victim = draw.choices(("stage", "tree", "machine"), weights)[0]
@@ -132,7 +133,7 @@ class _Target:
 
     def _cpu_seconds(self) -> float:
         with suppress(psutil.Error):
-            return sum(self.process.cpu_times()[:2])
+            return sum(self.scene.at_work(self.process).cpu_times()[:2])
         return 0.0
 
     def _outputs(self) -> set[Path]:

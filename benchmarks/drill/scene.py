@@ -18,7 +18,7 @@ from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from tests.hub_server import USER, Hub
-from tests.s3_server import S3Server, free_port
+from tests.s3_server import FlakyProxy, S3Server, free_port
 from tests.tiny import write_chats
 from tests.workspaces import BIN, Workspace
 
@@ -108,6 +108,7 @@ class PrefectServer:
 class Scene:
     folder: Path
     s3: S3Server
+    proxy: FlakyProxy  # the pipeline's way to S3
     hub: Hub
     prefect: PrefectServer
     root: Path = Path()
@@ -117,6 +118,7 @@ class Scene:
     @property
     def workspace(self) -> Workspace:
         servers = self.s3.environment | self.hub.environment() | self.prefect.environment
+        servers["AWS_ENDPOINT_URL"] = self.proxy.endpoint
         return Workspace(self.root, servers | {"FOURNEE_RETRY_SECONDS": ",".join("0" * 20)})
 
     @property
@@ -193,6 +195,14 @@ class Scene:
                 if "fournee.tasks" in (command := child.cmdline()):
                     self._stage = command[-2], child
         return self._stage
+
+    def at_work(self, stage: psutil.Process) -> psutil.Process:
+        """The fork of the warm process that `stage` stands in for, or else `stage` itself."""
+        with suppress(psutil.Error):
+            for child in psutil.Process().children():
+                if "fournee.tasks.warm" in child.cmdline():
+                    return next((fork for fork in child.children() if not has_ended(fork)), stage)
+        return stage
 
     def checkpoints(self) -> list[Path]:
         folders = self.layout.checkpoints.glob("*/")
