@@ -19,13 +19,16 @@ from ..tasks.stopping import stopping_at_once
 from ..tasks.warm import warm_process
 from ..tasks.workspace.request import Request, find_checkpoint, read_request, recorded
 from ..tasks.workspace.root import enter_workspace
+from ..tasks.workspace.spending import metering
 from ..tasks.workspace.table import stages_until
 from ..training.errors import FourneeError, Paused, Stopped, TransientError, UserError
 from .artifacts import publish_summary, relaying, showing_own_log
 from .deployments import is_overtaken
 from .dvc import remote
 from .dvc.repro import reproduce
+from .finish import finishing, take_part
 from .freshness import is_up_to_date, taking_turns
+from .stalls import watching_for_stall
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +64,13 @@ def fournee(
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()
         ]
     try:
-        with stopping_at_once(), showing_own_log(), warm_process():
+        with finishing(), stopping_at_once(), showing_own_log(), warm_process():
             request = _run_task(
                 "check", lambda: read_request(enter_workspace(), experiment, overrides or [], name)
             )
             stages = stages_until(until)
             checkpoint = find_checkpoint(request, resume, stages) if resume else None
+            take_part(request, stages)
             with recorded(request):
                 _build(request, stages, checkpoint)
     except FourneeError as error:
@@ -110,8 +114,9 @@ def _build(request: Request, stages: list[str], resume: Path | None = None) -> N
             for stage in ["origin", *stages] if parent else stages:
                 resumes = [resume] if resume and stage == "train" else []
                 work = partial(_run_stage, request, stage, resumes, force=bool(resumes))
-                if _run_task(f"{stage}@{layout.name}", work):
-                    remote.push(layout.root, layout.name, storage)
+                with metering(layout, stage, request.resolution.settings):
+                    if _run_task(f"{stage}@{layout.name}", work):
+                        remote.push(layout.root, layout.name, storage)
         finally:
             remote.push(layout.root, layout.name, storage)
             publish_summary(layout)
@@ -134,7 +139,7 @@ def _build_parent(parent: Request, child: str) -> None:
 def _run_stage(request: Request, stage: str, resumes: list[Path], force: bool = False) -> bool:
     # A retry goes on from the newest checkpoint, not from the named one again.
     resume = resumes.pop() if resumes else None
-    with relaying(request.layout, stage):
+    with relaying(request.layout, stage), watching_for_stall(request, stage):
         ran = reproduce(request.layout, stage, request.overrides, resume, force)
     if not ran and stage != "origin":
         log.info("%s: cached", stage)

@@ -12,6 +12,7 @@ from ..tasks.workspace.root import enter_workspace
 from ..tasks.workspace.table import stages_until
 from ..training.errors import UserError
 from .dvc import remote
+from .finish import finishing, take_part
 from .freshness import is_up_to_date
 from .server import prefect_server
 
@@ -34,11 +35,12 @@ def run_experiment(
         )
     if resume and Path(resume).exists():
         resume = Path(resume).resolve()
-    with stopping_at_once():
+    with finishing(), stopping_at_once():
         request = read_request(enter_workspace(), name, overrides, as_name)
         target = request.layout.name
         stages = stages_until(until)
         checkpoint = find_checkpoint(request, str(resume), stages) if resume else None
+        take_part(request, stages)
         if target != name:
             log.info("This is the experiment %s.", target)
         with recorded(request):

@@ -12,6 +12,7 @@ from ..training.errors import UserError
 from ..training.generation.results import Generations
 from ..training.settings.experiment import Experiment
 from ..training.settings.rounds import RoundSettings
+from .finish import finishing
 from .pipeline import run_experiment
 from .server import prefect_server
 
@@ -19,6 +20,7 @@ from .server import prefect_server
 _TOKENIZING = {"max_length", "too_long", "loss_on", "system_prompt", "separator"}
 
 
+@finishing()
 def run_rounds(name: str, overrides: Sequence[str] = ()) -> Layout:
     """Train `name`, then each of its rounds. Returns the last, the only one that is pushed."""
     root = enter_workspace()

@@ -83,7 +83,7 @@ def _state(layout: Layout, stale: list[str], failure: FourneeError | None) -> St
 def _progress(attempt: Attempt | None, running: bool) -> Snapshot | None:
     if not attempt or not attempt.progress or attempt.ending == "finished":
         return None
-    is_resumable = running or attempt.ending in ("paused", "stopped")
+    is_resumable = running or attempt.ending in ("paused", "capped", "stopped")
     return attempt.progress.model_copy(update={} if is_resumable else {"seconds_left": None})
 
 

@@ -25,6 +25,7 @@ from ..training.locks import holding
 from ..training.planning.plan import Plan
 from ..training.reporting.sweep import sweep_page
 from ..training.settings.interval import Interval
+from .finish import finishing
 from .pipeline import run_experiment
 from .server import prefect_server
 from .sweep_study import FINISHED_BEFORE_STOPPING, Study
@@ -55,6 +56,7 @@ class Sweep:
         return self.folder / "sweep.html"
 
 
+@finishing()
 def run_sweep(sweep: Sweep) -> SweepResults:
     """Run the trials that are still to do. The results are written after each."""
     waiting = f"Another process runs the sweep {sweep.name}. Waiting for it."

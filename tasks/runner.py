@@ -19,6 +19,7 @@ from .stopping import deferring_stop, stopping_at_once
 from .workspace.attempt import Attempt
 from .workspace.layout import Layout
 from .workspace.resolved import load_job
+from .workspace.spending import on_the_bill
 from .workspace.table import FLOW_VARIABLE, PREPARATIONS, STAGES
 
 log = logging.getLogger(__name__)
@@ -70,9 +71,13 @@ def _load(stage: str) -> ModuleType:
 
 
 def _run(stage: str, layout: Layout) -> None:
-    job = layout if stage in PREPARATIONS else load_job(layout.root, layout.name)
     try:
-        _load(stage).run(job)
+        if stage in PREPARATIONS:
+            _load(stage).run(layout)
+        else:
+            job = load_job(layout.root, layout.name)
+            with on_the_bill(job, stage):
+                _load(stage).run(job)
     except OSError as error:
         raise _full_disk(error, stage) from error
 

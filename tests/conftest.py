@@ -26,6 +26,7 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     DO_NOT_TRACK="1",
     DVC_NO_ANALYTICS="1",
+    FOURNEE_GPU_LOCKS=str(_HOME / "locks"),
     GRADIO_ANALYTICS_ENABLED="False",
     PREFECT_HOME=str(_HOME / "prefect"),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",

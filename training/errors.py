@@ -25,7 +25,11 @@ class DivergedError(FourneeError):
 
 
 class Stopped(FourneeError):
-    """A signal or the spending cap ended training. The same command goes on from the save."""
+    """A signal or the spending cap ended the work. The same command goes on from the save."""
+
+
+class CapReached(Stopped):
+    """The run has cost as much as `cost.cap` allows. Only a higher cap lets it go on."""
 
 
 class Paused(Stopped):

@@ -22,6 +22,7 @@ from ...training.bucket import STORAGE_ERRORS, Bucket
 from ...training.digests import file_digest
 from ...training.errors import TransientError
 from ...training.locks import holding_if_free
+from ...training.retries import with_retries
 from ...training.stored import StoredRecord
 
 log = logging.getLogger(__name__)
@@ -63,10 +64,13 @@ def pull(root: Path, name: str, storage: str | None) -> None:
         go_on_or_stop(error, layout.model.exists() or any(layout.checkpoints.glob("*/step-*")))
 
 
-def push(root: Path, name: str, storage: str | None) -> None:
-    """Upload the finished stages and any checkpoint that the mirror missed. Only warns."""
+def push(root: Path, name: str, storage: str | None, patiently: bool = False) -> bool:
+    """Upload the finished stages and any checkpoint that the mirror missed. Only warns.
+
+    Returns whether nothing is left to upload.
+    """
     if storage is None:
-        return
+        return True
     bucket = Bucket.at(storage)
     cache = _register(root, f"{bucket.url}/dvc")
 
@@ -74,11 +78,16 @@ def push(root: Path, name: str, storage: str | None) -> None:
         _push_stages(bucket, name, _finished_stages(root, name, cache), cache)
         _push_checkpoints(bucket, Layout(root, name))
 
-    try:
+    def attempt() -> None:
         bucket.probe()
         bucket.run_while_up(uploads)
+
+    try:
+        with_retries(attempt) if patiently else attempt()
     except (*STORAGE_ERRORS, OSError, yaml.YAMLError) as error:
         log.warning("%s The outputs are safe here, and a later run uploads them.", error)
+        return False
+    return True
 
 
 def _register(root: Path, url: str) -> Path:

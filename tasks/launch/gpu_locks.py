@@ -4,11 +4,11 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ...training.errors import UserError
-from ...training.locks import holding_if_free
+from ...training.locks import holding, holding_if_free, is_held
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +64,19 @@ def one_device(device: str) -> Iterator[str]:
         yield f"cuda:{gpus[taken[0]]}"
 
 
-def _lock_file(gpu: str) -> Path:
+def machine_in_use() -> AbstractContextManager[object]:
+    """Every run holds this, even with no GPU, so that no other turns the machine off."""
+    return holding(_lock_file("runs"), shared=True)
+
+
+def is_machine_in_use() -> bool:
+    with holding_if_free(runs := _lock_file("runs")) as free:
+        return not free or any(map(is_held, runs.parent.glob("GPU-*.lock")))
+
+
+def _lock_file(name: str) -> Path:
     # Not $TMPDIR, which differs between users and jobs.
-    path = Path(os.environ.get("FOURNEE_GPU_LOCKS", "/tmp/fournee-gpus"), f"{gpu}.lock")
+    path = Path(os.environ.get("FOURNEE_GPU_LOCKS", "/tmp/fournee-gpus"), f"{name}.lock")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     for shared, mode in ((path, 0o666), (path.parent, 0o777)):

@@ -7,7 +7,7 @@ from functools import partial
 
 from ...training.checkpoints.folder import discard, list_checkpoints
 from ...training.engine.loop import Run
-from ...training.errors import Paused, Stopped
+from ...training.errors import CapReached, Paused, Stopped
 from ...training.files import size_on_disk
 from ...training.memory import peak_memory
 from ...training.records import Placement, RunSummary
@@ -67,7 +67,7 @@ def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped |
     if stop.by:
         return Stopped(f"Stopped by {stop.by.name} {where}. The same command goes on from there.")
     if cost.cap and cost.dollars(seconds + record.seconds) >= cost.cap:
-        return Stopped(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to go on.")
+        return CapReached(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to go on.")
     over = window.hours and seconds - run.recorder.earlier_seconds >= window.hours * 3600
     if window.passes:
         before = run.batches.order.passes_until(record.step - 1)

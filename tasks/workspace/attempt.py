@@ -3,6 +3,7 @@
 from typing import Literal
 
 from ...training.errors import (
+    CapReached,
     DivergedError,
     FourneeError,
     GateError,
@@ -16,9 +17,12 @@ from ...training.progress import Snapshot
 from ...training.stored import StoredRecord
 from .layout import Layout
 
-Ending = Literal["finished", "paused", "stopped", "transient", "refused", "gate", "diverged", "bug"]
+Ending = Literal[
+    "finished", "paused", "capped", "stopped", "transient", "refused", "gate", "diverged", "bug"
+]
 _ERRORS: dict[Ending, type[FourneeError]] = {  # a subclass before its base
     "paused": Paused,
+    "capped": CapReached,
     "stopped": Stopped,
     "transient": TransientError,
     "refused": UserError,

@@ -39,9 +39,9 @@ def read_request(
         target, passing = name, list(overrides)
         variant = None if name in params.names else Variant(extends=name)
     else:
-        passing = [override for override in overrides if _is_window(override)]
+        passing = [override for override in overrides if _is_passing(override)]
         base = params.launched.get(name, Variant(extends=name))
-        lasting = [override for override in overrides if not _is_window(override)]
+        lasting = [override for override in overrides if not _is_passing(override)]
         variant = Variant(extends=base.extends, overrides=(*base.overrides, *lasting))
         target = as_name or _derive_name(params, base.extends, _flatten(wanted))
         _check_free(params, target, variant)
@@ -94,8 +94,9 @@ def find_checkpoint(request: Request, named: str, stages: Sequence[str]) -> Path
     )
 
 
-def _is_window(override: str) -> bool:
-    return override.partition("=")[0].strip().split(".")[0] == "window"
+def _is_passing(override: str) -> bool:
+    """A window or a last command is for one launch, and a notice's URL is a secret."""
+    return override.partition("=")[0].strip().split(".")[0] in ("window", "finish")
 
 
 def _shape(params: Params, name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..bucket import STORAGE_ERRORS, Bucket
 from ..callbacks import Callback
 from ..digests import text_digest
 from ..files import flush_to_disk, set_aside, write_atomically
+from ..locks import holding
 from .folder import MANIFEST, Manifest, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 LENGTH = "length.json"
 RECORDS = (LENGTH, "rehearsal.json", "history.jsonl")
 SET_ASIDE = "set-aside"
+LAST_UPLOAD = ".last-upload"  # a lock, held while a run that has ended waits for its mirror
 RETRY_SECONDS = 5.0
 
 _IN_CHECKPOINT = re.compile(r"(step-\d+)/(.+)")
@@ -175,8 +177,9 @@ class Uploader(Callback):
         self._closing = True
         self._wake.set()
         try:
-            self._mirror.bucket.run_while_up(self._thread.join)
-        except STORAGE_ERRORS as error:
+            with holding(self._mirror.folder / LAST_UPLOAD):
+                self._mirror.bucket.run_while_up(self._thread.join)
+        except (*STORAGE_ERRORS, OSError) as error:
             self._failure = error
         if self._failure:
             log.warning("The mirror is behind; the next `fournee run` brings it up to date.")

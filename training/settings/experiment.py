@@ -9,6 +9,7 @@ from .credentials import refuse_credentials_in
 from .data import DataSettings, TokenizerSettings
 from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
 from .export import ExportSettings
+from .finish import FinishSettings
 from .hardware import HardwareSettings
 from .model import ModelSettings
 from .push import PushSettings
@@ -44,6 +45,7 @@ class Experiment(Section):
     gates: GateSettings = setting(GateSettings(), "What a model must reach to be published.")
     push: PushSettings = setting(PushSettings(), "Where it is published.")
     rounds: RoundSettings | None = setting(None, "Rejection sampling.")
+    finish: FinishSettings = setting(FinishSettings(), "Notices, and a last command.")
     storage: str | None = setting(
         None,
         "An s3:// location that keeps data, outputs and checkpoints.",
