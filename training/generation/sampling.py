@@ -1,18 +1,26 @@
-"""Batched generation in which a prompt's answer does not depend on its neighbours."""
+"""The project's one sampler. A prompt's answer does not depend on its neighbours."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ..data.store import Kind
 from ..errors import UserError
+from ..fastpath.attention import without_cudnn
+from ..memory import is_out_of_memory
 from ..models.lora import without_adapter_shell
+from ..models.shape import ModelShape
 from .results import Answer
+from .sampler.padded import write_padded
+from .sampler.refilling import suits, write_refilling
+from .sampler.requests import Request
+
+_CACHE_BYTES_ON_A_CPU = 2**31
+_CACHE_SHARE_OF_A_GPU = 0.2
 
 
 def generate(
@@ -22,34 +30,84 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0,
     seed: int | Sequence[int] = 0,
-    batch_size: int = 16,
+    batch_size: int = 64,
     on_batch: Callable[[int], None] | None = None,
     streamer: Any = None,
 ) -> list[Answer]:
     """Answer each prompt. Draws follow from `seed` and the prompt's place in the list alone.
 
-    `on_batch` hears how many prompts were just answered. `streamer` is transformers' kind.
+    `on_batch` hears how many prompts were just answered. `streamer` is transformers' kind, for a
+    single prompt.
     """
-    rooms = [_room(model, prompt, max_new_tokens) for prompt in prompts]
-    answers: dict[int, Answer] = {}
-    with _plain_decoding(model, tokenizer) as (decoder, stops):
-        for places in _batches(prompts, rooms, batch_size):
-            room = rooms[places[0]]
-            draws = [np.random.default_rng([*np.atleast_1d(seed), p]).random(room) for p in places]
-            sampler = [_Sampler(temperature, np.stack(draws))] if temperature else []
-            ids, mask = _pad_left([prompts[place] for place in places], stops[0])
-            written = decoder.generate(
-                input_ids=ids.to(decoder.device),
-                attention_mask=mask.to(decoder.device),
-                max_new_tokens=room,
-                logits_processor=LogitsProcessorList(sampler),
-                streamer=streamer,
-            )
-            for place, row in zip(places, written[:, ids.shape[1] :].tolist(), strict=True):
-                answers[place] = _answer(tokenizer, prompts[place][-1], row, stops)
-            if on_batch:
-                on_batch(len(places))
-    return [answers[place] for place in range(len(prompts))]
+
+    def report(moved: list[Request]) -> None:
+        if streamer:
+            streamer.put(torch.tensor(moved[0].ids[-1:]))
+        if on_batch and (ended := sum(request.done for request in moved)):
+            on_batch(ended)
+
+    requests = requests_for(model, tokenizer, prompts, max_new_tokens, seed)
+    if streamer:
+        streamer.put(torch.tensor(prompts))
+    write(model, requests, temperature, batch_size, report)
+    if streamer:
+        streamer.end()
+    return [answer_of(request, tokenizer) for request in requests]
+
+
+def requests_for(
+    model: Any,
+    tokenizer: Any,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    seed: int | Sequence[int],
+) -> list[Request]:
+    """Each has its own random numbers, so any of them can be written anywhere, beside any other."""
+    declared = np.atleast_1d(without_adapter_shell(model).generation_config.eos_token_id).tolist()
+    stops = [token for token in (tokenizer.eos_token_id, *declared) if token is not None]
+    seeds = seed if isinstance(seed, Sequence) else [seed]
+    return [
+        Request(
+            prompt,
+            np.random.default_rng([*seeds, place]).random(_room(model, prompt, max_new_tokens)),
+            stops,
+        )
+        for place, prompt in enumerate(prompts)
+    ]
+
+
+def write(
+    model: Any,
+    requests: list[Request],
+    temperature: float,
+    batch_size: int,
+    report: Callable[[list[Request]], None] = lambda moved: None,
+    compiled: bool = False,
+) -> None:
+    """Finish the requests, with the weights as they are. Out of memory, it writes fewer at once."""
+    if not requests:
+        return
+    with _decoding(model) as decoder:
+        way = partial(write_refilling, compiled=compiled) if suits(decoder) else write_padded
+        count = min(batch_size, len(requests), _rows_that_fit(decoder, requests))
+        while unfinished := [request for request in requests if not request.done]:
+            for request in unfinished:
+                request.ids, request.entropy = [], 0.0
+            try:
+                way(decoder, unfinished, temperature, count, report)
+            except (RuntimeError, MemoryError) as error:
+                if count == 1 or not is_out_of_memory(error):
+                    raise
+                count //= 2
+
+
+def answer_of(request: Request, tokenizer: Any) -> Answer:
+    before, ids = request.prompt[-1], request.ids[: len(request.ids) - request.stopped]
+    # Decoded alone, a first word would lose its space in SentencePiece's tokenizers.
+    lead, whole = tokenizer.batch_decode(
+        [[before], [before, *ids]], clean_up_tokenization_spaces=False
+    )
+    return Answer(text=whole.removeprefix(lead), ids=ids, stopped=request.stopped)
 
 
 def temperature_for(kind: Kind, asked: float | None) -> float:
@@ -76,57 +134,30 @@ def _room(model: Any, prompt: list[int], max_new_tokens: int) -> int:
     return min(max_new_tokens, limit - len(prompt))
 
 
-def _batches(prompts: list[list[int]], rooms: list[int], size: int) -> Iterator[list[int]]:
-    """Places of prompts of like length. A batch has one room, or a row would pass the context."""
-    longest_first = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-    for _, group in groupby(longest_first, key=rooms.__getitem__):
-        places = list(group)
-        yield from (places[start : start + size] for start in range(0, len(places), size))
-
-
-def _pad_left(prompts: list[list[int]], filler: int) -> tuple[torch.Tensor, torch.Tensor]:
-    width = max(map(len, prompts))
-    ids = [[filler] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    return torch.tensor(ids), torch.tensor(mask)
-
-
-def _answer(tokenizer: Any, before: int, row: list[int], stops: list[int]) -> Answer:
-    end = next((place for place, token in enumerate(row) if token in stops), None)
-    # Decoded alone, a first word would lose its space in SentencePiece's tokenizers.
-    lead, whole = tokenizer.batch_decode(
-        [[before], [before, *row[:end]]], clean_up_tokenization_spaces=False
-    )
-    return Answer(text=whole.removeprefix(lead), ids=row[:end], stopped=end is not None)
+def _rows_that_fit(model: Any, requests: list[Request]) -> int:
+    """By the device's size, not by what is free: a resumed run must cut its batches the same."""
+    shape, device = ModelShape.of(model), model.device
+    if device.type == "cuda":
+        room = _CACHE_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
+    else:
+        room = _CACHE_BYTES_ON_A_CPU
+    mixed = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if mixed else model.dtype
+    a_token = 2 * shape.layers * (shape.kv_width or shape.width) * dtype.itemsize
+    return max(1, int(room / a_token / max(request.most_tokens for request in requests)))
 
 
 @contextmanager
-def _plain_decoding(model: Any, tokenizer: Any) -> Generator[tuple[Any, list[int]]]:
-    """Set aside the model's shipped settings: a repetition penalty would also count padding."""
-    decoder = without_adapter_shell(model)
-    shipped, was_training = decoder.generation_config, model.training
-    declared = np.atleast_1d(shipped.eos_token_id).tolist()
-    stops = [token for token in (tokenizer.eos_token_id, *declared) if token is not None]
-    decoder.generation_config = GenerationConfig(
-        do_sample=False, use_cache=True, eos_token_id=stops, pad_token_id=stops[0]
-    )
+def _decoding(model: Any) -> Generator[Any]:
+    decoder, was_training = without_adapter_shell(model), model.training
+    config = decoder.config.get_text_config()
+    if balances := getattr(config, "output_router_logits", False):
+        config.output_router_logits = False  # the experts' balancing loss cannot use a cache
     model.eval()
     try:
-        yield decoder, stops
+        with torch.no_grad(), without_cudnn():
+            yield decoder
     finally:
-        decoder.generation_config = shipped
+        if balances:
+            config.output_router_logits = True
         model.train(was_training)
-
-
-class _Sampler(LogitsProcessor):
-    """Picks each row's token with that row's own random numbers, for greedy decoding to take."""
-
-    def __init__(self, temperature: float, draws: np.ndarray) -> None:
-        self.temperature = temperature
-        self.draws = iter(torch.from_numpy(draws.T.copy()))
-
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        cumulative = (scores.double() / self.temperature).softmax(-1).cumsum(-1)
-        picked = torch.searchsorted(cumulative, next(self.draws).to(scores.device)[:, None])
-        picked.clamp_(max=scores.shape[-1] - 1)
-        return torch.full_like(scores, -torch.inf).scatter_(-1, picked, 0.0)

@@ -1,0 +1,62 @@
+"""The way that suits any model: transformers' own cache, in batches that are padded on the left."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from .requests import Request, extend
+
+
+def write_padded(
+    model: Any,
+    requests: list[Request],
+    temperature: float,
+    count: int,
+    report: Callable[[list[Request]], None],
+) -> None:
+    """The model's shipped settings are set aside: a repetition penalty would also count padding."""
+    shipped, stops = model.generation_config, requests[0].stops
+    model.generation_config = GenerationConfig(
+        do_sample=False, use_cache=True, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    try:
+        for batch in _batches(requests, count):
+            width = len(batch[0].prompt)
+            ids = [[stops[0]] * (width - len(r.prompt)) + r.prompt for r in batch]
+            mask = [[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in batch]
+            model.generate(
+                input_ids=torch.tensor(ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                max_new_tokens=len(batch[0].draws),
+                logits_processor=LogitsProcessorList([_Chooser(batch, temperature, report)]),
+            )
+    finally:
+        model.generation_config = shipped
+
+
+def _batches(requests: list[Request], count: int) -> Iterator[list[Request]]:
+    """Prompts of like length. A batch has one room, or a row would pass the context."""
+    longest_first = sorted(requests, key=lambda request: -len(request.prompt))
+    for _, group in groupby(longest_first, key=lambda request: len(request.draws)):
+        alike = list(group)
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+
+class _Chooser(LogitsProcessor):
+    """Leaves one token possible in each row, for greedy decoding to take."""
+
+    def __init__(
+        self, batch: list[Request], temperature: float, report: Callable[[list[Request]], None]
+    ) -> None:
+        self.batch, self.temperature, self.report = batch, temperature, report
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        rows = [row for row, request in enumerate(self.batch) if not request.done]
+        running = [self.batch[row] for row in rows]
+        extend(running, scores[rows], self.temperature)
+        self.report(running)
+        chosen = input_ids.new_tensor([request.ids[-1:] for request in self.batch])
+        return torch.full_like(scores, -torch.inf).scatter_(-1, chosen, 0.0)
