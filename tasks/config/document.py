@@ -12,6 +12,7 @@ from ...training.errors import UserError
 _MAX_DEPTH = 32
 _MAX_VALUES = 200_000  # anchors multiply: a few lines can spell billions of values
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{4}-\d\d?-\d\d?([Tt]|\s+)\d\d?:\d\d:\d\d\S*(\s+\S+)?")
+_ODD_NUMBER = re.compile(r"(?=.*_)[-+.\d_][-+.\w]*|[-+]?\.[eE][-+]?\d+|[-+]?\d{4000,}")
 _USUAL_FAULTS = {  # what a line that does not parse looks like, and why it does not
     r"^ *\t": "is indented with a tab. Use spaces.",
     r"^```": "is a Markdown fence. Remove it, and the one at the end.",
@@ -131,8 +132,8 @@ class _Reader:
             items = [self._convert(item, self._at(item), depth + 1) for item in node.value]
             return Node(items, where)
         quoted = bool(getattr(node, "style", None))
-        if self._in_file and not quoted and (_DATE.fullmatch(node.value) or node.value == "="):
-            raise UserError(f'{where}: DVC cannot read this unquoted. Write "{node.value}".')
+        if self._in_file and not quoted:
+            _refuse_unreadable(node.value, where)
         return Node(node.value, where, quoted)
 
     def _entries(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
@@ -144,6 +145,8 @@ class _Reader:
                 raise UserError(f"{where}: a key must be a word. Quote text that starts with `{{`.")
             if key.value.startswith("\xa0"):
                 raise UserError(f"{where} is indented with no-break spaces. Use plain ones.")
+            if self._in_file and not key.style:
+                _refuse_unreadable(key.value, where)
             if key.value in own:
                 raise UserError(
                     f"{where}: {key.value} is given twice (first in {own[key.value].where}). "
@@ -156,6 +159,25 @@ class _Reader:
             else:
                 own[key.value] = entry
         return merged | own
+
+
+def _refuse_unreadable(text: str, where: str) -> None:
+    """DVC's reader takes some text for a date or a number, and then fails to make one of it."""
+    if _DATE.fullmatch(text) or text == "=" or not _is_readable_number(text):
+        raise UserError(f'{where}: DVC cannot read this unquoted. Write "{text}".')
+
+
+def _is_readable_number(text: str) -> bool:
+    if not _ODD_NUMBER.fullmatch(text):
+        return True
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        for kind in ("safe", "rt"):  # DVC uses both
+            YAML(typ=kind).load(f"key: {text}")
+    except (ValueError, IndexError, YAMLError):
+        return False
+    return True
 
 
 def _is_implicit(node: yaml.Node) -> bool:
