@@ -4,7 +4,8 @@ import errno
 import gc
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from .config.params import check_name
 from .logs import log_to_console, log_to_file
 from .stopping import deferring_stop, stopping_at_once
 from .workspace.attempt import Attempt
+from .workspace.inputs import unchanged_inputs
 from .workspace.layout import Layout
 from .workspace.resolved import load_job
 from .workspace.spending import on_the_bill
@@ -76,10 +78,20 @@ def _run(stage: str, layout: Layout) -> None:
             _load(stage).run(layout)
         else:
             job = load_job(layout.root, layout.name)
-            with on_the_bill(job, stage):
+            with on_the_bill(job, stage), _watching(stage, layout):
                 _load(stage).run(job)
     except OSError as error:
         raise _full_disk(error, stage) from error
+
+
+@contextmanager
+def _watching(stage: str, layout: Layout) -> Iterator[None]:
+    """What every stage owes the workspace. Of several ranks, the first sees to it."""
+    if os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    with unchanged_inputs(layout, stage):
+        yield
 
 
 def _full_disk(error: OSError, stage: str) -> UserError:

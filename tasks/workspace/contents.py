@@ -1,28 +1,20 @@
-"""Local files by their content. A file is read again only when it may have changed."""
+"""The local files that settings name, by their content."""
 
 import glob
-import hashlib
-import logging
 import os
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from ...training.digests import digest_of
 from ...training.errors import UserError, did_you_mean
-from ...training.progress import Progress
-from ...training.stored import StoredRecord
+from .hashing import Hasher
 
-log = logging.getLogger(__name__)
-
-_SETTLED_SECONDS = 2  # a file younger than the clock's grain could change and keep its times
-_WORTH_SHOWING = 500 * 2**20
-_BLOCK = 4 * 2**20
+Counts = Callable[[str], bool]
+"""Chooses among the files of a folder, by their names in it."""
 
 
-class _Known(StoredRecord):
-    files: dict[str, tuple[str, str]] = {}  # path -> (its size, times and inode; its digest)
+def every_file(name: str) -> bool:
+    return True
 
 
 class Contents:
@@ -30,21 +22,19 @@ class Contents:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._memory = root / ".fournee" / "digests.json"
-        self._known: dict[str, tuple[str, str]] = {}
-        with suppress(OSError, ValueError):
-            self._known = _Known.read(self._memory).files
+        self._hasher = Hasher(root / ".fournee" / "digests.json", "sha256")
 
-    def digest(self, named: str, counts: Callable[[Path], bool] = lambda path: True) -> str:
+    def digest(self, named: str, counts: Counts = every_file) -> str:
         """Moving the files to another folder keeps the digest; renaming one does not."""
-        files = {label: path for label, path in self._find(named).items() if counts(path)}
+        files = self.files(named, counts)
         try:
-            fresh = self._read_changed(list(files.values()))
+            digests = self._hasher.digests(files.values())
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        return digest_of(
-            {label: fresh.get(path) or self._known[str(path)][1] for label, path in files.items()}
-        )
+        return digest_of({label: digests[path] for label, path in files.items()})
+
+    def files(self, named: str, counts: Counts) -> dict[str, Path]:
+        return {label: path for label, path in self._find(named).items() if counts(label)}
 
     def _find(self, named: str) -> dict[str, Path]:
         path = self._root / at_home(named)
@@ -66,39 +56,10 @@ class Contents:
             return {str(file.relative_to(path)): file for file in files}
         return {f"{number} {file.name}": file for number, file in enumerate(files)}
 
-    def _read_changed(self, paths: list[Path]) -> dict[Path, str]:
-        stamps = {path: _stamp(path) for path in paths}
-        changed = [p for p in paths if self._known.get(str(p), ("",))[0] != stamps[p]]
-        size = sum(path.stat().st_size for path in changed)
-        settled = [p for p in changed if time.time() - p.stat().st_ctime > _SETTLED_SECONDS]
-        if size < _WORTH_SHOWING:
-            fresh = {path: _hash(path, lambda megabytes: None) for path in changed}
-        else:
-            with Progress("Checking local files", size / 1e6, "MB") as progress:
-                fresh = {path: _hash(path, progress.advance) for path in changed}
-        if settled:
-            self._known |= {str(path): (stamps[path], fresh[path]) for path in settled}
-            _Known(files=self._known).write(self._memory)
-        return fresh
-
 
 def at_home(named: str) -> str:
     """`named` with `~` spelt out. Unlike pathlib, this leaves the `~draft` of no user as it is."""
     return str(Path(os.path.expanduser(named)))  # noqa: PTH111
-
-
-def _stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-
-
-def _hash(path: Path, advance: Callable[[float], None]) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-            advance(len(block) / 1e6)
-    return digest.hexdigest()
 
 
 def _missing(named: str, path: Path) -> str:

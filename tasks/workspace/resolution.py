@@ -16,11 +16,10 @@ from ..config.ancestry import check_ancestry, link_parents
 from ..config.launched import editing_launched, read_launched
 from ..config.params import Params
 from .contents import Contents, at_home
+from .inputs import files_read, is_not_weights
 from .layout import Layout
 from .resolved import Identity, Origin, Resolved, chain_digest
 from .table import STAGES
-
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Resolution:
     parent: str | None
     identities: dict[str, Identity]
     pins: dict[str, str]
+    inputs: dict[str, dict[str, str]]
 
     def changed_stages(self, layout: Layout) -> list[str]:
         """The stages whose identity file `write` would change."""
@@ -45,7 +45,7 @@ class Resolution:
     def write(self, layout: Layout) -> None:
         given = self.settings.model_dump(mode="json", exclude_unset=True)
         files: dict[Path, StoredRecord] = {
-            layout.settings: Resolved(settings=given, parent=self.parent),
+            layout.settings: Resolved(settings=given, parent=self.parent, inputs=self.inputs),
             **{layout.identity(stage): identity for stage, identity in self.identities.items()},
         }
         if self.parent is None:
@@ -69,10 +69,15 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     if model.name and not model.revision:
         _require_weights(model, root)
         digests["train"][model.name] = contents.digest(model.name)
-        digests["tokenize"][model.name] = contents.digest(model.name, _is_not_weights)
+        digests["tokenize"][model.name] = contents.digest(model.name, is_not_weights)
     if tokenizer.name and not tokenizer.revision:
-        digest = contents.digest(tokenizer.name, _is_not_weights)
+        digest = contents.digest(tokenizer.name, is_not_weights)
         digests["tokenizer"][tokenizer.name] = digests["tokenize"][tokenizer.name] = digest
+    inputs = {
+        stage: {named: contents.digest(named, files_read(root, stage, named)) for named in paths}
+        for stage, paths in digests.items()
+        if paths
+    }
     if tokenizer.is_trained(model.name or model.experiment):
         digests["tokenizer"][""] = "trained"
     settings = settings.model_copy(update={"data": data, "model": model, "tokenizer": tokenizer})
@@ -80,7 +85,8 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     if parent := model.experiment:
         export = str(Layout(Path(), parent).model)
         model = model.model_copy(update={"name": export, "experiment": None})
-    return Resolution(settings.model_copy(update={"model": model}), parent, identities, pins.used)
+    settings = settings.model_copy(update={"model": model})
+    return Resolution(settings, parent, identities, pins.used, inputs)
 
 
 def remember(root: Path, resolution: Resolution) -> None:
@@ -129,7 +135,7 @@ def _locate(section: Any, key: str, root: Path, pins: _Pins) -> Any:
 
 def _require_weights(model: ModelSettings, root: Path) -> None:
     folder = root / str(model.name)
-    if not model.from_scratch and all(map(_is_not_weights, folder.iterdir())):
+    if not model.from_scratch and all(is_not_weights(file.name) for file in folder.iterdir()):
         raise UserError(
             f"model.name: {model.name} holds no weights. Add them, or set model.weights: random."
         )
@@ -138,10 +144,6 @@ def _require_weights(model: ModelSettings, root: Path) -> None:
 def _close_folder(name: str, path: Path) -> str:
     models = [config.parent.name for config in path.parent.glob("*/config.json")]
     return did_you_mean(name, [str(Path(name).parent / model) for model in models])
-
-
-def _is_not_weights(path: Path) -> bool:
-    return path.suffix not in _WEIGHTS
 
 
 def _digest_local_files(settings: Experiment, contents: Contents) -> dict[str, dict[str, str]]:

@@ -19,6 +19,8 @@ class Resolved(StoredRecord):
 
     settings: dict[str, Any]
     parent: str | None = None
+    inputs: dict[str, dict[str, str]] = {}
+    """For each stage, the local paths that it reads, with a digest of what it reads there."""
 
 
 class Identity(StoredRecord):

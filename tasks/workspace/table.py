@@ -22,6 +22,8 @@ class Stage:
     plots: tuple[Path, ...] = ()
     options: dict[Path, dict[str, Any]] = field(default_factory=dict)
     """DVC's options for some of those files."""
+    rereads: tuple[str, ...] = ()
+    """The earlier stages whose local files it opens again, such as the starting model."""
 
 
 EACH = Layout(Path(), "${key}")
@@ -43,6 +45,7 @@ STAGES = {
         ("train",),  # it takes training's first steps
         deps=(EACH.identity("train"), EACH.origin, EACH.tokens),
         outs=(EACH.length, EACH.plan),
+        rereads=("train",),
     ),
     "train": Stage(
         1,
@@ -51,12 +54,19 @@ STAGES = {
         outs=(EACH.model, EACH.history),
         metrics=(EACH.summary,),
     ),
-    "evaluate": Stage(1, ("train",), deps=(EACH.tokens, EACH.model), metrics=(EACH.metrics,)),
+    "evaluate": Stage(
+        1,
+        ("train",),
+        deps=(EACH.tokens, EACH.model),
+        metrics=(EACH.metrics,),
+        rereads=("train",),
+    ),
     "generate": Stage(
         1,
         ("train",),
         deps=(EACH.rows, EACH.tokens, EACH.model),
         outs=(EACH.generations, EACH.samples),
+        rereads=("train",),
     ),
     "report": Stage(
         1,

@@ -7,7 +7,7 @@ import pytest
 from fournee.tasks.config.launched import read_launched
 from fournee.tasks.config.params import Params
 from fournee.tasks.stages import settings as settings_stage
-from fournee.tasks.workspace import contents
+from fournee.tasks.workspace import contents, hashing
 from fournee.tasks.workspace.resolved import load_job, stage_identity
 from fournee.tasks.workspace.table import STAGES
 from fournee.training import hub
@@ -69,10 +69,10 @@ def test_new_weights_retrain_and_a_new_template_retokenizes(workspace):
 
 
 def test_a_file_is_hashed_again_only_if_it_may_have_changed(workspace, monkeypatch):
-    monkeypatch.setattr(contents, "_SETTLED_SECONDS", 0)
-    chats, hashed, real = workspace.root / "chats.jsonl", [], contents._hash
+    monkeypatch.setattr(hashing, "_SETTLED_SECONDS", 0)
+    chats, hashed, real = workspace.root / "chats.jsonl", [], hashing._hash
     first = contents.Contents(workspace.root).digest("chats.jsonl")
-    monkeypatch.setattr(contents, "_hash", lambda *given: hashed.append(1) or real(*given))
+    monkeypatch.setattr(hashing, "_hash", lambda *given: hashed.append(1) or real(*given))
     assert contents.Contents(workspace.root).digest("chats.jsonl") == first
     assert not hashed
     before = chats.stat()
