@@ -1,4 +1,4 @@
-# Fournée last added to this file for 8d3e04dc, and keeps your edits.
+# Fournée last added to this file for 629259d4, and keeps your edits.
 # The pipeline of every experiment: `dvc dag` draws it. Settings belong in params.yaml.
 # No stage depends on that file. The settings stage writes one identity file for each later stage,
 # holding only what can change that stage's result. Add stages of your own if you like.
@@ -99,6 +99,19 @@ stages:
       outs:
         - outputs/${key}/generations.json
         - prepared/${key}/samples.jsonl
+  export:
+    foreach: ${experiments}
+    do:
+      cmd: exec sh .dvc/stage.sh export '${key}'
+      deps:
+        - .fournee/experiments/${key}/identity/export.json
+        - .fournee/experiments/${key}/identity/generate.json
+        - prepared/${key}/rows
+        - prepared/${key}/tokens
+        - outputs/${key}/model
+        - outputs/${key}/generations.json
+      outs:
+        - outputs/${key}/export
   report:
     foreach: ${experiments}
     do:
@@ -111,6 +124,7 @@ stages:
         - outputs/${key}/history.json
         - outputs/${key}/metrics.json
         - outputs/${key}/generations.json
+        - outputs/${key}/export/checks.json
       outs:
         - outputs/${key}/report.html
       plots:
@@ -126,6 +140,7 @@ stages:
         - outputs/${key}/model
         - outputs/${key}/metrics.json
         - outputs/${key}/generations.json
+        - outputs/${key}/export
         - outputs/${key}/report.html
       outs:
         - outputs/${key}/push.json:

@@ -8,6 +8,7 @@ from ...training import hub
 from ...training.data.sources import pinned
 from ...training.errors import FourneeError, UserError, did_you_mean
 from ...training.models.families import refuse_unknown_family
+from ...training.settings.credentials import check_credentials
 from ...training.settings.experiment import Experiment
 from ...training.settings.model import ModelSettings
 from ...training.settings.section import Section
@@ -59,6 +60,8 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     """Find every mistake that can be found cheaply. Nothing is recorded yet."""
     settings = params.load(name, overrides)
     check_ancestry(params, name)
+    if settings.push.repo:
+        check_credentials()
     if settings.model.family:
         refuse_unknown_family(settings.model.family)
     contents, pins = Contents(root), _Pins(read_launched(root).pins)

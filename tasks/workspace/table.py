@@ -68,9 +68,16 @@ STAGES = {
         outs=(EACH.generations, EACH.samples),
         rereads=("train",),
     ),
+    "export": Stage(
+        1,
+        ("generate",),  # each file takes the generation tests again
+        deps=(EACH.identity("generate"), EACH.rows, EACH.tokens, EACH.model, EACH.generations),
+        outs=(EACH.export,),
+        rereads=("generate",),
+    ),
     "report": Stage(
         1,
-        ("dry_run", "evaluate", "generate"),
+        ("dry_run", "evaluate", "generate", "export"),
         deps=(
             EACH.identities,
             EACH.tokens / "summary.json",
@@ -79,6 +86,7 @@ STAGES = {
             EACH.history,
             EACH.metrics,
             EACH.generations,
+            EACH.export / "checks.json",
         ),
         outs=(EACH.report,),
         plots=(EACH.curves,),
@@ -87,7 +95,7 @@ STAGES = {
     "push": Stage(
         1,
         ("report",),
-        deps=(EACH.model, EACH.metrics, EACH.generations, EACH.report),
+        deps=(EACH.model, EACH.metrics, EACH.generations, EACH.export, EACH.report),
         outs=(EACH.receipt,),
         options={EACH.receipt: {"cache": False}},  # going back to an earlier model publishes it
     ),
