@@ -192,6 +192,7 @@ def _is_prompt(tokenizer: Any, history: list[Turn], tools: Any, context: str) ->
 def _renderings(tokenizer: Any, turns: list[Turn], tools: Any, prompt: bool) -> list[str]:
     """By every way in which a client could spell these turns, with thinking on if they reason."""
     texts = []
+    has_own_tags = any(tags[0] in tokenizer.chat_template for tags in BLOCKS[1:])
     switches = [{}, {"enable_thinking": True}, {"thinking": True}]
     for place, as_text, options in product(("given", "field", "inline"), (False, True), switches):
         spelt = [_respelt(turn, place, as_text) for turn in turns]
@@ -205,7 +206,7 @@ def _renderings(tokenizer: Any, turns: list[Turn], tools: Any, prompt: bool) -> 
             )
         except Exception:  # the template refuses this spelling
             continue
-    return texts
+    return [text for text in texts if not (has_own_tags and "<think>" in text)]
 
 
 def _respelt(turn: Turn, place: str, as_text: bool) -> Turn:

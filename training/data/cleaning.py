@@ -12,7 +12,7 @@ from .fields import as_text, is_true, value_at
 from .reading.formats import read_records
 from .reading.records import MAX_CHARACTERS, TOO_LARGE, BadRow, Record, RowError
 from .recognition import own_shape, usual_shape
-from .rows import Row
+from .row import Row
 from .shapes import Shape, may_use, names_columns
 
 _RECORDS_TO_RECOGNISE = 50

@@ -16,7 +16,7 @@ from .chat.dialect import learn, overhead
 from .chat.targets import Passage, Targets
 from .chat.template import Template
 from .reading.records import BadRow, RowError
-from .rows import Row
+from .row import Row
 from .special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens
 from .store import Kind, Sample
 from .turns import Message, as_context, read_turns
@@ -118,6 +118,8 @@ class Encoder:
         try:
             if self._kind == "text":
                 passages = [Passage(self._escaper.hide(row.text), [])]
+            elif row.is_prompt:
+                passages = self._prompt_passages(row, settings, notes)
             else:
                 passages = self._passages(row, settings, notes)
         except RowError as error:
@@ -125,6 +127,15 @@ class Encoder:
         if is_escaped := any(self._escaper.hides_any(passage.text) for passage in passages):
             notes.add(_ESCAPED)
         return _Draft(row, passages, notes, is_escaped)
+
+    def _prompt_passages(self, row: Row, settings: DataSettings, notes: set[str]) -> list[Passage]:
+        """The prompt as a model will be given it, and then the chat with its answer, if any."""
+        asking = row.messages if row.answer is None else row.messages[:-1]
+        messages, tools = self._escaper.hide([asking, row.tools])
+        chat = adapt(messages, tools, settings.system_prompt, self._dialect)
+        notes |= chat.notes
+        prompt = Passage(self._template.render(chat.messages, chat.tools, prompt=True), [])
+        return [prompt] if row.answer is None else [prompt, *self._passages(row, settings, notes)]
 
     def _passages(self, row: Row, settings: DataSettings, notes: set[str]) -> list[Passage]:
         sides = [row.messages, row.rejected] if row.rejected else [row.messages]
@@ -158,6 +169,9 @@ class Encoder:
             ]
         except RowError as error:
             return BadRow(draft.row.where, str(error), draft.row.content)
+        if draft.row.is_prompt:
+            ids = np.concatenate([ids[mask] for ids, mask in samples])
+            samples = [Sample(ids, np.arange(len(ids)) >= len(samples[0].ids))]
         return Encoded(draft.row, samples, draft.notes)
 
     def _sample(self, passage: Passage, encoded: Encoding | np.ndarray | None) -> Sample:

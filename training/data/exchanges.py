@@ -6,13 +6,30 @@ from typing import Any
 from .fields import as_text
 from .reading.records import RowError
 from .transcripts import spoken_turns
-from .turns import Message, as_context, read_turns
+from .turns import UNLEARNT, Message, as_context, read_turns
 
 Roles = Mapping[str, str]
 
 
 def exchange(values: dict[str, Any], roles: Roles) -> list[Message]:
     return _asking(values, roles) + _side(values["completion"], "assistant", roles)
+
+
+def prompt_of(values: dict[str, Any], roles: Roles, is_good: bool) -> list[Message]:
+    """A chat in which only a last answer is a target, if the row has a good one."""
+    if "chosen" in values:
+        messages = sides_of_pair(values, roles)[0]
+    elif "messages" in values:
+        messages = read_turns(values["messages"], roles)
+    else:
+        messages = _asking(values, roles)
+    if messages[-1]["role"] != "assistant" and _is_answer(values.get("completion")):
+        messages += _side(values["completion"], "assistant", roles)
+    *asking, last = messages
+    if last["role"] != "assistant":
+        return as_context(messages)
+    has_answer = is_good and UNLEARNT not in last and (last["content"] or "tool_calls" in last)
+    return as_context(asking) + ([last] if has_answer else [])
 
 
 def sides_of_pair(values: dict[str, Any], roles: Roles) -> list[list[Message]]:
@@ -50,6 +67,16 @@ def _asking(values: dict[str, Any], roles: Roles) -> list[Message]:
     return messages
 
 
+def _is_answer(value: Any) -> bool:
+    """Text or turns. Any other structure is for a reward to read."""
+    first = value[0] if isinstance(value, list) and value else value
+    return _is_turn(first) or not isinstance(value, list | dict | None)
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
+
+
 def _spoken(value: Any, roles: Roles) -> list[Message]:
     turns = spoken_turns(value) if isinstance(value, str) else None
     return read_turns(turns, roles) if turns else []
@@ -57,10 +84,10 @@ def _spoken(value: Any, roles: Roles) -> list[Message]:
 
 def _side(value: Any, role: str, roles: Roles) -> list[Message]:
     """A prompt or an answer: text, one turn, or in TRL's conversational form a list of turns."""
-    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+    if _is_turn(value):
         return read_turns([value], roles)
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        is_parts = "type" in value[0] and not value[0].keys() & {"role", "from"}
+        is_parts = "type" in value[0] and not _is_turn(value[0])
         return read_turns([{"role": role, "content": value}] if is_parts else value, roles)
     what = "the prompt" if role == "user" else "the answer"
     return [{"role": role, "content": as_text(value, what)}]

@@ -85,6 +85,8 @@ class Forms:
 
     def learn_from(self, settings: DataSettings) -> LearnFrom:
         """Rows that are all labelled good are plain answers."""
+        if settings.learn_from == "prompts":
+            return "prompts"
         if settings.learn_from == "labels" or self.has_bad_answers:
             return "labels"
         return "pairs" if self.has_pairs else "answers"

@@ -14,7 +14,7 @@ from .encoding import Encoded, Encoder
 from .gathering import no_rows
 from .intake import Bookmark, Forms, read_source
 from .reading.records import BadRow
-from .rows import Row
+from .row import Row
 from .store import Kind, Sample, StoredRow
 from .tokenizer import fit_tokenizer
 from .tokenizing import nothing_left, refuse_loss_on_all

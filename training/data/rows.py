@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from .row import Row
 from .summary import SPLITS, RowsSummary
 
 ROWS, INDEX, SKIPPED, SUMMARY = "rows.jsonl", "index.bin", "skipped.jsonl", "summary.json"
@@ -27,44 +27,10 @@ ENTRY = np.dtype(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    """A chat, or else a plain document."""
-
-    where: str
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    text: str = ""
-    tools: list[dict[str, Any]] | None = None
-    rejected: list[dict[str, Any]] | None = None
-    """Of a pair: the whole chat with the worse answer. `messages` has the better one."""
-    label: bool | None = None
-    """Whether the last answer is good, where the source says."""
-    columns: dict[str, Any] = field(default_factory=dict)
-    """A chat's record, for metrics and rewards, without its lists of turns and its bulky values."""
-
-    @property
-    def content(self) -> dict[str, Any]:
-        if not self.messages:
-            return {"text": self.text}
-        more = {"tools": self.tools or None, "rejected": self.rejected, "label": self.label}
-        return {"messages": self.messages} | {k: v for k, v in more.items() if v is not None}
-
-    @property
-    def characters(self) -> int:
-        return len(self.text) + sum(
-            len(turn["content"]) + len(turn.get("reasoning_content", "")) for turn in self.messages
-        )
-
-    @property
-    def prompt(self) -> str | None:
-        """The first thing that the user says."""
-        return next((turn["content"] for turn in self.messages if turn["role"] == "user"), None)
-
-
 def line_of(row: Row, content: bytes) -> bytes:
     """The row's line in the file, given its content as JSON. A turn's text is written once."""
     head: dict[str, Any] = {"where": row.where}
-    if row.columns:
+    if row.columns and not row.is_prompt:
         turns = {turn["content"]: number for number, turn in enumerate(row.messages)}
         texts = ((name, value) for name, value in row.columns.items() if isinstance(value, str))
         head["said_in"] = said = {name: turns[text] for name, text in texts if text in turns}

@@ -8,12 +8,12 @@ from typing import Any
 
 from ..errors import did_you_mean
 from ..settings.data import ChatFormat, Source
-from .exchanges import exchange, sides_of_pair
+from .exchanges import exchange, prompt_of, sides_of_pair
 from .fields import as_label, as_text, fill, find_column, places, plain_name, split_path, value_at
 from .reading.records import RowError
-from .rows import Row
+from .row import Row
 from .store import Kind
-from .turns import check_turns, read_tools, read_turns, text_of
+from .turns import PROMPTS_ALONE, check_turns, read_tools, read_turns, text_of
 
 _USUAL = {
     "messages": "messages conversations conversation chat dialog dialogue turns",
@@ -64,13 +64,18 @@ class Shape:
     def row(self, fields: dict[str, Any], where: str) -> Row:
         values = {part: value_at(fields, column) for part, column in self.columns.items()}
         if self.source.format is not None:
-            values |= _formatted(self.source.format, fields)
+            values |= _formatted(
+                self.source.format, fields, "text" if self.kind == "text" else "prompt"
+            )
         if self.kind == "text":
             return Row(where, text=as_text(values["text"], "the text"))
         if isinstance(request := values.get("prompt"), dict) and "messages" in request:
             values |= {"messages": request["messages"], "tools": request.get("tools")}  # OpenAI's
-        roles = self.source.roles
-        if "chosen" in values:
+        roles, is_prompt = self.source.roles, self.source.learn_from == "prompts"
+        label = as_label(values["label"]) if "label" in values else None
+        if is_prompt:
+            sides = [prompt_of(values, roles, label is not False)]
+        elif "chosen" in values:
             sides = sides_of_pair(values, roles)
         elif "messages" in values and "completion" not in values:
             sides = [read_turns(values["messages"], roles)]
@@ -78,9 +83,9 @@ class Shape:
             sides = [exchange(values, roles)]
         system = text_of(values.get("system"), "the system prompt")
         for messages in sides:
+            check_turns(messages, needs_answer=not is_prompt)
             if system.strip() and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
-            check_turns(messages)
         if (reasoning := as_text(values.get("reasoning"), "the reasoning")).strip():
             answer = next(turn for turn in reversed(sides[0]) if turn["role"] == "assistant")
             answer.setdefault("reasoning_content", reasoning)
@@ -90,8 +95,9 @@ class Shape:
             sides[0],
             tools=read_tools(values.get("tools")),
             rejected=sides[1] if len(sides) > 1 else None,
-            label=as_label(values["label"]) if "label" in values else None,
+            label=None if is_prompt else label,
             columns={name: value for name, value in fields.items() if name not in turns},
+            is_prompt=is_prompt,
         )
 
 
@@ -124,6 +130,8 @@ def candidates(names: Sequence[str], source: Source) -> dict[str, list[str]]:
 
 def may_use(names: Sequence[str], source: Source) -> set[str]:
     """The columns that a row could be made from, or filtered by."""
+    if source.learn_from == "prompts":  # a reward may read any
+        return set(names)
     paths = [*_paths(source), *source.keep_if, *(source.drop_if or ())]
     paths += chain.from_iterable(candidates(names, source).values())
     return {column for path in paths if (column := split_path(names, path)[0])}
@@ -139,6 +147,8 @@ def _by_names(names: tuple[str, ...], source: Source) -> Shape:
     _require(names, [path for _, path in source.columns if path], "data.columns")
     if source.format is not None:
         return _format_shape(names, source, source.format, columns("label"))
+    if source.learn_from == "prompts":
+        return _prompt_shape(names, found, source)
     if "text" in given:
         return Shape("plain text", "text", columns("text"), source, names)
     names_sides = bool(given & {"prompt", "completion"})
@@ -162,6 +172,28 @@ def _by_names(names: tuple[str, ...], source: Source) -> Shape:
     if len(found["text"]) == 1 and not (names_sides or plain & _OF_A_CHAT or found["completion"]):
         return Shape("plain text", "text", columns("text"), source, names)
     raise UnclearShape(_what_to_write(names, found))
+
+
+def _prompt_shape(names: tuple[str, ...], found: dict[str, list[str]], source: Source) -> Shape:
+    """Any other column is a reward's, so doubt about the answer only leaves the row without one."""
+    sure = {part: columns[0] for part, columns in found.items() if len(columns) == 1}
+    has_choices = set(map(plain_name, names)) & _CHOICES and not source.columns.prompt
+    if not found["prompt"] and not found["messages"] and "text" in sure:
+        sure["prompt"] = sure["text"]
+    if "messages" in sure and not source.columns.prompt:
+        parts = ["messages"]
+    elif "prompt" in sure and not has_choices:
+        parts = ["prompt", "context", "history"]
+    elif {"chosen", "rejected"} <= sure.keys() and not found["prompt"]:
+        parts = []
+    else:
+        raise UnclearShape(
+            f"cannot tell the prompt among the columns {_listed(names)}. Set "
+            "data.columns: {prompt: COLUMN}, or data.format to combine columns"
+        )
+    is_pair = {"chosen", "rejected"} <= sure.keys()
+    parts += [*(("chosen", "rejected") if is_pair else ("completion", "label")), "system", "tools"]
+    return Shape("prompts", "chat", {p: sure[p] for p in parts if p in sure}, source, names)
 
 
 def names_columns(names: Sequence[str], source: Source) -> bool:
@@ -191,7 +223,7 @@ def _format_shape(
     if not paths:
         raise UnclearShape("data.format names no column, as {text} would")
     _require(names, paths, "data.format")
-    kind = "text" if isinstance(format, str) else "chat"
+    kind = "text" if isinstance(format, str) and source.learn_from != "prompts" else "chat"
     columns = {f"{{{path}}}": path for path in paths} | (label if kind == "chat" else {})
     return Shape(f"formatted {kind}", kind, columns, source, names)
 
@@ -234,6 +266,8 @@ def _what_to_write(names: Sequence[str], found: dict[str, list[str]]) -> str:
         f"data.columns: {{prompt: {prompt}, completion: {completion}}} for chats, "
         "data.columns: {text: COLUMN} for plain text, or data.format to combine columns. "
         "Without a header, the columns are 1, 2 and so on"
+        + f"; {PROMPTS_ALONE}"
+        * bool(found["prompt"] and not found["completion"])
     )
 
 
@@ -241,8 +275,9 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:30]) + (", ..." if len(names) > 30 else "")
 
 
-def _formatted(format: str | ChatFormat, fields: dict[str, Any]) -> dict[str, Any]:
-    parts = {"text": format} if isinstance(format, str) else format.model_dump(exclude_none=True)
+def _formatted(format: str | ChatFormat, fields: dict[str, Any], lone: str) -> dict[str, Any]:
+    """`lone` is the part that a single format string builds."""
+    parts = {lone: format} if isinstance(format, str) else format.model_dump(exclude_none=True)
     for part, template in parts.items():
         paths = places(template)
         if paths and part != "system" and all(value_at(fields, p) in (None, "") for p in paths):

@@ -1,6 +1,8 @@
 """Token stores: samples laid end to end in flat files, which training memory-maps."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import count, cycle, groupby, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -9,15 +11,18 @@ import numpy as np
 
 from ..digests import file_digest, text_digest
 from ..stored import StoredRecord
+from .row import Row
 
 Kind = Literal["chat", "text"]
 """`chat`: each sample stands alone. `text`: each is a document, and the engine cuts blocks."""
 
-LearnFrom = Literal["answers", "pairs", "labels"]
-"""`pairs`: a row is a chosen sample and then a rejected one. `labels`: a sample is good or bad."""
+LearnFrom = Literal["answers", "pairs", "labels", "prompts"]
+"""`pairs`: a row is a chosen sample and then a rejected one. `labels`: a sample is good or bad.
+`prompts`: a sample is a prompt, and then the row's own answer if it has one."""
 
 _FILES = ("ids.bin", "mask.bin", "index.bin")
 _FLAGS = "flags.bin"  # a byte a sample, up to the last that has a flag; absent if none has
+_PROMPTS = "prompts.jsonl"  # a line a sample, in a store of prompts
 _SAME_ROW, _BAD = 1, 2
 _ID = np.dtype("<u4")
 _INDEX = np.dtype([("length", "<i8"), ("supervised", "<i8")])
@@ -85,6 +90,23 @@ class TokenStore:
         span = slice(first + start, first + min(stop, self.lengths[index]))
         return Sample(self._ids[span].astype(np.int64), self._mask[span].copy())
 
+    def prompt(self, index: int) -> np.ndarray:
+        """The ids before the sample's first target, or all of them if it has none."""
+        ids, mask = self[index]
+        return ids[: mask.argmax()] if mask.any() else ids
+
+    def row(self, index: int) -> Row:
+        """What a sample was made from. Only a store of prompts keeps that."""
+        with (self.folder / _PROMPTS).open("rb") as file:
+            file.seek(self._line_starts[index])
+            return Row(**json.loads(file.readline()))
+
+    @cached_property
+    def _line_starts(self) -> np.ndarray:
+        with (self.folder / _PROMPTS).open("rb") as file:
+            sizes = np.fromiter(map(len, file), np.int64)
+        return np.cumsum(sizes) - sizes
+
     def stream(self, tokens: int) -> Iterator[Sample]:
         """All samples end to end, `tokens` at a time. Unlike the map, this holds no pages."""
         for start in range(0, len(self._ids), tokens):
@@ -95,6 +117,7 @@ class TokenStore:
 class StoredRow(NamedTuple):
     samples: Sequence[Sample]
     labels: Sequence[bool]
+    prompt: Row | None = None
 
 
 def write_store(
@@ -107,14 +130,20 @@ def write_store(
     rows: Iterable[int] | None = None,
 ) -> TokenStore:
     """`labels` and `rows` are as a store gives them. Pairs need neither."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in (*_FILES, _FLAGS):
-        (folder / name).unlink(missing_ok=True)  # it may be a hard link into a cache
     width = 2 if learn_from == "pairs" else 1
     rows = (number // width for number in count()) if rows is None else rows
     labels = cycle([True, False][:width]) if labels is None else labels
     groups = groupby(zip(rows, samples, labels, strict=False), lambda entry: entry[0])
     remaining = (StoredRow(*list(zip(*group, strict=True))[1:]) for _, group in groups)
+    return write_rows(folder, remaining, kind, max_length, learn_from)
+
+
+def write_rows(
+    folder: Path, rows: Iterable[StoredRow], kind: Kind, max_length: int, learn_from: LearnFrom
+) -> TokenStore:
+    for name in (*_FILES, _FLAGS, _PROMPTS):
+        (folder / name).unlink(missing_ok=True)  # it may be a hard link into a cache
+    remaining = iter(rows)
     while batch := list(islice(remaining, 1024)):
         append_rows(folder, batch)
     return seal_store(folder, kind, max_length, learn_from)
@@ -133,6 +162,9 @@ def append_rows(folder: Path, rows: Sequence[StoredRow]) -> None:
     for name, content in zip(_FILES, contents, strict=True):
         with (folder / name).open("ab") as file:
             file.write(content)
+    if prompts := [{"where": row.prompt.where} | row.prompt.content for row in rows if row.prompt]:
+        with (folder / _PROMPTS).open("a", encoding="ascii") as file:
+            file.writelines(json.dumps(prompt, default=str) + "\n" for prompt in prompts)
     flags = bytes(
         _SAME_ROW * (place > 0) + _BAD * (not label)
         for row in rows
@@ -149,7 +181,7 @@ def seal_store(
 ) -> TokenStore:
     """Write the header, which makes the store readable."""
     append_rows(folder, [])
-    files = [folder / name for name in (*_FILES, _FLAGS) if (folder / name).exists()]
+    files = [folder / name for name in (*_FILES, _FLAGS, _PROMPTS) if (folder / name).exists()]
     parts = b"".join(bytes.fromhex(file_digest(file)) for file in files)
     if learn_from == "answers" and len(files) == len(_FILES):
         digest = text_digest(f"{kind} {max_length}".encode() + parts)

@@ -20,10 +20,11 @@ from .cleaning import refusal, saved
 from .encoding import Encoded, Encoder
 from .overlap import near_copies
 from .reading.records import BadRow
-from .rows import SKIPPED, SUMMARY, Row, read_index, read_summary, rows_at
+from .row import Row
+from .rows import SKIPPED, SUMMARY, read_index, read_summary, rows_at
 from .shards import ShardLog, append
 from .splitting import amounts
-from .store import LearnFrom, StoredRow, TokenStore, append_rows, seal_store, write_store
+from .store import LearnFrom, StoredRow, TokenStore, append_rows, seal_store, write_rows
 from .summary import SPLITS, DataSummary, Overlap, SplitSummary, reasons
 from .tokenizer import save_tokenizer
 from .truncation import fate_of
@@ -57,16 +58,9 @@ def tokenize_split(
     """One split for another fitted tokenizer, without the rows that this one cannot take."""
     lenient = {"too_long": "drop"} if settings.too_long == "stop" else {}
     source = _Rows(rows, tokenizer, settings.model_copy(update=lenient))
-    kept = [row for row in source.kept(read_index(rows, split)) if row]
-    return write_store(
-        folder,
-        (sample for row in kept for sample in row.samples),
-        source.summary.kind,
-        settings.max_length,
-        source.summary.learn_from,
-        labels=(label for row in kept for label in row.labels),
-        rows=(number for number, row in enumerate(kept) for _ in row.samples),
-    )
+    kept = filter(None, source.kept(read_index(rows, split)))
+    form = source.summary.kind, settings.max_length, source.summary.learn_from
+    return write_rows(folder, kept, *form)
 
 
 def nothing_left(dropped: Counter[str], settings: DataSettings, overhead: int) -> UserError:

@@ -14,6 +14,8 @@ Message = dict[str, Any]
 UNLEARNT = "unlearnt"
 """The key, on an assistant's turn, that keeps it as context only: OpenAI's `weight: 0`."""
 
+PROMPTS_ALONE = "prompts alone need train.rewards or train.teacher"
+
 _LEARN_FLAGS = (
     *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "learn"),
@@ -50,15 +52,21 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [turn | {UNLEARNT: True} if turn["role"] == "assistant" else turn for turn in messages]
 
 
-def check_turns(messages: list[Message]) -> None:
+def check_turns(messages: list[Message], needs_answer: bool = True) -> None:
     """Refuse a chat that has nothing to learn, or that would teach an empty answer."""
     for number, message in enumerate(messages, 1):
         is_blank = not message["content"].strip() and "tool_calls" not in message
         if is_blank and message["role"] in ("user", "assistant"):
             what = "prompt" if message["role"] == "user" else "answer"
             raise RowError(f"an empty {what}" + (f" in turn {number}" * (len(messages) > 2)))
-    if not any(turn["role"] == "assistant" and UNLEARNT not in turn for turn in messages):
-        raise RowError("no assistant turn")
+    answers = [turn for turn in messages if turn["role"] == "assistant"]
+    if not needs_answer:
+        if not any(turn["role"] == "user" for turn in messages):
+            raise RowError("no prompt")
+    elif not answers:
+        raise RowError(f"no assistant turn ({PROMPTS_ALONE})")
+    elif all(UNLEARNT in turn for turn in answers):
+        raise RowError("no assistant turn that is to be learnt")
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:

@@ -98,8 +98,10 @@ class Reading(Section):
     drop_if: list[str] | None = setting(
         None, "Drop a row if any of these columns is true. By default, the data set's own flags."
     )
-    learn_from: Literal["answers", "pairs", "labels"] | None = setting(
-        None, "`answers` keeps only chosen sides and good rows. By default, what the columns hold."
+    learn_from: Literal["answers", "pairs", "labels", "prompts"] | None = setting(
+        None,
+        "`answers` keeps only chosen sides and good rows, and `prompts` needs no answers. "
+        "By default, what the objective needs, or else what the columns hold.",
     )
     min_characters: int = setting(0, "Drop rows with less text than this.", ge=0)
     max_characters: int | None = setting(None, "Drop rows with more text than this.", ge=1)

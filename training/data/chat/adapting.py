@@ -69,7 +69,7 @@ def _place_reasoning(turn: Message, style: Reasoning, notes: set[str]) -> None:
     field = turn.pop("reasoning_content", "")
     if inline is None and not field:
         return
-    if not field and style.takes_inline and not ("tool_calls" in turn and style.in_calls):
+    if not field and style.takes_inline(turn):
         if style.switch and not (inline or "").strip():  # the prompt has an empty block already
             turn["content"] = answer
         return
@@ -77,7 +77,7 @@ def _place_reasoning(turn: Message, style: Reasoning, notes: set[str]) -> None:
     if "tool_calls" in turn and thought and answer.strip() and not style.beside_words:
         notes.add("the words beside a tool call are added to its reasoning")
         thought, answer = _joined(thought, answer), ""
-    if style.takes_inline and not style.is_written(turn):
+    if style.takes_inline(turn) and not style.is_written(turn):
         notes.add("reasoning written into the answer")
         answer = inlined(thought, answer)
     elif thought.strip():

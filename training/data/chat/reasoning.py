@@ -35,8 +35,9 @@ class Reasoning:
     in_calls: bool = False
     beside_words: bool = True
     """False where a tool call may come with reasoning or with words, but not with both."""
-    takes_inline: bool = False
-    """Whether a <think> block that starts an answer's text comes out as the one block."""
+    inline_in_answers: bool = False
+    """Whether a <think> block that starts a plain answer's text comes out as the one block."""
+    inline_in_calls: bool = False
 
     @cached_property
     def empty_block(self) -> re.Pattern[str]:
@@ -48,6 +49,9 @@ class Reasoning:
 
     def is_written(self, turn: Message) -> bool:
         return self.in_calls if "tool_calls" in turn else self.in_answers
+
+    def takes_inline(self, turn: Message) -> bool:
+        return self.inline_in_calls if "tool_calls" in turn else self.inline_in_answers
 
     def block_of(self, prompt: str) -> Block:
         end = prompt[-64:].rstrip()
@@ -83,9 +87,18 @@ def learn_reasoning(template: Template, call: Message | None) -> Reasoning:
     def written(turn: Message) -> str:
         return between(template.attempt([USER, turn], TOOLS, False, **style.switched_on), ASK)
 
+    def takes_inline(turn: Message, with_field: str) -> bool:
+        inline = written(turn | {"content": inlined(LAST, ASK)})
+        return (
+            LAST in inline
+            and inline.startswith(prompt)
+            and all(inline.count(tag) == 1 for tag in _THINK)
+            and (LAST not in with_field or _THINK[1] in with_field)
+            and (style.closing == _THINK[1] or style.closing not in inline + prompt + with_call)
+        )
+
     thought = {"reasoning_content": LAST}
-    answer, inline = written(REPLY | thought), written(REPLY | {"content": inlined(LAST, ASK)})
-    with_call = written(call | thought) if call else ""
+    answer, with_call = written(REPLY | thought), written(call | thought) if call else ""
     prompt = between(template.attempt([USER], TOOLS, True, **style.switched_on), ASK)
     gap = re.search(rf"{LAST}\s*{re.escape(style.closing)}(\s*)", answer + with_call)
     return replace(
@@ -94,11 +107,8 @@ def learn_reasoning(template: Template, call: Message | None) -> Reasoning:
         in_answers=LAST in answer,
         in_calls=LAST in with_call,
         beside_words=not (call and with_call) or bool(written(call | thought | REPLY)),
-        takes_inline=LAST in inline
-        and inline.startswith(prompt)
-        and all(inline.count(tag) == 1 for tag in _THINK)
-        and (LAST not in answer or _THINK[1] in answer)
-        and (style.closing == _THINK[1] or style.closing not in inline + prompt + with_call),
+        inline_in_answers=takes_inline(REPLY, answer),
+        inline_in_calls=call is not None and takes_inline(call, with_call),
     )
 
 

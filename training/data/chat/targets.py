@@ -101,6 +101,7 @@ class Targets:
         if empty := style.empty_block.match(text):
             text = text[empty.end() :]
         if thought:
+            chat.notes.add("reasoning written into the answer")
             text = f"{style.opening}\n{thought}\n{style.closing}{style.gap}{text}"
         if block != "open":
             return text
