@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from ..errors import UserError, did_you_mean
 from ..hub import hub_errors
 from ..settings.model import ModelSettings
+from .classes import refuse_unfit_family, refuse_unless_causal
 from .families import refuse_unknown_family
 
 _HEAD_WIDTH = 128
@@ -16,36 +17,34 @@ _DEPTH_VOCABULARY = 32768
 
 def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int | None) -> Any:
     """A new model is sized to the tokenizer and the data, unless `settings.config` says more."""
-    changes = dict(settings.config)
     if settings.name:
         config = _published(settings)
-        _refuse_unknown(changes, config)
-        config.update(changes)
+        own, of_text = _by_owner(settings.config, config)
+        config.update(own)
+        config.get_text_config().update(of_text)
     else:
-        family = settings.family or "nanochat"
-        refuse_unknown_family(family, list(CONFIG_MAPPING.keys()))
-        _refuse_unknown(changes, AutoConfig.for_model(family))
         fitted = {"vocab_size": vocab_size, "max_position_embeddings": max_length}
-        values = _by_depth(settings) | {key: value for key, value in fitted.items() if value}
-        config = _new(family, values | changes)
+        config = _new(settings, {key: value for key, value in fitted.items() if value})
+    refuse_unless_causal(config)
 
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f"{config.model_type} is not a causal language model. Choose another.")
-    positions = getattr(config, "max_position_embeddings", None)
-    rotary = getattr(config, "rope_parameters", None)
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    rotary = getattr(text, "rope_parameters", None)
     if positions and max_length and max_length > positions and not rotary:
         raise UserError(
             f"The model has {positions} positions, and data.max_length is {max_length}. Lower it."
         )
     if settings.dropout is not None:
-        _set_dropout(config, settings.dropout)
+        _set_dropout(text, settings.dropout)
     return config
 
 
 def _published(settings: ModelSettings) -> Any:
     try:
         with hub_errors(f"the model {settings.name}"):
-            return AutoConfig.from_pretrained(settings.name or "", revision=settings.revision)
+            return AutoConfig.from_pretrained(
+                settings.name or "", revision=settings.revision, trust_remote_code=False
+            )
     except (OSError, ValueError) as error:
         raise UserError(
             f"model.name: {settings.name} is not a model that transformers can read ({error}). "
@@ -53,7 +52,18 @@ def _published(settings: ModelSettings) -> Any:
         ) from error
 
 
-def _new(family: str, values: dict[str, Any]) -> Any:
+def _new(settings: ModelSettings, fitted: dict[str, int]) -> Any:
+    family = settings.family or "nanochat"
+    refuse_unknown_family(family, list(CONFIG_MAPPING.keys()))
+    refuse_unfit_family(family)
+    default = _valid(family, {})
+    own, of_text = _by_owner(settings.config, default)
+    if default.get_text_config() is default:
+        return _valid(family, _by_depth(settings) | fitted | own)
+    return _valid(family, own | {"text_config": fitted | own.get("text_config", {}) | of_text})
+
+
+def _valid(family: str, values: dict[str, Any]) -> Any:
     try:
         return AutoConfig.for_model(family, **values)
     except Exception as error:  # configs validate themselves with exceptions of their own
@@ -73,11 +83,20 @@ def _by_depth(settings: ModelSettings) -> dict[str, int]:
     }
 
 
-def _refuse_unknown(changes: dict[str, Any], config: Any) -> None:
+def _by_owner(changes: dict[str, Any], config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The changes that go to `config` itself, and those for a text config nested in it."""
+    text = config.get_text_config()
     for key in changes:
-        if not hasattr(config, key):
-            hint = did_you_mean(key, config.to_dict())
+        if not (_has(config, key) or _has(text, key)):
+            hint = did_you_mean(key, config.to_dict() | text.to_dict())
             raise UserError(f"model.config: {config.model_type} has no {key!r}.{hint}")
+    own = {key: value for key, value in changes.items() if _has(config, key)}
+    nested = {key: value for key, value in changes.items() if _has(text, key)}
+    return own, {} if text is config else nested
+
+
+def _has(config: Any, key: str) -> bool:
+    return key in vars(config) or hasattr(config, key)  # to read a per-layer value would raise
 
 
 def _set_dropout(config: Any, rate: float) -> None:

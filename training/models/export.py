@@ -1,15 +1,115 @@
 """Writes a model and its tokenizer as a folder that plain transformers loads."""
 
 import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers.utils.hub import cached_file
 
 from ..settings.model import ModelSettings
-from .lora import has_adapter, merge_adapter, without_adapter_shell
+from .export_check import ExportCheck, Tokens
+from .generation_settings import agree_with_tokenizer
+from .loading import cast_weights
+from .lora import has_adapter, save_adapter, without_adapter_shell
+from .merging import merge_adapter
 from .portable import make_portable
+from .towers import towers
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def export_trained(
+    model: Any,
+    tokenizer: Any,
+    settings: ModelSettings,
+    folder: Path,
+    *,
+    dtype: torch.dtype,
+    device: torch.device,
+    samples: Iterable[Tokens],
+) -> None:
+    """Writes nothing unless the files, loaded again, give `model`'s loss on the first `samples`.
+
+    `dtype` and `device` are those of training. The export is in bf16 if that is all that the
+    passes saw of the weights. `model` is changed for good: it is cast, and its adapter is merged
+    unless `settings` say not to. The adapter itself is then kept in `folder`/adapter.
+    """
+    stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+    check = ExportCheck(model, samples, dtype, device)
+    lora = settings.lora
+    with _draft_of(folder) as draft:
+        if lora:
+            model.peft_config["default"].revision = settings.revision
+        if lora and lora.export == "adapter":
+            _write(model, tokenizer, draft, settings.revision)
+            check.adapter_in(draft, lora.quantize)
+            return
+        if lora:
+            _write(model, tokenizer, draft / "adapter", settings.revision)
+            model = merge_adapter(model)
+        _write(cast_weights(model, stored), tokenizer, draft, settings.revision)
+        check.model_in(draft)
+        check.tokenizer_in(draft, tokenizer)
+
+
+def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
+    """A folder that plain transformers loads, and that stops on the tokenizer's end token."""
+    with _draft_of(Path(folder)) as draft:
+        _write(model, tokenizer, draft)
+
+
+@contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """Each file appears whole, and other files in `folder` are left alone."""
+    draft = folder.resolve().with_name(f".{folder.resolve().name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        yield draft
+        for file in [path for path in draft.rglob("*") if path.is_file()]:
+            place = folder / file.relative_to(draft)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(place)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(model: Any, tokenizer: Any, folder: Path, revision: str | None = None) -> None:
+    causal = without_adapter_shell(model)
+    agree_with_tokenizer(causal, tokenizer)
+    if has_adapter(model):
+        save_adapter(model, folder)
+    else:
+        with _without_router_loss(model.config):
+            model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    causal.generation_config.save_pretrained(folder)
+    if causal.name_or_path and towers(causal):
+        for name in _PROCESSOR_FILES:  # they prepare images and sound for the towers
+            with suppress(OSError):
+                found = cached_file(causal.name_or_path, name, revision=revision)
+                shutil.copyfile(found or "", folder / name)
+    make_portable(folder)
+
+
+@contextmanager
+def _without_router_loss(config: Any) -> Iterator[None]:
+    """It balances the experts in training, and makes `generate` fail."""
+    parts = [config, config.get_text_config()]
+    asking = [part for part in parts if getattr(part, "output_router_logits", False)]
+    for part in asking:
+        part.output_router_logits = False
+    try:
+        yield
+    finally:
+        for part in asking:
+            part.output_router_logits = True
 
 
 def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
@@ -17,39 +117,4 @@ def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
     if settings.lora and settings.lora.export == "adapter":
         model.peft_config["default"].revision = settings.revision
         return model
-    if has_adapter(model):
-        model = merge_adapter(model)
-    for parameter in model.parameters():
-        parameter.grad, parameter.data = None, parameter.data.to(dtype)
-    return model
-
-
-def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
-    """Each file appears whole, and other files in `folder` are left alone."""
-    causal, folder = without_adapter_shell(model), Path(folder).resolve()
-    _agree_on_special_tokens(causal, tokenizer)
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        causal.generation_config.save_pretrained(draft)
-        (draft / "README.md").unlink(missing_ok=True)  # peft's blank card
-        make_portable(draft)
-        folder.mkdir(exist_ok=True)
-        for file in draft.iterdir():
-            file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _agree_on_special_tokens(model: Any, tokenizer: Any) -> None:
-    """Generation must stop on the token that ended every answer in training."""
-    generation = model.generation_config or GenerationConfig()
-    earlier = generation.eos_token_id
-    earlier = earlier if isinstance(earlier, list) else [earlier]
-    stops = [stop for stop in dict.fromkeys([tokenizer.eos_token_id, *earlier]) if stop is not None]
-    generation.eos_token_id = stops[0] if len(stops) == 1 else stops
-    generation.pad_token_id = tokenizer.pad_token_id
-    model.generation_config = generation
-    model.config.eos_token_id = tokenizer.eos_token_id
+    return cast_weights(merge_adapter(model) if has_adapter(model) else model, dtype)

@@ -1,19 +1,38 @@
 """Builds the model that a run starts from, and opens the one that it exported."""
 
+import logging
+from collections.abc import Collection
+from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from ..errors import UserError
 from ..hub import hub_errors
-from ..settings.model import ModelSettings
+from ..settings.model import LoraSettings, ModelSettings
+from ..tokenizer_files import read_tokenizer
+from .classes import attention_options, auto_class
 from .configs import config_of
+from .generation_settings import without_contradictions
 from .lora import add_adapter, four_bit_loading
+from .merging import merge_adapter
+from .targets import (
+    Targets,
+    choose_targets,
+    describe_choices,
+    first_release_targets,
+    refuse_unmatched,
+    tell_targets,
+)
+from .towers import tower_parameters
+from .unlearnt_tokens import unlearnt_tokens
 
+log = logging.getLogger(__name__)
 transformers_logging.disable_progress_bar()
 
 
@@ -32,11 +51,8 @@ def build_model(
     if settings.from_scratch:
         model = _untrained(settings, config, tokenizer)
     else:
-        options = four_bit_loading(dtype, quantize_on) if quantize_on else {}
-        model = _pretrained(settings, config, dtype=dtype, **options)
-    if len(tokenizer) > config.vocab_size:
-        model.resize_token_embeddings(len(tokenizer))
-    return model.eval()
+        model = _pretrained(settings, config, dtype, quantize_on)
+    return _with_room_for(tokenizer, model).eval()
 
 
 def build_trainable(
@@ -46,16 +62,35 @@ def build_trainable(
     seed: int,
     device: torch.device,
     compute_dtype: torch.dtype,
+    saved: Collection[str] = (),
 ) -> Any:
-    """With LoRA, the frozen weights need no more precision than the arithmetic has."""
-    if not settings.lora:
-        return build_model(settings, tokenizer, max_length, seed)
-    quantize_on = device if settings.lora.quantize else None
+    """`saved` names the weights in the checkpoint that the run goes on from, if there is one.
+
+    With LoRA, the frozen weights need no more precision than the arithmetic has.
+    """
+    if not (lora := settings.lora):
+        model = build_model(settings, tokenizer, max_length, seed)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad |= name in saved  # the first release did not freeze towers
+        return model
+    quantize_on = device if lora.quantize else None
     base = build_model(
         settings, tokenizer, max_length, seed, dtype=compute_dtype, quantize_on=quantize_on
     )
+    if saved and _is_from_first_release(saved, base.config, lora):
+        torch.manual_seed(seed)
+        return add_adapter(base, lora, first_release_targets(lora))
+
+    rows = config_of(settings, None, None).get_text_config().vocab_size
+    tokens, choices = unlearnt_tokens(base, tokenizer, settings, rows), describe_choices(base)
     torch.manual_seed(seed)
-    return add_adapter(base, settings.lora)
+    adapted = add_adapter(base, lora, choose_targets(base, lora, tokens))
+    refuse_unmatched(base, lora.targets or (), choices)
+    tell_targets(base)
+    if tokens:
+        names = " ".join(tokenizer.convert_ids_to_tokens(tokens[:8])) + " ..." * (len(tokens) > 8)
+        log.info("It also trains the embeddings of what the base never learnt: %s", names)
+    return adapted
 
 
 def build_skeleton(
@@ -63,20 +98,25 @@ def build_skeleton(
     vocab_size: int | None,
     max_length: int | None,
     compute_dtype: torch.dtype = torch.float32,
+    targets: Targets | None = None,
 ) -> Any:
-    """What `build_trainable` gives, on the meta device: every shape, and no memory."""
+    """What `build_trainable` gives, on the meta device: every shape, and no memory.
+
+    Only the weights tell which tokens LoRA trains: pass the `targets_of` a real model to have them.
+    """
     config = config_of(settings, vocab_size, max_length)
-    config.vocab_size = max(config.get_text_config().vocab_size, vocab_size or 0)
-    dtype = compute_dtype if settings.lora else torch.float32
+    text = config.get_text_config()
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **_attention(config))
-        return add_adapter(model, settings.lora) if settings.lora else model
+        model = _from_config(config, compute_dtype if settings.lora else torch.float32)
+        if vocab_size and vocab_size > text.vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        return add_adapter(model, settings.lora, targets) if settings.lora else model
 
 
 def load(name: str | Path, device: str = "cpu") -> tuple[Any, Any]:
     """The model and the tokenizer of a Hub id or a folder. On the CPU, weights come in fp32."""
     with hub_errors(f"the tokenizer of {name}"):
-        return open_model(name, device), AutoTokenizer.from_pretrained(name)
+        return open_model(name, device), read_tokenizer(name)
 
 
 def open_model(folder: str | Path, device: str = "auto") -> Any:
@@ -85,42 +125,122 @@ def open_model(folder: str | Path, device: str = "auto") -> Any:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = torch.float32 if device == "cpu" else "auto"
     if Path(folder, "adapter_config.json").exists():
-        from peft import AutoPeftModelForCausalLM, PeftConfig
-
-        revision = PeftConfig.from_pretrained(str(folder)).revision
-        with hub_errors(f"the base model of {folder}"):
-            adapted = AutoPeftModelForCausalLM.from_pretrained(
-                folder, dtype=dtype, revision=revision
-            )
-        return adapted.merge_and_unload().to(device).eval()
-    settings = ModelSettings(name=str(folder))
-    return _pretrained(settings, config_of(settings, None, None), dtype=dtype).to(device).eval()
+        adapted = open_adapter(Path(folder), dtype)
+        stored = adapted.dtype
+        model = cast_weights(merge_adapter(adapted), stored)
+    else:
+        settings = ModelSettings(name=str(folder))
+        model = _pretrained(settings, config_of(settings, None, None), dtype)
+    return model.to(device).eval()
 
 
-def _pretrained(settings: ModelSettings, config: Any, **options: Any) -> Any:
+def open_adapter(
+    folder: Path, dtype: torch.dtype | str, quantize_on: torch.device | None = None
+) -> Any:
+    """A saved adapter on the base that it names, not merged."""
+    from peft import PeftConfig, PeftModel
+
+    adapter = PeftConfig.from_pretrained(str(folder))
+    settings = ModelSettings(name=adapter.base_model_name_or_path, revision=adapter.revision)
+    base = _pretrained(settings, config_of(settings, None, None), dtype, quantize_on)
+    if (folder / "tokenizer_config.json").exists():
+        base = _with_room_for(read_tokenizer(folder), base)
+    return PeftModel.from_pretrained(base, folder, torch_device="cpu")
+
+
+def cast_weights(model: Any, dtype: torch.dtype) -> Any:
+    """In place, and not the buffers: RoPE's frequencies need fp32."""
+    for parameter in model.parameters():
+        parameter.grad, parameter.data = None, parameter.data.to(dtype)
+    return model
+
+
+def _pretrained(
+    settings: ModelSettings, config: Any, dtype: Any, quantize_on: torch.device | None = None
+) -> Any:
+    options = attention_options(config)
+    if quantize_on:
+        options |= four_bit_loading(_shapes_only(config), dtype, quantize_on)
     try:
         with hub_errors(f"the model {settings.name}"):
-            return AutoModelForCausalLM.from_pretrained(
-                settings.name or "",
-                revision=settings.revision,
-                config=config,
-                **_attention(config) | options,
+            model = auto_class(config).from_pretrained(
+                settings.name, revision=settings.revision, config=config, dtype=dtype, **options
             )
-    except OSError as error:
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, ImportError, RuntimeError, ValueError, SafetensorError) as error:
         raise UserError(
-            f"The weights of {settings.name} cannot be loaded ({error}). Check model.name, or set "
-            "model.weights: random to take its architecture alone."
+            f"The weights of {settings.name} cannot be loaded ({error}). Check model.name and "
+            "model.config, or set model.weights: random to take its architecture alone."
         ) from error
+    model.generation_config = without_contradictions(model.generation_config)
+    return _with_frozen_towers(model)
 
 
 def _untrained(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
+    text = config.get_text_config()
     # A padding id would freeze that token's embedding, and it is often the separator too.
-    config.pad_token_id = None
-    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_attention(config))
+    text.pad_token_id = None
+    text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    model = _from_config(config, torch.float32)
     if settings.depth:
         _initialise_for_muon(model)
     return model
+
+
+def _from_config(config: Any, dtype: torch.dtype) -> Any:
+    try:
+        model = auto_class(config).from_config(config, dtype=dtype, **attention_options(config))
+    except (ImportError, TypeError, ValueError, KeyError, AttributeError, AssertionError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"transformers cannot build this {config.model_type} model ({reason}). "
+            "Check model.config."
+        ) from error
+    return _with_frozen_towers(model)
+
+
+def _shapes_only(config: Any) -> Any:
+    with torch.device("meta"):
+        return _from_config(deepcopy(config), torch.float32)
+
+
+def _with_frozen_towers(model: Any) -> Any:
+    for parameter in tower_parameters(model):
+        parameter.requires_grad = False
+    return model
+
+
+def _with_room_for(tokenizer: Any, model: Any) -> Any:
+    text = model.config.get_text_config()
+    fits = len(tokenizer) <= (getattr(text, "unpadded_vocab_size", None) or len(tokenizer))
+    if fits and len(tokenizer) > text.vocab_size:
+        model.resize_token_embeddings(len(tokenizer))
+        # Some families keep other tables by token, which transformers does not resize.
+        loadable = _shapes_only(model.config).state_dict()
+        fits = all(
+            tensor.shape == loadable.get(name, tensor).shape
+            for name, tensor in chain(model.named_parameters(), model.named_buffers())
+            if not hasattr(tensor, "quant_state")
+        )
+    if not fits:
+        raise UserError(
+            f"The vocabulary of {model.config.model_type} models cannot grow, and the tokenizer "
+            f"has {len(tokenizer):,} tokens. Add none: keep the model's own tokenizer and "
+            "template, or set data.template: plain."
+        )
+    return model
+
+
+def _is_from_first_release(saved: Collection[str], config: Any, lora: LoraSettings) -> bool:
+    """A run goes on with the adapter that it began with, though a new run would get another."""
+    try:
+        with torch.device("meta"):
+            model = add_adapter(_shapes_only(config), lora, first_release_targets(lora))
+    except UserError:
+        return False
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return trained == set(saved) - dict(model.named_buffers()).keys()
 
 
 def _initialise_for_muon(model: Any) -> None:
@@ -134,9 +254,3 @@ def _initialise_for_muon(model: Any) -> None:
             nn.init.zeros_(weight)
         elif weight.ndim == 2:
             nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
-
-
-def _attention(config: Any) -> dict[str, Any]:
-    """SDPA cannot soft-cap attention scores."""
-    softcaps = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager"} if softcaps else {}

@@ -1,40 +1,58 @@
 """LoRA through peft, which is imported only when it is asked for."""
 
+import warnings
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
 from ..settings.model import LoraSettings
+from .targets import Targets, choose_targets, describe_choices, vocabulary_layers
+from .towers import towers
 
 
-def add_adapter(model: Any, lora: LoraSettings) -> Any:
+def add_adapter(model: Any, lora: LoraSettings, targets: Targets | None = None) -> Any:
     from peft import LoraConfig, get_peft_model
 
+    targets = targets or choose_targets(model, lora)
+    # peft would skip a norm inside the embeddings. The head's rows alone teach a model to stop.
+    ends = [end for end in vocabulary_layers(model) if not [*model.get_submodule(end).children()]]
+    rows = {name: list(targets.tokens) for name in ends} if targets.tokens else None
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,  # pyright: ignore[reportArgumentType]
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        use_dora=lora.dora,
+        use_rslora=lora.rslora,
+        target_modules="all-linear" if targets.modules is None else list(targets.modules),
+        target_parameters=list(targets.experts) or None,
+        trainable_token_indices=rows,
+        exclude_modules=targets.excluded,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+    choices = describe_choices(model)
     try:
-        adapted: Any = get_peft_model(model, config)
-    except ValueError as error:
-        linear = {
-            n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, nn.Linear)
-        }
-        raise UserError(
-            f"model.lora.targets does not fit this model: {error} "
-            f"Its linear layers are {', '.join(sorted(linear))}."
-        ) from error
-    # peft keeps a set, which would be exported in another order each time.
+        with warnings.catch_warnings(action="ignore"):  # of what is refused or mended here
+            adapted: Any = get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"model.lora does not fit this model: {reason} {choices}") from error
+    # peft keeps sets, which would be exported in another order each time.
     chosen = adapted.peft_config["default"]
-    chosen.target_modules = sorted(chosen.target_modules)
+    chosen.target_modules = sorted(chosen.target_modules or ())
+    chosen.target_parameters = sorted(chosen.target_parameters or ()) or None
+    adapted.targets = targets
     return adapted
+
+
+def targets_of(model: Any) -> Targets | None:
+    """What another process needs to give a skeleton the same adapter."""
+    return model.targets if has_adapter(model) else None
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -46,25 +64,25 @@ def without_adapter_shell(model: Any) -> Any:
     return model.get_base_model() if has_adapter(model) else model
 
 
-def merge_adapter(model: Any) -> Any:
-    """A plain fp32 model on the CPU. peft would round a merge into 4-bit weights back to 4 bits."""
-    if not getattr(model, "is_loaded_in_4bit", False):
-        return model.cpu().float().merge_and_unload()
-    modules = model.cpu().get_base_model().named_modules()
-    adapters = {name: module for name, module in modules if hasattr(module, "get_delta_weight")}
-    plain = model.unload().dequantize().float()
-    for name, adapter in adapters.items():
-        plain.get_submodule(name).weight.data += adapter.get_delta_weight("default").detach()
-    return plain
+def save_adapter(model: Any, folder: Path) -> None:
+    """Trained rows stand for all that the vocabulary grew by, so no whole embeddings are saved."""
+    rows = model.active_peft_config.trainable_token_indices
+    with warnings.catch_warnings(action="ignore"):  # that it saves the embeddings which it adapts
+        model.save_pretrained(folder, save_embedding_layers=False if rows else "auto")
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
 
 
-def four_bit_loading(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """The arguments with which `from_pretrained` loads QLoRA's frozen weights."""
+def four_bit_loading(skeleton: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """What `from_pretrained` takes to load QLoRA's frozen weights. Towers stay whole."""
     require_bitsandbytes("model.lora.quantize")
     from transformers import BitsAndBytesConfig
 
+    apart = list(towers(skeleton))
     config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=apart + vocabulary_layers(skeleton) if apart else None,
     )
     return {"quantization_config": config, "device_map": {"": device}}
 

@@ -1,70 +1,94 @@
 """A model's size and the work that it takes to train, worked out without its weights."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import cycle, islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ..settings.model import ModelSettings
+from .layers import repeated_layers
 from .loading import build_skeleton
 from .lora import without_adapter_shell
+from .targets import linear_layers
+from .towers import tower_parameters
+
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_FFN = ("intermediate_size", "ffn_dim", "n_inner")
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Towers count among the parameters, and in nothing else. Where layers differ, a width is
+    their mean."""
+
     parameters: int
     trainable: int
     matrix_parameters: int  # those that every token is multiplied by, the head included
     layers: int
     width: int
-    ffn: int
-    attention_width: int
+    ffn: int  # with experts, of all that one token passes through
+    attention_width: int  # of the layers that attend
     kv_width: int
     vocab: int
     windows: tuple[int | None, ...]  # each layer's sliding window
     body_flops: float  # for one token, forward and backward, without attention
     head_flops: float
+    attention_widths: tuple[int, ...] = ()  # each layer's, and 0 where it does not attend
+    layer_parameters: int = 0  # all that the repeated layers hold, idle experts too
+    linear_parameters: int = 0  # what QLoRA packs into 4 bits
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelShape":
         causal: Any = without_adapter_shell(model)
         config = causal.config.get_text_config()
-        head = getattr(causal.get_output_embeddings(), "weight", None)
-        lookups = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+        layers = list(config.per_layer_config)
+        head = causal.get_output_embeddings()
+        head = getattr(getattr(head, "original_module", head), "weight", None)
+        unmultiplied = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        unmultiplied |= tower_parameters(causal) | {head}
         body = [
-            (parameter, _size(parameter) * _active_share(name, config))
+            (parameter, _size(parameter) * _active_share(name, layers[-1]))
             for name, parameter in model.named_parameters()
-            if parameter.ndim >= 2 and id(parameter) not in lookups and parameter is not head
+            if parameter.ndim >= 2 and parameter not in unmultiplied
         ]
-        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
-        head_width = getattr(config, "head_dim", None) or width // max(1, heads)
-        ffn = next(filter(None, (getattr(config, key, None) for key in _FFN_KEYS)), 4 * width)
+        kinds = _layer_kinds(config, len(layers))
+        widths, kv_widths = zip(*map(_attention_widths, layers, kinds), strict=True)
+        linear = [m for name, m in linear_layers(causal).items() if ".lora_" not in name]
         return cls(
-            parameters=sum(_size(p) for p in model.parameters()),
+            parameters=sum(map(_size, model.parameters())),
             trainable=sum(p.numel() for p in model.parameters() if p.requires_grad),
             matrix_parameters=round(sum(size for _, size in body)) + _size(head),
-            layers=config.num_hidden_layers,
-            width=width,
-            ffn=ffn if isinstance(ffn, int) else max(ffn),
-            attention_width=heads * head_width,
-            kv_width=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
+            layers=len(layers),
+            width=layers[0].hidden_size,
+            ffn=_mean(map(_ffn, layers)),
+            attention_width=_mean(widths),
+            kv_width=_mean(kv_widths),
             vocab=config.vocab_size,
-            windows=_windows(config),
+            windows=tuple(map(_window, layers, kinds)),
             body_flops=sum(_flops_each(parameter) * size for parameter, size in body),
             head_flops=_flops_each(head) * _size(head),
+            attention_widths=widths,
+            layer_parameters=sum(map(_size, nn.ModuleList(repeated_layers(causal)).parameters())),
+            linear_parameters=sum(_size(layer.weight) for layer in linear),
         )
 
     @classmethod
     def of_any(cls, model: nn.Module) -> "ModelShape":
         """For a module that is not a language model, of which only the size is known."""
-        parameters = sum(p.numel() for p in model.parameters())
+        size = sum(p.numel() for p in model.parameters())
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        return cls(parameters, trainable, parameters, 1, 0, 0, 0, 0, 0, (), 0.0, 0.0)
+        return cls(size, trainable, size, 1, 0, 0, 0, 0, 0, (), 0.0, 0.0, (), size, size)
 
     def flops_per_token(self, length: float) -> float:
-        spans = sum(min(length, window or length) for window in self.windows)
-        return self.body_flops + self.head_flops + 12 * self.attention_width * spans
+        attention = self.attention_flops(np.array([length])) / length if length else 0.0
+        return self.body_flops + self.head_flops + attention
 
     def flops(self, tokens: int, targets: int, lengths: np.ndarray) -> float:
         """The work in a batch whose layers see `tokens` and whose head sees `targets`."""
@@ -72,20 +96,18 @@ class ModelShape:
 
     def attention_flops(self, lengths: np.ndarray) -> float:
         """By the field's convention, which takes no discount for the causal half."""
-        pairs = sum(
-            self.windows.count(window) * float(lengths @ lengths.clip(None, window or lengths))
-            for window in set(self.windows)
+        widths = self.attention_widths or [self.attention_width] * len(self.windows)
+        alike = Counter(zip(widths, self.windows, strict=True))
+        return sum(
+            12 * count * width * float(lengths @ lengths.clip(None, window or lengths))
+            for (width, window), count in alike.items()
         )
-        return 12 * self.attention_width * pairs
 
 
 def shape_of(
     settings: ModelSettings, vocab_size: int | None = None, max_length: int | None = None
 ) -> ModelShape:
     return ModelShape.of(build_skeleton(settings, vocab_size, max_length))
-
-
-_FFN_KEYS = ("intermediate_size", "ffn_dim", "n_inner")
 
 
 def _size(parameter: Any) -> int:
@@ -100,13 +122,45 @@ def _flops_each(parameter: Any) -> int:
     return 6 if getattr(parameter, "requires_grad", False) else 4
 
 
-def _active_share(name: str, config: Any) -> float:
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-    chosen = getattr(config, "num_experts_per_tok", None)
+def _first(config: Any, *keys: str) -> int:
+    """The first of `keys` that is set, as families spell the same thing in several ways."""
+    value: Any = next(filter(None, (getattr(config, key, None) for key in keys)), 0)
+    return value if isinstance(value, int) else max(value)
+
+
+def _mean(widths: Iterable[int]) -> int:
+    return round(fmean([width for width in widths if width] or [0]))
+
+
+def _active_share(name: str, layer: Any) -> float:
+    chosen, experts = _first(layer, *_CHOSEN_EXPERTS), _first(layer, *_EXPERTS)
     return chosen / experts if chosen and experts and ".experts." in name else 1.0
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
-    return tuple(window if "sliding" in kind else None for kind in kinds)
+def _ffn(layer: Any) -> int:
+    dense = _first(layer, *_FFN) or 4 * layer.hidden_size
+    if not _first(layer, *_EXPERTS):
+        return dense
+    at_work = _first(layer, *_CHOSEN_EXPERTS) + _first(layer, "n_shared_experts")
+    each = _first(layer, "moe_intermediate_size") or dense
+    return max(1, at_work) * each + _first(layer, "shared_expert_intermediate_size")
+
+
+def _layer_kinds(config: Any, count: int) -> list[str]:
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    return list(islice(cycle(kinds or ["sliding"]), count))
+
+
+def _attention_widths(layer: Any, kind: str) -> tuple[int, int]:
+    """Of the queries, and of the keys. Where values have another width, the mean of both."""
+    heads = _first(layer, "num_attention_heads")
+    if kind in _WITHOUT_ATTENTION or not heads:
+        return 0, 0
+    key = _first(layer, "qk_head_dim", "head_dim") or layer.hidden_size // heads
+    each = (key + (_first(layer, "v_head_dim") or key)) // 2
+    return heads * each, (_first(layer, "num_key_value_heads") or heads) * each
+
+
+def _window(layer: Any, kind: str) -> int | None:
+    key = "attention_chunk_size" if "chunked" in kind else "sliding_window"
+    return _first(layer, key) or None if "sliding" in kind or "chunked" in kind else None

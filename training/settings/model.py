@@ -16,8 +16,11 @@ class LoraSettings(Section):
     alpha: float = setting(32.0, "The update is scaled by alpha / rank.", gt=0)
     dropout: float = setting(0.0, "Dropout on the adapter's input.", ge=0, lt=1)
     targets: list[str] | None = setting(
-        None, "Names of the modules to adapt. By default, every linear layer but the head."
+        None,
+        "Names of the layers to adapt. By default, the text model's linear layers and experts.",
     )
+    dora: bool = setting(False, "DoRA: learn each weight row's length apart from its direction.")
+    rslora: bool = setting(False, "rsLoRA: scale the update by alpha / sqrt(rank).")
     export: Literal["merged", "adapter"] = setting(
         "merged", "Export a whole model with the adapter merged in, or the adapter alone."
     )

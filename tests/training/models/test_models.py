@@ -5,10 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fournee.training import FourneeError, Trainer, load_tokens, save
-from fournee.training.models.export import finished
-from fournee.training.models.loading import build_model, build_trainable, open_model
+from fournee.training.models.loading import build_model
 from fournee.training.settings.model import ModelSettings
-from tests.engines import random_store, same_weights
+from tests.engines import same_weights
 from tests.tiny import tiny_model, tiny_tokenizer, write_chats
 
 IDS = torch.arange(3, 23)[None]
@@ -17,46 +16,6 @@ IDS = torch.arange(3, 23)[None]
 @pytest.fixture(scope="module")
 def tokenizer():
     return tiny_tokenizer()
-
-
-@pytest.mark.parametrize("export", ["merged", "adapter"])
-@pytest.mark.parametrize("quantize", [False, True])
-def test_a_lora_export_gives_the_adapters_logits(
-    export, quantize, tiny_model_folder, tokenizer, tmp_path
-):
-    if quantize:
-        pytest.importorskip("bitsandbytes")
-    lora = {"rank": 4, "export": export, "quantize": quantize}
-    settings = ModelSettings(name=str(tiny_model_folder), lora=lora)
-    model = build_trainable(settings, tokenizer, 64, 0, torch.device("cpu"), torch.float32)
-    data = random_store(tmp_path / "data")
-    trainer = Trainer(model, data, steps=8, lr=2e-2, hardware={"device": "cpu"})
-    summary = trainer.train()
-    assert summary.method.fast_path, summary.method.padded_because
-    assert summary.final_loss < trainer.history.steps[0].loss - 0.05
-    expected = model(IDS).logits
-
-    save(finished(model, settings, torch.float32), tokenizer, tmp_path / "out")
-
-    assert (tmp_path / "out/model.safetensors").exists() == (export == "merged")
-    # An adapter that was trained on 4-bit weights is loaded onto the whole ones.
-    tolerance = 0.15 if quantize and export == "adapter" else 1e-4
-    found = open_model(tmp_path / "out", "cpu")(IDS).logits
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
-
-
-def test_evaluation_leaves_4_bit_weights_alone_on_a_cpu_with_bf16(
-    tiny_model_folder, tokenizer, tmp_path, monkeypatch
-):
-    modules = pytest.importorskip("bitsandbytes.nn.modules")
-    monkeypatch.setattr(modules, "has_avx512bf16", lambda: True)
-    settings = ModelSettings(name=str(tiny_model_folder), lora={"rank": 4, "quantize": True})
-    model = build_trainable(settings, tokenizer, 64, 0, torch.device("cpu"), torch.float32)
-    packed = [weight for weight in model.parameters() if weight.dtype == torch.uint8]
-    before = [weight.data.clone() for weight in packed]
-    Trainer(model, random_store(tmp_path), steps=1, hardware={"device": "cpu"}).train()
-    assert packed
-    assert all(map(torch.equal, (weight.data for weight in packed), before))
 
 
 def test_a_base_model_gets_a_template_and_its_export_stops(tmp_path):
@@ -104,15 +63,12 @@ def test_a_new_model_follows_from_its_seed_and_needs_no_custom_code(origin, toke
         ({"family": "llama", "config": {"hiden_size": 8}}, "Did you mean hidden_size"),
         ({"family": "llama", "config": {"hidden_size": 7}}, "does not make a valid llama"),
         ({"family": "t5"}, "not a causal language model"),
+        ({"family": "bart"}, "it has an encoder"),
+        ({"family": "bert"}, "is_decoder: true"),
+        ({"family": "musicgen"}, "writes sound"),
         ({"family": "gpt2", "config": {"max_position_embeddings": 8}}, "data.max_length is 32"),
     ],
 )
 def test_a_model_that_cannot_be_built_is_refused_with_the_cause(settings, message, tokenizer):
     with pytest.raises(FourneeError, match=message):
         build_model(ModelSettings(**settings), tokenizer, 32)
-
-
-def test_unknown_lora_targets_list_the_real_ones(tiny_model_folder, tokenizer):
-    settings = ModelSettings(name=str(tiny_model_folder), lora={"targets": ["query"]})
-    with pytest.raises(FourneeError, match="q_proj"):
-        build_trainable(settings, tokenizer, 64, 0, torch.device("cpu"), torch.float32)

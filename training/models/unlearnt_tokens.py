@@ -1,0 +1,62 @@
+"""The tokens whose embeddings LoRA must train too, as no adapter in the layers can tell them apart.
+
+A base that has never written the token that ends an answer would otherwise never stop.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from transformers import AutoTokenizer
+
+from ..hub import hub_errors
+from ..settings.model import ModelSettings
+
+# Tokens that never occurred all got the same gradients, and so end up with the same row. The
+# cosine of ChatML's markers with an unused token is 0.9998 in SmolLM2-135M, and 0.993 in its
+# Instruct version.
+_TWIN_COSINE = 0.999
+_EMPTY_SHARE = 0.01  # of a usual row's length: what weight decay leaves of a row that is never read
+
+
+def unlearnt_tokens(model: Any, tokenizer: Any, settings: ModelSettings, rows: int) -> list[int]:
+    """`rows` is the size of the base's vocabulary, before it grew to hold the tokenizer's."""
+    markers = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
+    known = _own_vocabulary(settings)
+    added = {number for number, text in markers.items() if known and known.get(text) != number}
+    used = sorted(
+        number
+        for number, text in markers.items()
+        if number == tokenizer.eos_token_id or text in str(tokenizer.chat_template)
+    )
+    # A base that stops on other tokens was not trained with this template.
+    stops = np.atleast_1d(model.generation_config.eos_token_id).tolist()
+    if stops == [None] or tokenizer.eos_token_id in stops:
+        spare = sorted({*markers, *range(len(tokenizer), rows)})
+        layers = (model.get_input_embeddings(), model.get_output_embeddings())
+        used = [number for layer in layers for number in _blank(layer.weight, used, spare)]
+    return sorted({*added, *used, *range(rows, len(tokenizer))})
+
+
+def _own_vocabulary(settings: ModelSettings) -> dict[str, int]:
+    """Empty for a model that comes with no tokenizer."""
+    with suppress(OSError, ValueError, TypeError), hub_errors(f"the model {settings.name}"):
+        own = AutoTokenizer.from_pretrained(
+            settings.name, revision=settings.revision, trust_remote_code=False
+        )
+        return own.get_vocab()
+    return {}
+
+
+@torch.no_grad()
+def _blank(weight_VW: Tensor, tokens: list[int], spare: list[int]) -> list[int]:
+    """Those of `tokens` whose row is empty, or the twin of another of the `spare` rows."""
+    rows_TW = weight_VW[tokens].float()
+    usual = weight_VW[:: max(1, len(weight_VW) // 1000)].float().norm(dim=1).median()
+    empty_T = rows_TW.norm(dim=1) < _EMPTY_SHARE * usual
+    cosines_TS = normalize(rows_TW) @ normalize(weight_VW[spare].float()).T
+    twin_T = (cosines_TS > _TWIN_COSINE).sum(1) > 1  # each is among the spare rows itself
+    return [token for token, blank in zip(tokens, empty_T | twin_T, strict=True) if blank]
