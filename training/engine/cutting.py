@@ -11,6 +11,7 @@ class Limits(StoredRecord):
 
     tokens: int
     samples: int | None = None
+    tree_tokens: int | None = None  # for samples that are mostly one long start, which they share
     passes: int = 1  # forward passes a step, at the least
     recompute_above: int | None = None  # larger micro-batches use activation checkpointing
 
@@ -23,8 +24,14 @@ class Limits(StoredRecord):
         Several samples are cut to this `share` of their tokens.
         """
         tokens = sum(sizes)
+        if len(sizes) > 1 and tokens > self.tokens:
+            return self.model_copy(update={"tree_tokens": int(tokens * share)})
         if len(sizes) > 1:
-            return self.model_copy(update={"tokens": max(1, int(min(self.tokens, tokens) * share))})
+            fewer = max(1, int(tokens * share))
+            # A larger tree would fail as well, unless it is recomputed and this one was not.
+            spared = not self.recomputes(tokens) and self.recomputes(self.tokens + 1)
+            trees = self.tree_tokens if spared else None
+            return self.model_copy(update={"tokens": fewer, "tree_tokens": trees})
         if may_recompute and not self.recomputes(tokens):
             # Packs must shrink too, or they would all be recomputed along with this one sample.
             fits = tokens * 3 // 4

@@ -20,6 +20,7 @@ from .stepper import DoesNotFit
 _CPU_ACTIVATION_BYTES = 3 * 2**29
 _CPU_ADAPTER_BYTES = 2**29  # an adapter is chosen to save memory
 _CPU_BUSY = range(512, 4096)
+_TREE_BUDGETS = 3
 _CUTS = (7 / 8, 3 / 4, 1 / 2)  # of the budget, for each failure in a row
 _STEPS_TO_TRY_AGAIN = 100
 
@@ -43,8 +44,11 @@ def first_limits(
         room = _CPU_ADAPTER_BYTES if mostly_frozen else _CPU_ACTIVATION_BYTES
         tokens = _within(_CPU_BUSY, room // each)
         fits = free_host_memory() // (2 * each * placement.devices // placement.nodes)
+    # A GPU has room for more only by recomputing, which costs less than repeating a long start.
+    roomy = precision.device.type == "cpu" or hardware.activation_checkpointing == "auto"
     return Limits(
         tokens=hardware.micro_batch_tokens or tokens,
+        tree_tokens=_TREE_BUDGETS * tokens if roomy and not hardware.micro_batch_tokens else None,
         samples=hardware.micro_batch_size,
         passes=hardware.accumulation or 1,
         recompute_above={"auto": fits, "on": 0, "off": None}[hardware.activation_checkpointing],
@@ -92,7 +96,7 @@ class Fitting:
 
     def tighten(self, failure: DoesNotFit) -> str:
         """Make room for the micro-batch that failed, and say how."""
-        tokens = sum(failure.sizes)
+        tokens, before = sum(failure.sizes), self.limits
         # Most failures are near misses. One that restarts all devices must not come twice.
         share = _CUTS[min(self._failures + (not failure.agreed), len(_CUTS) - 1)]
         self._failures, self._calm_steps = self._failures + 1, 0
@@ -100,7 +104,8 @@ class Fitting:
         if tighter is None:
             raise nothing_fits(f"one sample of {tokens:,} tokens", self.may_recompute)
         self._adopt(tighter)
-        remedy = f"Steps are now cut into micro-batches of {tighter.tokens:,} tokens"
+        most = (tighter.tokens == before.tokens and tighter.tree_tokens) or tighter.tokens
+        remedy = f"Steps are now cut into micro-batches of {most:,} tokens"
         if len(failure.sizes) == 1:
             remedy += ", with activation checkpointing for longer samples"
         message = f"A micro-batch of {tokens:,} tokens ran out of memory. {remedy}."

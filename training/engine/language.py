@@ -1,7 +1,7 @@
 """Any transformers causal model under an objective: packed if it can be, else padded."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..models.shape import ModelShape
 from ..objectives.protocol import Loss, Objective, Scores
 from ..objectives.sft import SFT
 from .model_with_loss import Batch, ModelWithLoss
+from .parts import Parts
 
 _ROUTER_SHARE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -44,20 +45,28 @@ class LanguageModelWithLoss(ModelWithLoss):
     def causal(self) -> Any:
         return without_adapter_shell(self.model)
 
+    def divide(self, get: Callable[[int], Any], sizes: list[int]) -> Parts:
+        parts, sequences = [get(place) for place in range(len(sizes))], self.objective.sequences
+        if isinstance(self.objective, SFT):  # no target's loss depends on another sample
+            parts = [sample for example in parts for sample in sequences(example)]
+            sizes = [len(sample.ids) for sample in parts]
+        if self.kernel and self.share_prefix:
+            return Parts.by_prefix(parts, sequences)
+        return Parts.unrelated(parts.__getitem__, sizes)
+
     def collate(self, examples: Sequence[Any], objective: Objective | None = None) -> Batch:
         objective = objective or self.objective
         samples = [sample for example in examples for sample in objective.sequences(example)]
         if self.kernel is None:
             inputs, lengths = _padded(samples), np.array([len(sample.ids) for sample in samples])
-            tokens = scored = int(lengths.sum())
+            tokens = int(lengths.sum())
+            flops = self.shape.flops(tokens, tokens, lengths)
         else:
             inputs = pack(samples, self.share_prefix)
-            lengths = inputs.boundaries.lengths
-            tokens, scored = inputs.ids.shape[1], len(inputs.targets)
-        weight, flops = (
-            sum(map(objective.weight, examples)),
-            self.shape.flops(tokens, scored, lengths),
-        )
+            tokens, bounds = inputs.ids.shape[1], inputs.boundaries
+            flops = self.shape.flops(tokens, len(inputs.targets), bounds.lengths)
+            flops -= self.shape.attention_flops(bounds.shared)
+        weight = sum(map(objective.weight, examples))
         return Batch(inputs, weight, flops, examples, objective, tokens=tokens)
 
     def survey_of(self, batch: Batch) -> Batch | None:
@@ -65,14 +74,11 @@ class LanguageModelWithLoss(ModelWithLoss):
 
     def forward(self, batch: Batch) -> Loss:
         objective = batch.objective or self.objective
-        known = batch.factor if isinstance(objective, SFT) else None
+        slope = -batch.factor if isinstance(objective, SFT) and batch.factor is not None else None
         with self._noisy_embeddings(batch):
             if self.kernel:
-                slope = None if known is None else -known
-                log_probs, auxiliary = (
-                    self._packed_log_probs(batch.inputs, self.kernel, slope),
-                    None,
-                )
+                log_probs = self._packed_log_probs(batch.inputs, self.kernel, slope)
+                auxiliary = None
             else:
                 log_probs, auxiliary = self._padded_log_probs(**batch.inputs)
         samples = (sample for example in batch.examples for sample in objective.sequences(example))

@@ -14,6 +14,7 @@ from ..internals import map_nested
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
 from ..objectives.protocol import Loss, Objective
+from .parts import Parts
 
 
 class Batch(NamedTuple):
@@ -49,6 +50,9 @@ class ModelWithLoss(nn.Module):
 
     def collate(self, examples: Sequence[Any]) -> Batch:
         raise NotImplementedError
+
+    def divide(self, get: Callable[[int], Any], sizes: list[int]) -> Parts:
+        return Parts.unrelated(get, sizes)
 
     def survey_of(self, batch: Batch) -> Batch | None:
         """The same examples, for a pass with no gradients that must come first."""

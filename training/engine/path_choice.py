@@ -23,7 +23,7 @@ from .language import LanguageModelWithLoss
 from .model_with_loss import map_tensors
 from .precision import Precision
 
-_TRIAL_LENGTH = 48
+_TRIAL_LENGTH = 32
 _ELEMENTS_COMPARED = 2**16  # of each gradient; a second copy of them all might not fit
 
 
@@ -58,7 +58,8 @@ def choose_path(
     first = [sample for example in examples for sample in module.objective.sequences(example)]
     samples = [_start_of(sample, _TRIAL_LENGTH - 7 * n) for n, sample in enumerate(first[:2])]
     was_training = module.training
-    trial = _Trial(module, samples, precision, world or World(precision.device), gradients)
+    world = world or World(precision.device)
+    trial = _Trial(module, _with_branches(samples), precision, world, gradients)
     if not module.padded_because:
         _choose_kernel(module, trial, compiled)
     if copies:
@@ -77,9 +78,10 @@ def choose_path(
 def check_kernels(
     model: nn.Module, samples: Sequence[Sample], precision: Precision, compiled: bool = False
 ) -> list[KernelCheck]:
-    """Hold every kernel that the device offers against the model's own computation."""
+    """Hold every kernel that the device offers against the model's own computation, on the
+    samples and on a tree of branches from the first."""
     module, was_training = LanguageModelWithLoss(model), model.training
-    trial = _Trial(module, samples, precision, World(precision.device), gradients=True)
+    trial = _Trial(module, _with_branches(samples), precision, World(precision.device), True)
     module.share_prefix, module.lean = not trial.noisy, _lean_for(module, precision)
     module.copied = _copies_for(module, precision)
     module.compile_layers(compiled)
@@ -92,10 +94,16 @@ def check_kernels(
 
 def _choose_kernel(module: LanguageModelWithLoss, trial: "_Trial", compiled: bool) -> None:
     precision, passed_over = trial.precision, []
-    # With dropout or noise, each sample's copy of a shared prefix is different.
-    module.share_prefix, module.lean = not trial.noisy, _lean_for(module, precision)
+    module.lean = _lean_for(module, precision)
     for name, module.kernel in kernels_for(precision.device, precision.dtype, compiled).items():
-        module.padded_because = fault = trial.check().fault
+        # With dropout or noise, each sample's copy of a shared prefix is different.
+        module.share_prefix = not trial.noisy
+        fault = trial.check().fault
+        if fault and module.share_prefix:
+            module.share_prefix, as_tree = False, fault
+            if not (fault := trial.check().fault):
+                module.fallbacks.append(f"Shared prefixes are computed for each sample: {as_tree}.")
+        module.padded_because = fault
         if not fault:
             module.attention = name
             module.fallbacks += [f"{name} takes the place of {each}." for each in passed_over]
@@ -230,6 +238,17 @@ class _Trial:
 def _start_of(sample: Sample, length: int) -> Sample:
     ids = sample.ids[:length]
     return Sample(ids, np.ones(len(ids), bool))
+
+
+def _with_branches(samples: Sequence[Sample]) -> list[Sample]:
+    """One leaves the first sample before its middle, and another leaves that one near its end."""
+    branches = [samples[0]]
+    for share in (0.4, 0.8):
+        ids = branches[-1].ids
+        fork = int(share * len(ids))
+        ids = np.concatenate([ids[:fork], ids[fork:][::-1]])
+        branches.append(Sample(ids, np.ones(len(ids), bool)))
+    return [*samples, *branches[1:]]
 
 
 def _thinned(gradient: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Causal attention that stays inside each sample of a packed row.
 
+A sample may have fewer queries than keys. They are then its last tokens, as flash attention has it.
 Shapes are named by suffix: T tokens, H heads, D the width of a head.
 """
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import varlen
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from .cpu import blockwise
@@ -23,9 +24,8 @@ from .cpu.products import prefers_onednn
 from .packing import Boundaries
 
 IMPLEMENTATION = "fournee_packed"
-_VARLEN_TAKES_GROUPS = (
-    "enable_gqa" in signature(varlen.varlen_attn).parameters
-)  # torch 2.11's does not
+# torch 2.11's does not.
+_VARLEN_TAKES_GROUPS = "enable_gqa" in signature(varlen.varlen_attn).parameters
 
 
 class Options(NamedTuple):
@@ -50,7 +50,7 @@ def torch_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: O
     # The kernel lays its results out as its inputs are, and a compiler takes them to be contiguous.
     output: Any = varlen.varlen_attn(
         *(q.contiguous(), k.contiguous(), v.contiguous()),
-        *(bounds.offsets, bounds.offsets, bounds.longest, bounds.longest),
+        *(bounds.offsets, bounds.key_offsets, bounds.longest, bounds.longest),
         scale=options.scale,
         window_size=(options.window - 1 if options.window else -1, 0),
         **grouped,
@@ -62,7 +62,7 @@ def flash_varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: O
     import flash_attn  # pyright: ignore[reportMissingImports]
 
     return flash_attn.flash_attn_varlen_func(
-        *(q, k, v, bounds.offsets, bounds.offsets, bounds.longest, bounds.longest),
+        *(q, k, v, bounds.offsets, bounds.key_offsets, bounds.longest, bounds.longest),
         dropout_p=options.dropout,
         softmax_scale=options.scale,
         causal=True,
@@ -76,7 +76,7 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, options: Opti
     plain = not (options.softcap or options.dropout) and (options.window or longest) >= longest
     if not plain or longest <= blockwise.BLOCK:
         return per_sample(q, k, v, bounds, options)
-    samples = zip(*(x.split(bounds.lengths.tolist()) for x in (q, k, v)), strict=True)
+    samples = _by_sample(q, k, v, bounds.starts)
     return torch.cat([blockwise.attend(q, k, v, options.scale) for q, k, v in samples])
 
 
@@ -132,11 +132,11 @@ _attention.register_autograd(_back, setup_context=_keep)
 
 @torch.compiler.disable
 def _each_sample(q: Tensor, k: Tensor, v: Tensor, starts: Any, options: Options) -> Tensor:
-    lengths = np.diff(starts.tolist()).tolist()
-    if len(set(lengths)) == 1:  # pretraining blocks: one batched call serves them all
-        groups = [[x.unflatten(0, (len(lengths), -1)) for x in (q, k, v)]]
+    lengths = np.diff(starts.tolist())
+    if (lengths == lengths[0, 0]).all():  # pretraining blocks: one batched call serves them all
+        groups = [[x.unflatten(0, (lengths.shape[1], -1)) for x in (q, k, v)]]
     else:
-        groups = zip(*(x[None].split(lengths, dim=1) for x in (q, k, v)), strict=True)
+        groups = [[x[None] for x in sample] for sample in _by_sample(q, k, v, starts)]
     outputs = [
         _causal(*(x_BTHD.transpose(1, 2) for x_BTHD in group), options=options)
         .transpose(1, 2)
@@ -146,11 +146,20 @@ def _each_sample(q: Tensor, k: Tensor, v: Tensor, starts: Any, options: Options)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
+def _by_sample(q: Tensor, k: Tensor, v: Tensor, starts: Any) -> Iterator[tuple[Tensor, ...]]:
+    queries, keys = np.diff(starts.tolist()).tolist()
+    return zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+
+
 def _causal(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *, options: Options) -> Tensor:
-    length, visible = q_BHTD.shape[2], None
-    window = min(options.window or length, length)
-    if window < length or options.softcap:
-        visible = q_BHTD.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    queries, keys, visible = q_BHTD.shape[2], k_BHTD.shape[2], None
+    window, past = min(options.window or keys, keys), keys - queries
+    plain = window == keys and not options.softcap
+    if plain and 0 < past < queries:  # a few idle queries cost less than a mask
+        return _causal(pad(q_BHTD, (0, 0, past, 0)), k_BHTD, v_BHTD, options=options)[:, :, past:]
+    if past or not plain:
+        visible = q_BHTD.new_ones(queries, keys, dtype=torch.bool).tril(past)
+        visible = visible.triu(past + 1 - window)
     repeats = q_BHTD.shape[1] // k_BHTD.shape[1]
     # On a GPU only the flash kernel takes grouped heads, and this is the path that lacks it.
     if repeats > 1 and (options.softcap or q_BHTD.is_cuda):
@@ -223,16 +232,13 @@ def _attend(
         others |= {"attention_mask": attention_mask, "position_ids": None}
         packed.unknown |= {name for name, given in others.items() if isinstance(given, Tensor)}
 
-    bounds = packed.bounds
+    q_THD, k_THD, v_THD = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    if (spread := packed.bounds.spread) is not None:
+        # In fp32, as the backward pass adds up a gradient from every sample that shares a token.
+        k_THD, v_THD = (x.float().index_select(0, spread) for x in (k_THD, v_THD))
     # Under autocast, rotary embeddings leave queries and keys in fp32.
-    qkv_THD = [x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)]
-    if bounds.spread is not None:
-        qkv_THD = [x.index_select(0, bounds.spread) for x in qkv_THD]
-    q_THD, k_THD, v_THD = qkv_THD
-    output_THD = packed.kernel(q_THD, k_THD, v_THD, bounds, options)
-    if bounds.gather is not None:
-        output_THD = output_THD.index_select(0, bounds.gather)
-    return output_THD[None], None
+    q_THD, k_THD, v_THD = (x.to(value.dtype) for x in (q_THD, k_THD, v_THD))
+    return packed.kernel(q_THD, k_THD, v_THD, packed.bounds, options)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

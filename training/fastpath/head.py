@@ -38,9 +38,9 @@ def _score(
     if slopes_T is None:
         return log_probs_T, None
     logits_TV.scatter_add_(-1, targets_T1, -total_T1).mul_(slopes_T[:, None] * (-scale / total_T1))
-    return log_probs_T, (logits_TV if through_cap is None else logits_TV.mul_(through_cap)).to(
-        dtype
-    )
+    if through_cap is not None:
+        logits_TV.mul_(through_cap)
+    return log_probs_T, logits_TV.to(dtype)
 
 
 @dataclass

@@ -1,5 +1,12 @@
-"""Lays samples end to end in one row, with the prefix that they share written once."""
+"""Lays samples out in one row as a tree of prefixes: a start that several share is written once.
 
+Each sample adds to the row only what follows its longest overlap with an earlier one. Those tokens
+are its queries, and its keys are the whole sample, so attention needs no mask but a causal one
+that is aligned at the end.
+"""
+
+from bisect import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +19,22 @@ _SHORTEST_SHARED_PREFIX = 8  # below this, gathering it for attention costs more
 
 
 class Boundaries(NamedTuple):
-    """Where each sample lies for attention, which sees every sample whole, prefix included."""
+    """Where each sample's queries lie in the row, and its keys once they are spread out."""
 
-    starts: np.ndarray  # [samples + 1], which stay on the host
-    offsets: Tensor  # the same in int32, as flash attention takes them
+    starts: np.ndarray  # [2, samples + 1]: of the queries and of the keys; they stay on the host
+    offsets: Tensor  # the queries' in int32, as flash attention takes them
+    key_offsets: Tensor
     longest: int
-    spread: Tensor | None  # row positions that spell out every sample; None with no shared prefix
-    gather: Tensor | None  # the way back from the spread-out samples to the row
+    spread: Tensor | None  # row positions that spell out every sample; None if nothing is shared
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.starts)
+        return np.diff(self.starts[1])
+
+    @property
+    def shared(self) -> np.ndarray:
+        """How many of each sample's tokens an earlier one has computed."""
+        return np.diff(self.starts[1] - self.starts[0])
 
 
 class Pack(NamedTuple):
@@ -33,49 +45,60 @@ class Pack(NamedTuple):
     targets: Tensor  # [targets]
 
 
-def pack(samples: list[Sample], share_prefix: bool) -> Pack:
-    predictors = [np.flatnonzero(sample.mask[1:]) for sample in samples]
-    # Nothing after the last predictor can change the loss.
-    inputs = [
-        sample.ids[: places[-1] + 1 if len(places) else 1]
-        for sample, places in zip(samples, predictors, strict=True)
-    ]
-    shared = _shared_length(inputs) if share_prefix else 0
+def pack(samples: Sequence[Sample], share_prefix: bool) -> Pack:
+    inputs = [inputs_of(sample) for sample in samples]
+    parents = _parents(inputs) if share_prefix else [(0, 0)] * len(inputs)
+    paths: list[np.ndarray] = []  # the row position of each token of each sample
+    positions, ends = [], [0]
+    for ids, (shared, parent) in zip(inputs, parents, strict=True):
+        positions.append(np.arange(shared, len(ids)))
+        ends.append(ends[-1] + len(ids) - shared)
+        own = np.arange(*ends[-2:])
+        paths.append(np.concatenate([paths[parent][:shared], own]) if shared else own)
 
-    lengths = np.array([len(ids) for ids in inputs])
-    row_starts = shared + np.cumsum([0, *(lengths - shared)])
-    in_row = [
-        np.concatenate([np.arange(shared), np.arange(start, start + length - shared)])
-        for start, length in zip(row_starts, lengths, strict=False)
-    ]
-    spread = np.concatenate(in_row)
-    gather = np.unique(spread, return_index=True)[1] if shared else spread
-    starts = np.cumsum([0, *lengths])
+    starts = np.array([ends, np.cumsum([0, *map(len, inputs)])])
     boundaries = Boundaries(
         starts,
-        offsets=torch.tensor(starts, dtype=torch.int32),
-        longest=int(lengths.max()),
-        spread=_longs(spread) if shared else None,
-        gather=_longs(gather) if shared else None,
+        *(torch.tensor(row, dtype=torch.int32) for row in starts),
+        longest=max(map(len, inputs)),
+        spread=_joined(paths) if starts[0, -1] < starts[1, -1] else None,
     )
+    predicting = [np.flatnonzero(sample.mask[1:]) for sample in samples]
     return Pack(
-        ids=_longs(np.concatenate(inputs)[gather])[None],
-        positions=_longs(np.concatenate([np.arange(n) for n in lengths])[gather])[None],
+        ids=_joined([ids[own] for ids, own in zip(inputs, positions, strict=True)])[None],
+        positions=_joined(positions)[None],
         boundaries=boundaries,
-        predictors=_longs(np.concatenate([r[p] for r, p in zip(in_row, predictors, strict=True)])),
-        targets=_longs(np.concatenate([sample.ids[1:][sample.mask[1:]] for sample in samples])),
+        predictors=_joined([path[at] for path, at in zip(paths, predicting, strict=True)]),
+        targets=_joined([sample.ids[1:][sample.mask[1:]] for sample in samples]),
     )
 
 
-def _shared_length(inputs: list[np.ndarray]) -> int:
-    if len(inputs) == 1:
-        return 0
-    shortest = min(len(ids) for ids in inputs)
-    heads = np.stack([ids[:shortest] for ids in inputs])
-    differs = (heads != heads[0]).any(axis=0)
-    shared = int(differs.argmax()) if differs.any() else shortest
+def inputs_of(sample: Sample) -> np.ndarray:
+    """Nothing after the last predictor can change the loss."""
+    predictors = np.flatnonzero(sample.mask[1:])
+    return np.asarray(sample.ids[: predictors[-1] + 1 if len(predictors) else 1], np.int64)
+
+
+def overlap(earlier: np.ndarray, later: np.ndarray) -> int:
+    """The tokens that `later` takes from `earlier`. It keeps one, as a kernel expects a query."""
+    most = min(len(earlier), len(later) - 1)
+    differing = np.flatnonzero(earlier[:most] != later[:most])
+    shared = int(differing[0]) if len(differing) else most
     return shared if shared >= _SHORTEST_SHARED_PREFIX else 0
 
 
-def _longs(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values.astype(np.int64))
+def _parents(inputs: list[np.ndarray]) -> list[tuple[int, int]]:
+    """For each, its longest overlap with an earlier one, which is a neighbour in sorted order."""
+    earlier: list[tuple[bytes, int]] = []
+    parents = []
+    for number, ids in enumerate(inputs):
+        entry = ids.tobytes(), number
+        place = bisect(earlier, entry)
+        neighbours = (other for _, other in earlier[max(0, place - 1) : place + 1])
+        parents.append(max(((overlap(inputs[n], ids), n) for n in neighbours), default=(0, 0)))
+        earlier.insert(place, entry)
+    return parents
+
+
+def _joined(arrays: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays).astype(np.int64))

@@ -20,6 +20,10 @@ from ..settings.hardware import HardwareSettings
 from . import shards
 from .world import World
 
+_SYNC_BUFFERS = "forward_sync_buffers"
+if _SYNC_BUFFERS not in signature(DistributedDataParallel).parameters:
+    _SYNC_BUFFERS = "broadcast_buffers"  # its name in torch 2.11
+
 
 class Unwrapped:
     """One device holds everything. The other strategies differ from this as little as they can."""
@@ -47,6 +51,10 @@ class Unwrapped:
     def rest(self) -> None:
         """Put the parameters back as the optimizer knows them, after forward-only work."""
 
+    def gathered(self) -> nn.Module:
+        """A module with all the weights, on every device, to sample from. All must call this."""
+        return self.module
+
     def assemble(self) -> nn.Module | None:
         """A plain module with all the weights, on the leader. Every device must call this."""
         return self.module if self.world.leads else None
@@ -73,12 +81,7 @@ class Replicated(Unwrapped):
 
     def begin(self, idle_weights: bool) -> None:
         idle_weights |= self.hardware.find_unused_parameters
-        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-        syncing: dict[str, Any] = {
-            "forward_sync_buffers"
-            if renamed
-            else "broadcast_buffers": self.hardware.broadcast_buffers
-        }
+        syncing: dict[str, Any] = {_SYNC_BUFFERS: self.hardware.broadcast_buffers}
         self.forward = self.ddp = DistributedDataParallel(
             self.module,
             bucket_cap_mb=self.placement.bucket_mb,
@@ -180,6 +183,11 @@ class Sharded(Unwrapped):
         for unit in self.root.modules():
             if hasattr(unit, "reshard"):
                 unit.reshard()
+
+    def gathered(self) -> nn.Module:
+        device = self.world.device
+        weights = {name: shards.whole(t).to(device) for name, t in named_tensors(self.module)}
+        return _with_tensors(self._template, weights)
 
     def assemble(self) -> nn.Module | None:
         weights = {}

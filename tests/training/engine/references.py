@@ -1,9 +1,11 @@
 """Holds one step of the engine against the model's own computation, one sample at a time."""
 
+import numpy as np
 import pytest
 import torch
 
 from fournee.training import Trainer
+from fournee.training.data.store import Sample
 from tests.engines import Gradients, reference_loss
 from tests.tiny import tiny_model
 
@@ -14,6 +16,16 @@ def lively(family="llama", **changes):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.15)
     return model.eval()
+
+
+def tree_samples():
+    """Twelve that branch from each other early and late, with a twin and a mere start."""
+    draw = np.random.default_rng(0)
+    rows = [draw.integers(3, 40, 30), draw.integers(3, 40, 20)]
+    for parent, fork, more in [(0, 10, 25), (0, 25, 4), (1, 9, 30), (2, 30, 9), (4, 35, 2)] * 2:
+        rows.append(np.concatenate([rows[parent][:fork], draw.integers(3, 40, more)]))
+    rows[-2:] = rows[3], rows[2][:20]
+    return [Sample(ids, (draw.random(len(ids)) < 0.6) | (ids == ids[-1])) for ids in rows]
 
 
 def assert_matches_reference(model, store, hardware=None, tolerance=2e-5, callbacks=(), **settings):

@@ -3,8 +3,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fournee.training import Callback, Trainer
@@ -16,12 +14,11 @@ from fournee.training.engine.validation import held_out_losses
 from fournee.training.fastpath import attention, head
 from fournee.training.fastpath.cpu import blockwise, products
 from fournee.training.fastpath.cpu.lean import lean_forwards
-from fournee.training.fastpath.packing import pack
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings
 from tests.engines import PREFIX, random_samples, reference_loss
 from tests.tiny import FAMILIES, tiny_model
-from tests.training.engine.references import assert_matches_reference, lively
+from tests.training.engine.references import assert_matches_reference, lively, tree_samples
 
 CUTS = [{}, {"micro_batch_size": 1}, {"micro_batch_tokens": 90, "activation_checkpointing": "on"}]
 
@@ -48,6 +45,16 @@ def test_attention_in_blocks_gives_the_same_gradients_on_any_cpu(family, store, 
     monkeypatch.setattr(blockwise, "BLOCK", 7)
     method = assert_matches_reference(lively(family), store, {"device": "cpu"})
     assert method.attention == "blockwise matrix products"
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_tree_of_prefixes_has_the_padded_gradients(family, in_blocks, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "prefers_onednn", lambda: in_blocks)
+    monkeypatch.setattr(blockwise, "BLOCK", 7)
+    store = write_store(tmp_path, tree_samples(), "chat", 64)
+    method = assert_matches_reference(lively(family), store, {"device": "cpu"})
+    assert method.fast_path and not method.fallbacks
 
 
 def test_the_fastest_products_round_no_more_than_fp32_does():
@@ -150,24 +157,6 @@ def test_a_prefix_is_computed_once_unless_noise_makes_the_copies_differ(changes,
     assert module.padded_because is None
     assert int((module.collate(samples).inputs.positions == 0).sum()) == (1 if shared else 4)
     assert row[: len(PREFIX)].tolist() == PREFIX.tolist()
-
-
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=9), min_size=1))
-def test_every_target_is_predicted_from_exactly_its_own_context(rows):
-    samples = [
-        Sample(np.array([7] * 9 + [t for t, _ in row]), np.array([True] * 9 + [m for _, m in row]))
-        for row in rows
-    ]
-    packed = pack(samples, share_prefix=True)
-    bounds = packed.boundaries
-    places = torch.arange(packed.ids.shape[1]) if bounds.spread is None else bounds.spread
-    counts = [int(sample.mask[1:].sum()) for sample in samples]
-    parts = (places.split(bounds.lengths.tolist()), packed.predictors.split(counts))
-    for sample, own, predictors in zip(samples, *parts, strict=True):
-        assert packed.ids[0, own].tolist() == sample.ids[: len(own)].tolist()
-        assert packed.positions[0, own].tolist() == list(range(len(own)))
-        assert predictors.tolist() == own[np.flatnonzero(sample.mask[1:])].tolist()
 
 
 def test_held_out_text_scores_every_token_once(tmp_path):

@@ -1,5 +1,6 @@
 """Whatever fails its trial is dropped, with its cause, and training is still right."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,11 +14,24 @@ CPU = {"device": "cpu"}
 
 
 def leaking(q, k, v, bounds, options):
-    return attention.per_sample(q, k, v, bounds._replace(starts=bounds.starts[[0, -1]]), options)
+    return attention.per_sample(q, k, v, bounds._replace(starts=bounds.starts[:, [0, -1]]), options)
 
 
 def wrong_backward(q, k, v, bounds, options):
     return attention.per_sample(q, k, 2 * v - v.detach(), bounds, options)
+
+
+def aligned_at_the_start(q, k, v, bounds, options):
+    """Right only where each sample has as many queries as keys."""
+    own = torch.cat(
+        [
+            torch.arange(n) + at
+            for n, at in zip(np.diff(bounds.starts[0]), bounds.starts[1], strict=False)
+        ]
+    )
+    return attention.per_sample(
+        q, k[own], v[own], bounds._replace(starts=bounds.starts[[0, 0]]), options
+    )
 
 
 def missing(*_):
@@ -41,13 +55,24 @@ def test_a_faulty_kernel_gives_way_with_a_warning(kernel, cause, store, monkeypa
     assert "Quick" in fallback and cause in fallback and fallback in caplog.text
 
 
+def test_a_kernel_that_is_wrong_only_on_trees_gets_flat_packs(store, monkeypatch):
+    monkeypatch.setattr(path_choice, "kernels_for", lambda *_: {"Flat": aligned_at_the_start})
+    method = assert_matches_reference(lively(), store, CPU)
+    assert method.attention == "Flat" and "Shared prefixes" in method.fallbacks[0]
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_every_kernel_is_judged_for_the_self_test(precision, monkeypatch):
-    offered = {"a": leaking, "b": wrong_backward, "c": attention.per_sample}
+    offered = {
+        "a": leaking,
+        "b": wrong_backward,
+        "c": aligned_at_the_start,
+        "d": attention.per_sample,
+    }
     monkeypatch.setattr(path_choice, "kernels_for", lambda *_: offered)
     arithmetic = Precision(precision, torch.device("cpu"))
     checks = path_choice.check_kernels(lively(), list(random_samples(3)), arithmetic)
-    assert [bool(check.fault) for check in checks] == [True, True, False]
+    assert [bool(check.fault) for check in checks] == [True, True, True, False]
     assert checks[1].loss_gap < arithmetic.tolerance < checks[1].gradient_gap
 
 

@@ -17,7 +17,7 @@ BLOCK = 128  # smaller blocks waste less on the masked half, and make slower pro
 
 
 def attend(q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, scale: float) -> Tensor:
-    """For one sample."""
+    """For one sample, whose queries are its last tokens."""
     k_GTD, v_GTD = (x.transpose(0, 1).contiguous() for x in (k_TGD * scale, v_TGD))
     output_THD: Any = _Blockwise.apply(q_THD, k_GTD, v_GTD)
     return output_THD
@@ -30,8 +30,8 @@ class _Blockwise(torch.autograd.Function):
     def forward(ctx: Any, q_THD: Tensor, k_GTD: Tensor, v_GTD: Tensor) -> Tensor:
         ctx.save_for_backward(q_THD, k_GTD, v_GTD)
         output_THD = q_THD.new_empty(*q_THD.shape[:2], v_GTD.shape[-1])
-        for rows, _, _, weights_GQK in _blocks(q_THD, k_GTD):
-            _put(output_THD[rows], weights_GQK @ v_GTD[:, : rows.stop])
+        for rows, _, k_GKD, weights_GQK in _blocks(q_THD, k_GTD):
+            _put(output_THD[rows], weights_GQK @ v_GTD[:, : k_GKD.shape[1]])
         return output_THD
 
     @staticmethod
@@ -39,12 +39,12 @@ class _Blockwise(torch.autograd.Function):
         q_THD, k_GTD, v_GTD = ctx.saved_tensors
         d_q, d_k, d_v = q_THD.new_empty(q_THD.shape), *map(torch.zeros_like, (k_GTD, v_GTD))
         for rows, q_GQD, k_GKD, weights_GQK in _blocks(q_THD, k_GTD):
-            d_output_GQD = _grouped(d_output[0][rows], len(k_GTD))
-            d_v[:, : rows.stop] += weights_GQK.mT @ d_output_GQD
-            d_scores_GQK = d_output_GQD @ v_GTD[:, : rows.stop].contiguous().mT
+            d_output_GQD, seen = _grouped(d_output[0][rows], len(k_GTD)), k_GKD.shape[1]
+            d_v[:, :seen] += weights_GQK.mT @ d_output_GQD
+            d_scores_GQK = d_output_GQD @ v_GTD[:, :seen].contiguous().mT
             through_softmax(d_scores_GQK, weights_GQK)
             _put(d_q[rows], d_scores_GQK @ k_GKD)
-            d_k[:, : rows.stop] += d_scores_GQK.mT @ q_GQD
+            d_k[:, :seen] += d_scores_GQK.mT @ q_GQD
         return d_q, d_k, d_v
 
 
@@ -54,10 +54,10 @@ def _blocks(q_THD: Tensor, k_GTD: Tensor) -> Iterator[tuple[slice, Tensor, Tenso
     future = q_THD.new_full((BLOCK, BLOCK), -torch.inf).triu(1)[:, None]
     for start in range(0, length, BLOCK):
         size = min(BLOCK, length - start)
-        rows = slice(start, start + size)
-        q_GQD, k_GKD = _grouped(q_THD[rows], groups), k_GTD[:, : rows.stop].contiguous()
+        rows, seen = slice(start, start + size), k_GTD.shape[1] - length + start + size
+        q_GQD, k_GKD = _grouped(q_THD[rows], groups), k_GTD[:, :seen].contiguous()
         scores_GQK = q_GQD @ k_GKD.mT
-        scores_GQK.view(groups, size, heads // groups, -1)[..., rows] += future[:size, :, :size]
+        scores_GQK.view(groups, size, heads // groups, -1)[..., -size:] += future[:size, :, :size]
         yield rows, q_GQD, k_GKD, torch.softmax(scores_GQK, -1, out=scores_GQK)
 
 
