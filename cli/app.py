@@ -21,6 +21,7 @@ from .preview import preview
 from .remove import remove
 from .rounds import rounds
 from .run import run
+from .selftest import selftest
 from .serve import serve
 from .status import status
 from .sweep import sweep
@@ -51,6 +52,7 @@ COMMANDS = (
     remove,
     up,
     join,
+    selftest,
 )
 for command in COMMANDS:
     app.command()(command)

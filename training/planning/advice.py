@@ -17,6 +17,7 @@ _NOTICED_SECONDS = 10
 def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[str]:
     train = settled(settings, profile)
     return [
+        *profile.method.fallbacks,
         *_overheads(settings, profile, run),
         *_repetition(settings.model, run.samples / profile.samples),
         *_rate(train, settings.model, profile.method),

@@ -1,5 +1,6 @@
 """The devices of this machine, and what known GPUs can do."""
 
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -134,9 +135,7 @@ def _measure_cpu(threads: int) -> float:
 
 def _machine_memory() -> int:
     """The machine's memory, or its container's limit where that is lower."""
-    import psutil
-
     from ..memory import container_memory_limit
 
-    total, limit = psutil.virtual_memory().total, container_memory_limit()
-    return total if limit is None else min(total, limit)
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(total, container_memory_limit() or total)

@@ -58,6 +58,7 @@ def _figures(plan: Plan) -> list[tuple[str, str]]:
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
         ("Strategy", _strategy(plan.method)),
         ("", plan.method.placement.reason),
+        ("Kernel", f"{plan.method.attention}{', compiled' * plan.method.compiled}"),
         ("Speed", f"{plan.tokens_per_second:,.0f} tokens/s{mfu}"),
         ("Time", f"{duration(plan.seconds)} ({duration(quickest)} to {duration(slowest)})"),
         ("", f"{duration(plan.training_seconds)} training"),
