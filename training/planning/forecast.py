@@ -51,7 +51,7 @@ def forecast(settings: Experiment, profile: Profile, steps: int) -> Plan:
 
 def steps_within_budget(settings: Experiment, profile: Profile) -> int:
     """The most steps that end inside `train.hours` or `train.dollars`, with room for error."""
-    key, budget = "train.hours" if settings.train.hours else "train.dollars", _budget(settings)
+    key, budget = "train.hours" if settings.train.hours else "train.dollars", budget_seconds(settings)
 
     def seconds(steps: int) -> float:
         return timeline(settings, profile, steps).seconds
@@ -67,7 +67,7 @@ def steps_within_budget(settings: Experiment, profile: Profile) -> int:
 
 def timing_seconds(settings: Experiment) -> float:
     """How long a dry run times steps at the least. A budget is no better than that timing."""
-    return min(_budget(settings) / 10, _LONGEST_TIMING_SECONDS)
+    return min(budget_seconds(settings) / 10, _LONGEST_TIMING_SECONDS)
 
 
 def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: int) -> None:
@@ -86,7 +86,7 @@ def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: in
         )
 
 
-def _budget(settings: Experiment) -> float:
+def budget_seconds(settings: Experiment) -> float:
     """In seconds; 0 for a run of a given length."""
     train = settings.train
     return 3600 * (train.dollars / settings.cost.per_hour if train.dollars else train.hours or 0)
