@@ -51,7 +51,10 @@ def forecast(settings: Experiment, profile: Profile, steps: int) -> Plan:
 
 def steps_within_budget(settings: Experiment, profile: Profile) -> int:
     """The most steps that end inside `train.hours` or `train.dollars`, with room for error."""
-    key, budget = "train.hours" if settings.train.hours else "train.dollars", budget_seconds(settings)
+    key, budget = (
+        "train.hours" if settings.train.hours else "train.dollars",
+        budget_seconds(settings),
+    )
 
     def seconds(steps: int) -> float:
         return timeline(settings, profile, steps).seconds

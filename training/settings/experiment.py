@@ -17,6 +17,7 @@ from .rounds import RoundSettings
 from .section import Section, setting
 from .tracking import TrackingSettings
 from .train import (
+    LEARNS_FROM,
     CheckpointSettings,
     RepairSettings,
     TrainSettings,
@@ -70,6 +71,20 @@ class Experiment(Section):
                 "set model.weights: random"
             )
         self.gates.refuse_unmeasured(self.evaluate)
+        return self
+
+    @model_validator(mode="after")
+    def _read_data_for_the_objective(self) -> Self:
+        needs = {"sft": "answers", **LEARNS_FROM}.get(self.train.objective)
+        if needs and self.data.learn_from not in (None, needs):
+            raise ValueError(
+                f"data.learn_from is {self.data.learn_from}, and the objective learns from "
+                f"{needs}: drop data.learn_from"
+            )
+        if needs:  # both are frozen, and the value must not count as one that the user gave
+            data = self.data.model_copy()
+            vars(data)["learn_from"] = needs
+            vars(self)["data"] = data
         return self
 
     def identity(self, stage: str) -> dict[str, Any]:
