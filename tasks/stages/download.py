@@ -1,16 +1,13 @@
 """The download stage: read every source, keep its clean rows, and split them three ways."""
 
 import logging
-from pathlib import Path
+from functools import partial
 
 from ...training.data.cleaning import refuse_too_many
 from ...training.data.gathering import gather_rows
 from ...training.data.rows import SKIPPED, read_summary
 from ...training.data.summary import reasons
-from ...training.errors import UserError
-from ..workspace.contents import Contents
 from ..workspace.job import Job
-from ..workspace.resolved import Identity
 from ..workspace.sharing import build_once
 
 log = logging.getLogger(__name__)
@@ -18,12 +15,7 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     layout = job.layout
-
-    def build(folder: Path) -> None:
-        gather_rows(job.settings.data, folder)
-        _refuse_changed_files(job)
-
-    build_once(layout, "download", layout.rows, build)
+    build_once(layout, "download", layout.rows, partial(gather_rows, job.settings.data))
     summary = read_summary(layout.rows)
     for source in summary.sources:
         log.info("%s holds %s.", source.source, source.shape)
@@ -34,11 +26,3 @@ def run(job: Job) -> None:
         bad, saved_in = summary.dropped["bad row"], str(skipped.relative_to(layout.root))
         refuse_too_many(bad, summary.records, job.settings.data, saved_in)
         log.warning("Bad rows are left out (%s), and saved with their reasons in %s", bad, saved_in)
-
-
-def _refuse_changed_files(job: Job) -> None:
-    """Their new rows would be cached under the digest of the old ones."""
-    known = Identity.read(job.layout.identity("download")).contents
-    for path in job.settings.data.local_files()["download"]:
-        if Contents(job.layout.root).digest(path) not in known:
-            raise UserError(f"{path} changed during the run. Run the command again.")

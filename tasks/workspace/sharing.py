@@ -1,11 +1,13 @@
 """Experiments with the same data settings prepare it, and keep it on disk, once."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 from ...training.data.cache import EDITION, cached, sweep_unused
+from .inputs import unchanged_inputs
 from .layout import Layout
 from .resolved import stage_identity
 
@@ -14,7 +16,12 @@ STORE = Path(".fournee", "store")
 
 def build_once(layout: Layout, stage: str, output: Path, build: Callable[[Path], object]) -> None:
     """`build` works outside `output`, which DVC deletes, so what it finished outlives a kill."""
-    cached(_entry(layout, stage), build, output)
+
+    def checked(folder: Path) -> None:
+        with unchanged_inputs(layout, stage, undo=lambda: shutil.rmtree(folder)):
+            build(folder)
+
+    cached(_entry(layout, stage), checked, output)
 
 
 def sweep_store(root: Path) -> None:

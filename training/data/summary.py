@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from ..stored import Record, StoredRecord
 from .store import Kind, LearnFrom, TokenStore
@@ -90,7 +91,8 @@ class DataSummary(StoredRecord):
     """The account of download and tokenize together: tokens/summary.json."""
 
     kind: Kind
-    learn_from: LearnFrom = "answers"
+    learn_from: LearnFrom = Field("answers", exclude_if=lambda value: value == "answers")
+    """Not written for answers: other bytes for the same tokens would train a finished run again."""
     sources: list[SourceSummary]
     records: int
     """Records read."""

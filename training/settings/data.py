@@ -232,6 +232,10 @@ class DataSettings(Reading):
             raise ValueError("with mix, give subset, split and revision for each source")
         if len({part.weight is None for part in self.mix}) > 1:
             raise ValueError("give a weight to every source of the mix, or to none")
+        for _, source in self.sources():
+            is_apart = "prompts" in (source.learn_from, self.learn_from)
+            if is_apart and source.learn_from != self.learn_from:
+                raise ValueError("learn_from: prompts holds for every source, so give it in data")
         sizes = {"validation": self.validation_size, "test": self.test_size}
         for split, size in sizes.items():
             own = getattr(self, f"{split}_source")
