@@ -13,11 +13,14 @@ def compare(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Show the settings that differ between runs beside their results, and overlay their curves."""
+    """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json
 
     from ..tasks.runs.past_runs import read_run
+    from ..tasks.workspace.layout import Layout
     from ..tasks.workspace.root import enter_workspace
+    from ..training.diagnosis.data_differences import PreparedData, data_differences
+    from ..training.diagnosis.standing import standing
     from ..training.errors import UserError
     from ..training.files import write_atomically
     from ..training.reporting import comparison
@@ -29,9 +32,13 @@ def compare(
     runs = [read_run(root, name) for name in dict.fromkeys(names)]
     if len(runs) < 2:
         raise UserError("Name two or more experiments to compare. `fournee status` lists them.")
+    layouts = [Layout(root, run.name) for run in runs]
+    first, *others = (PreparedData(one.name, one.rows, one.tokens) for one in layouts)
+    data = [[], *(list(data_differences(first, other)) for other in others)]
+    differences, result = [sentence for of in data for sentence in of], standing(runs)
     page = page or Path("outputs", "compare.html")
     try:
-        write_atomically(page, comparison.comparison_page(runs))
+        write_atomically(page, comparison.comparison_page(runs, differences))
     except OSError as error:
         raise UserError(
             f"{page} cannot be written: {error.strerror}. Name another --page."
@@ -39,12 +46,24 @@ def compare(
 
     if as_json:
         settings = comparison.differences(runs)
+        changes = comparison.against_first(runs)
         table = {
-            run.name: {"settings": {key: row[n] for key, row in settings.items()}} | run.results()
+            run.name: {"settings": {key: row[n] for key, row in settings.items()}}
+            | run.results()
+            | {
+                "against_first": changes[n],
+                "data_differences": data[n],
+                "winner": run.name == result.winner,
+            }
             for n, run in enumerate(runs)
         }
         print(to_json(table, indent=2, inf_nan_mode="strings").decode())
     else:
-        rows = comparison.setting_rows(runs) | comparison.result_rows(runs)
+        rows = (
+            comparison.setting_rows(runs)
+            | comparison.result_rows(runs)
+            | comparison.interval_rows(runs)
+        )
         print(columns([["", *(run.name for run in runs)], *([k, *v] for k, v in rows.items())]))
+        print("", *differences, result.explanation, sep="\n")
     say(f"The curves are in {page}.")

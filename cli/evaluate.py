@@ -1,8 +1,12 @@
 """`fournee evaluate`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from ..tasks.commands.other_model import OtherMetrics
 
 
 def evaluate(
@@ -11,24 +15,48 @@ def evaluate(
         str | None,
         typer.Option(metavar="DIR", help="A checkpoint's path, or step-N. By default, the newest."),
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Any other model, as a Hub id or a folder, to score instead.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
 ) -> None:
-    """Evaluate one checkpoint, also while training goes on."""
-    from pathlib import Path
-
+    """Score a checkpoint, also while training goes on, or any model on the same data."""
+    from ..tasks.commands.other_model import OtherMetrics, evaluate_other
     from ..tasks.stages.evaluate import choose_checkpoint, evaluate_checkpoint
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
-    from ..training.units import number
+    from ..training.errors import UserError
     from .columns import columns
 
-    if checkpoint and Path(checkpoint).exists():
-        checkpoint = str(Path(checkpoint).resolve())  # before the working directory changes
+    if checkpoint and model:
+        raise UserError("Give --checkpoint or --model, not both.")
+    checkpoint, model = _found(checkpoint), _found(model)  # before the working directory changes
     job = load_job(enter_workspace(), name)
-    chosen = choose_checkpoint(job, checkpoint)
-    metrics = evaluate_checkpoint(job, chosen)
+    if model:
+        label, metrics = Path(model).name, evaluate_other(job, model)
+    else:
+        chosen = choose_checkpoint(job, checkpoint)
+        label, metrics = chosen.name, evaluate_checkpoint(job, chosen)
     if as_json:
         print(metrics.model_dump_json(indent=2))
         return
-    rows = [[what, number(base), number(tuned)] for what, base, tuned in metrics.side_by_side()]
-    print(columns([["", "base", chosen.name], *rows]))
+    print(columns(metrics.table("base", label)))
+    if isinstance(metrics, OtherMetrics):
+        _print_against_trained(metrics, name)
+
+
+def _found(path: str | None) -> str | None:
+    return str(Path(path).resolve()) if path and Path(path).exists() else path
+
+
+def _print_against_trained(metrics: "OtherMetrics", name: str) -> None:
+    from ..training.evaluation.conclusion import in_words
+    from ..training.evaluation.metrics import label
+
+    own = (
+        "" if metrics.trained_tests_passed is None else f" ({name}: {metrics.trained_tests_passed})"
+    )
+    print(f"\nIt passes {metrics.tests_passed} of {metrics.tests} generation tests{own}.")
+    for metric, comparison in metrics.against_trained.items():
+        outcome = {"better": "Better than", "worse": "Worse than", "unclear": "Not told apart from"}
+        print(f"{outcome[comparison.outcome]} {name}: {in_words(label(metric), comparison, name)}")

@@ -47,4 +47,4 @@ def sweep(
     page = asked.page.relative_to(root)
     if results.best is None:
         raise UserError(f"No trial finished. {page} says why; change what --vary allows.")
-    say(f"The best is {results.best}. The curves are in {page}.")
+    say(f"{results.conclusion} The curves are in {page}.")

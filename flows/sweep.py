@@ -14,9 +14,11 @@ import optuna
 
 from ..tasks.commands.sweep_design import Design, claim
 from ..tasks.config.params import load_experiment
-from ..tasks.runs.past_runs import read_run, run_folder
+from ..tasks.runs.past_runs import read_answers, read_run, run_folder
+from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.past_run import PastRun
+from ..training.diagnosis.standing import not_beaten
 from ..training.diagnosis.sweep_results import SweepResults, Trial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
@@ -171,6 +173,12 @@ def _trial(run: PastRun, values: dict[str, str], **outcome: object) -> Trial:
 def _write_results(sweep: Sweep, study: Study) -> SweepResults:
     trials = list({trial.experiment: trial for trial in study.done()}.values())
     results = SweepResults.of(sweep.name, sweep.design.objective, trials)
+    if finished := [trial.experiment for trial in results.trials if trial.state == "finished"]:
+        answers = {name: read_answers(Layout(sweep.root, name)) for name in finished}
+        findings = {name: found and found.tuned for name, found in answers.items()}
+        results = results.model_copy(
+            update={"tied": not_beaten(findings.pop(finished[0]), findings)}
+        )
     results.write(sweep.folder / "sweep.json")
     write_atomically(sweep.page, sweep_page(results))
     return results

@@ -1,22 +1,16 @@
 """The models that the late stages compare, each loaded alike so that the comparison is fair."""
 
 import gc
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...training.models.loading import build_model, open_model
 from ..workspace.job import Job
-from .training import model_at
 
 
 def trained_model(job: Job) -> Any:
-    return _placed(job, open_model(job.layout.model, "cpu"))
-
-
-def checkpoint_model(job: Job, checkpoint: Path) -> Any:
-    return _placed(job, model_at(job, checkpoint))
+    return placed(job, open_model(job.layout.model, "cpu"))
 
 
 def base_model(job: Job, tokenizer: Any) -> Any:
@@ -24,10 +18,10 @@ def base_model(job: Job, tokenizer: Any) -> Any:
     gc.collect()  # a model holds cycles, and the last one must go before this one comes
     settings = job.settings
     base = build_model(settings.model, tokenizer, settings.data.max_length, settings.train.seed)
-    return _placed(job, base)
+    return placed(job, base)
 
 
-def _placed(job: Job, model: Any) -> Any:
+def placed(job: Job, model: Any) -> Any:
     """On a GPU that has it, in bf16. A launching machine may have no GPU of its own."""
     device = job.settings.hardware.device
     if device == "cpu" or not torch.cuda.is_available() or getattr(model, "is_quantized", False):

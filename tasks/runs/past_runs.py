@@ -5,11 +5,13 @@ from pathlib import Path
 from ...training.diagnosis.past_run import PastRun
 from ...training.engine.journal import read_journal
 from ...training.errors import UserError
+from ...training.evaluation.answers import Answers
 from ...training.evaluation.metrics import Metrics
 from ...training.records import History, Profile, RunSummary
 from ..workspace.layout import Layout
 from ..workspace.marks import mark_of
 from ..workspace.resolved import load_job, stage_identity
+from .results import export_digest
 
 
 def run_folder(layout: Layout) -> Path:
@@ -25,9 +27,16 @@ def read_run(root: Path, name: str) -> PastRun:
         history = History.read(layout.history)
         # Outputs outlive a change of settings, until the new run reaches its train stage.
         if not live.steps or _same_run(live, history):
-            metrics = Metrics.read(layout.metrics) if layout.metrics.is_file() else None
             summary = RunSummary.read(layout.summary)
-            return PastRun(name, job.settings, history, summary, metrics, mark_of(layout))
+            return PastRun(
+                name,
+                job.settings,
+                history,
+                summary,
+                _metrics(layout),
+                mark_of(layout),
+                read_answers(layout),
+            )
     if not live.steps:
         raise UserError(
             f"{name} has no training to look at yet. `fournee status` shows how far it came, and "
@@ -36,6 +45,18 @@ def read_run(root: Path, name: str) -> PastRun:
     path = folder / "rehearsal.json"
     profile = Profile.read(path) if path.is_file() else None
     return PastRun(name, job.settings, live, profile, mark=mark_of(layout))
+
+
+def read_answers(layout: Layout) -> Answers | None:
+    return Answers.read(layout.answers) if _metrics(layout) and layout.answers.is_file() else None
+
+
+def _metrics(layout: Layout) -> Metrics | None:
+    """None also for those of an earlier model, which stay until the evaluate stage runs again."""
+    if not layout.metrics.is_file():
+        return None
+    metrics = Metrics.read(layout.metrics)
+    return None if layout.model.is_dir() and metrics.export != export_digest(layout) else metrics
 
 
 def _same_run(live: History, finished: History) -> bool:

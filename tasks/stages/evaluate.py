@@ -1,38 +1,52 @@
-"""The evaluate stage: held-out loss and benchmarks, for the trained model and for its base."""
+"""The evaluate stage: is the trained model better than its base, and how far has it moved?"""
 
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ...training.checkpoints.folder import list_checkpoints
-from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.errors import UserError
-from ...training.evaluation.measures import measure
-from ...training.evaluation.metrics import Measures, Metrics
-from ...training.evaluation.questions import read_benchmarks
+from ...training.evaluation.answers import Answers
+from ...training.evaluation.conclusion import conclude, drift_limit, forgets, in_words
+from ...training.evaluation.metrics import Metrics
+from ...training.records import RunSummary
 from ...training.units import number
-from ..runs.models import base_model, checkpoint_model, trained_model
+from ..launch.dispatch import launch_on_one_device
+from ..launch.rank import is_rank
+from ..runs.cached_models import cached, cached_export
+from ..runs.evaluation import answers_beside_base, scored
+from ..runs.models import placed
 from ..runs.past_runs import run_folder
 from ..runs.results import export_digest
+from ..runs.training import model_at
+from ..workspace.contents import Contents
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
-    metrics = _compare_with_base(job, lambda: trained_model(job))
-    metrics.model_copy(update={"export": export_digest(job.layout)}).write(job.layout.metrics)
-    for what, base, tuned in metrics.side_by_side():
-        log.info("%s: %s (base model: %s)", what, number(tuned), number(base))
+    layout = job.layout
+    launch_on_one_device(job, "evaluate", _answer)
+    if is_rank():  # scoring needs no device, and a judge needs the network
+        return
+    metrics = scored(job, Answers.read(layout.answers), layout.answers).metrics()
+    metrics.model_copy(update={"export": export_digest(layout)}).write(layout.metrics)
+    _tell(job, metrics)
 
 
 def evaluate_checkpoint(job: Job, checkpoint: Path) -> Metrics:
     """Evaluate a checkpoint outside the pipeline, where no gate reads the result."""
-    metrics = _compare_with_base(job, lambda: checkpoint_model(job, checkpoint))
-    metrics.write(job.layout.outputs / "evaluations" / f"{checkpoint.name}.json")
+    layout, results = job.layout, job.layout.outputs / "evaluations"
+    folder = layout.state / "answers" / Contents(layout.root).digest(str(checkpoint))
+    tokenizer = load_tokenizer(layout.tokenizer)
+    model = cached(
+        job, checkpoint.name, lambda: placed(job, model_at(job, checkpoint)), tokenizer, folder
+    )
+    answers = answers_beside_base(job, model)
+    metrics = scored(job, answers, results / "answers" / f"{checkpoint.name}.json").metrics()
+    metrics.write(results / f"{checkpoint.name}.json")
     return metrics
 
 
@@ -50,20 +64,27 @@ def choose_checkpoint(job: Job, named: str | None) -> Path:
     return saved[wanted]
 
 
-def _compare_with_base(job: Job, load_trained: Callable[[], Any]) -> Metrics:
-    settings = job.settings.evaluate
-    benchmarks = read_benchmarks(settings)
-    tokenizer = load_tokenizer(job.layout.tokenizer)
-    split = "test" if len(TokenStore(job.layout.tokens / "test")) else "validation"
-    held_out = TokenStore(job.layout.tokens / split)
-    if not len(held_out):
-        log.warning("No data is held out, so no loss is measured. Set data.test_size.")
+def _answer(job: Job) -> None:
+    model = cached_export(job, load_tokenizer(job.layout.tokenizer))
+    answers_beside_base(job, model).write(job.layout.answers)
 
-    def measured(which: str, model: Any) -> Measures:
-        log.info("Evaluating the %s model", which)
-        return measure(model, tokenizer, held_out, benchmarks, settings)
 
-    # Neither model outlives its call, so only one is in memory at a time.
-    trained = measured("trained", load_trained())
-    base = measured("base", base_model(job, tokenizer))
-    return Metrics.comparing(trained, base, split if len(held_out) else None)
+def _tell(job: Job, metrics: Metrics) -> None:
+    for what, base, tuned in metrics.side_by_side():
+        log.info("%s: %s (base model: %s)", what, number(tuned), number(base))
+    if metrics.chosen_metric:
+        log.info(
+            "evaluate.metrics names none, so %s was chosen to suit the data.", metrics.chosen_metric
+        )
+    if conclusion := conclude(metrics, job.settings):
+        findings = (in_words(*finding) for finding in conclusion.findings.items())
+        log.info("%s. %s", conclusion.headline, " ".join(findings))
+    limit = drift_limit(job.settings, RunSummary.read(job.layout.summary).method.parameters)
+    if forgets(metrics, limit):
+        log.warning(
+            "Drift is %s, above %g: the model answers general prompts very differently from its "
+            "base. `fournee doctor %s` has the remedy.",
+            *(number(metrics.drift), limit, job.layout.name),
+        )
+    elif metrics.drift is not None:
+        log.info("Drift from the base on general prompts: %s", number(metrics.drift))

@@ -3,18 +3,19 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from ...training.data.tokenizer import load_tokenizer
 from ...training.files import write_atomically
+from ...training.generation.cached_model import CachedModel
 from ...training.generation.cases import seen_in_training, spell
 from ...training.generation.examination import Examination
 from ...training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
 from ...training.generation.results import Generations, Outcome, Round
 from ...training.scoring.metric import load_metric
 from ...training.units import number
+from ..launch.dispatch import launch_on_one_device
+from ..runs.cached_models import cached_base, cached_export
 from ..runs.examination import examination_of
-from ..runs.models import base_model, trained_model
 from ..runs.results import export_digest
 from ..workspace.job import Job
 
@@ -22,14 +23,18 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
+    launch_on_one_device(job, "generate", _generate)
+
+
+def _generate(job: Job) -> None:
     layout, settings = job.layout, job.settings.generate
     examination = examination_of(job, load_tokenizer(layout.tokenizer))
     cases = examination.cases
-    model = trained_model(job)
-    tuned = examination.put_to(model, "Trained model")
+    model = cached_export(job, examination.tokenizer)
+    tuned = examination.put_to(model)
     rounds = _sample_round(job, model, examination)
-    del model
-    base = examination.put_to(base_model(job, examination.tokenizer), "Base model")
+    model.unload()
+    base = examination.put_to(cached_base(job, examination.tokenizer))
 
     seen = seen_in_training(layout.rows, [case.prompt for case in cases])
     if any(seen):
@@ -58,7 +63,7 @@ def run(job: Job) -> None:
     )
 
 
-def _sample_round(job: Job, model: Any, examination: Examination) -> list[Round]:
+def _sample_round(job: Job, model: CachedModel, examination: Examination) -> list[Round]:
     """Write the answers that the next round trains on, and return every round so far."""
     layout, settings, kind = job.layout, job.settings.rounds, examination.kind
     if not settings:
@@ -67,7 +72,7 @@ def _sample_round(job: Job, model: Any, examination: Examination) -> list[Round]
     earlier = Generations.read(Path(settings.after)).rounds if settings.after else []
     rows = draw_prompts(settings, len(earlier), kind)
     valid = Sampling(
-        model=model,
+        model=model.model,
         tokenizer=examination.tokenizer,
         weights_digest=export_digest(layout),
         encode=examination.encode,

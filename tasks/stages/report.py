@@ -2,10 +2,12 @@
 
 import logging
 
+from ...training.evaluation.answers import Answers
 from ...training.files import write_atomically
 from ...training.planning.plan import Plan
 from ...training.records import History
 from ...training.reporting.report import curves_table, report_page
+from ..runs.past_runs import read_answers
 from ..runs.results import read_results
 from ..workspace.job import Job
 
@@ -16,5 +18,8 @@ def run(job: Job) -> None:
     layout = job.layout
     history = History.read(layout.history)
     write_atomically(layout.curves, curves_table(history))
-    write_atomically(layout.report, report_page(read_results(job), history, Plan.read(layout.plan)))
+    page = report_page(
+        read_results(job), history, Plan.read(layout.plan), read_answers(layout) or Answers()
+    )
+    write_atomically(layout.report, page)
     log.info("The report is %s", layout.report.relative_to(layout.root))

@@ -1,6 +1,7 @@
 """plan --gpu, doctor, compare and mark, on real tiny runs."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -97,3 +98,23 @@ def test_a_stated_size_stands_in_for_remote_data(fournee):
 )
 def test_a_mistake_gets_its_way_out(fournee, line, said):
     assert said in fournee(line, fails=True)
+
+
+def test_a_comparison_names_a_winner_only_beyond_the_noise_and_shows_how_data_differs(
+    fournee, workspace
+):
+    rows = (workspace.root / "chats.jsonl").read_text().splitlines()
+    (workspace.root / "fewer.jsonl").write_text("\n".join(rows[:100]))
+    tiny = {"train": {"steps": 40, "batch_size": 4, "lr": 1e-2}}
+    twin, brief = {"data": {"source": "fewer.jsonl"}}, {"train": {"steps": 1, "lr": 1e-5}}
+    workspace.write_params(tiny=tiny, twin=twin, brief=brief)
+    for name in ("twin", "brief"):
+        run_stages(workspace, (*TRAINING, "evaluate"), name=name)
+
+    said = fournee("compare tiny twin")
+    assert "No winner: tiny and twin cannot be told apart" in said and "rows would settle" in said
+    assert re.search(r"The train rows differ: \d+ are shared, \d+ are only in tiny", said)
+    table = json.loads(fournee("compare brief tiny --json"))
+    assert (table["brief"]["winner"], table["tiny"]["winner"]) == (False, True)
+    assert table["tiny"]["against_first"]["exact_match"]["low"] > 0
+    assert table["tiny"]["data_differences"] == []

@@ -71,6 +71,12 @@ def test_a_trial_that_diverges_or_is_refused_does_not_end_the_sweep(sweep):
     assert "final_lr" in results.trials[-1].reason
 
 
+def test_a_sweep_names_no_winner_inside_the_noise(sweep):
+    results = sweep("train.lr=1e-2,1e-6", "train.precision=auto,fp32", overrides=["train.steps=6"])
+    assert [results.best, *results.tied] == ["s-1", "s-2"]  # the same run, twice
+    assert results.conclusion.startswith("No clear winner")
+
+
 def test_a_sweep_over_depth_fits_quality_to_compute(sweep, workspace):
     new = ["tokenizer.vocab_size=300", "train.lr=null", "train.steps=8"]
     results = sweep("model.depth=1,2", overrides=new)

@@ -1,13 +1,17 @@
 """Name the most important problem of a run, from its record alone."""
 
-from . import learning, speed
+from . import learning, preferences, speed
 from .past_run import Diagnosis, PastRun
 
 # A spoilt model matters more than a slow run, and a cause comes before its symptoms.
 _CHECKS = (
     learning.not_finite,
     learning.unstable,
+    preferences.wrong_reference,
+    preferences.collapsing_chosen,
+    preferences.length_shortcut,
     learning.overfitting,
+    learning.forgetting,
     learning.flat,
     speed.slow_loader,
     speed.out_of_memory,

@@ -2,13 +2,17 @@
 
 import math
 from statistics import fmean
+from textwrap import shorten
 
+from ..evaluation.conclusion import drift_limit, forgets
 from ..planning.advice import starts_blank, usual_rates
+from ..units import number
 from .curve import Curve
 from .past_run import Diagnosis, PastRun
 
 _FEWEST_STEPS = 10  # a shorter run may be flat with nothing wrong
 _FAR = 10  # a rate this many times outside the usual range is a fault, whatever the curve shows
+_USUAL_REPLAY, _MOST_REPLAY = 0.25, 0.5
 
 
 def not_finite(run: PastRun) -> Diagnosis | None:
@@ -68,9 +72,39 @@ def overfitting(run: PastRun) -> Diagnosis | None:
     )
 
 
+def forgetting(run: PastRun) -> Diagnosis | None:
+    metrics, limit = run.metrics, drift_limit(run.settings, run.method.parameters)
+    if not metrics or not forgets(metrics, limit):
+        return None
+    evidence = (
+        f"Its drift on general prompts is {number(metrics.drift)}, and over {limit:g} is high."
+    )
+    if run.answers and run.answers.general:
+        most = run.answers.general[0]
+        base, tuned = (
+            shorten(text or "", 100, placeholder="…") for text in (most.base, most.tuned)
+        )
+        evidence += f" To “{most.prompt}” the base says “{base}”, and this model “{tuned}”."
+    replay = run.settings.train.replay
+    if metrics.drift_kind == "chat" and run.method.objective == "sft" and replay < _MOST_REPLAY:
+        share = min(_MOST_REPLAY, max(_USUAL_REPLAY, 2 * replay))
+        remedy = f"Make {share:.0%} of the samples the base's own answers to general prompts."
+        command = run.command("train.replay", share)
+    else:
+        rate = max(_rounded(run.train.lr / 3), run.train.final_lr)
+        remedy, command = f"Lower the rate to {rate:g}.", run.command("train.lr", f"{rate:g}")
+    return Diagnosis(
+        kind="high_drift",
+        problem="Drift is high: the model forgets how to answer general prompts",
+        evidence=evidence,
+        remedy=remedy,
+        command=command,
+    )
+
+
 def flat(run: PastRun) -> Diagnosis | None:
     curve, rate = Curve.of(run.history), run.train.lr
-    if len(curve.losses) < _FEWEST_STEPS or run.learns_own_answers:
+    if len(curve.losses) < _FEWEST_STEPS or run.learns_own_answers or run.method.objective != "sft":
         return None
     what, start, end, doubt = _progress(run, curve)
     low, high = _rates(run)

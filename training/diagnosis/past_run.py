@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from ..evaluation.answers import Answers
 from ..evaluation.metrics import Metrics
 from ..recipe import Recipe, settle
 from ..records import History, Method, Placement, Profile, RunSummary
@@ -33,6 +34,7 @@ class PastRun:
     """An unfinished run has only its profile, and one that failed in its dry run has neither."""
     metrics: Metrics | None = None
     mark: str | None = None
+    answers: Answers | None = None
 
     @property
     def summary(self) -> RunSummary | None:
@@ -80,6 +82,8 @@ class PastRun:
             "finished": summary is not None,
             "steps": steps[-1].step,
             "validation_loss": min((loss for loss in validated if loss == loss), default=None),
+            "tasks": {name: task.value for name, task in metrics.tasks.items()} if metrics else {},
+            "drift": metrics and metrics.drift,
             "loss": metrics and metrics.loss,
             "bits_per_byte": metrics and metrics.bits_per_byte,
             "tokens_per_second": sum(step.tokens for step in steps) / training,
@@ -98,4 +102,5 @@ class PastRun:
 
     def _settled(self, train: TrainSettings) -> Recipe:
         length = fmean(step.tokens / max(1, step.samples) for step in self.history.steps)
+        train = train.model_copy(update={"objective": self.method.objective})
         return settle(train, self.settings.model, length or 1)

@@ -26,7 +26,8 @@ class SweepResults(StoredRecord):
     name: str
     objective: Ranking
     trials: list[Trial]
-    best: str | None
+    best: str | None  # the first in the ranking
+    tied: list[str] = []  # finished trials that it does not beat beyond the noise
     law: ScalingLaw | None
 
     @classmethod
@@ -42,6 +43,15 @@ class SweepResults(StoredRecord):
     @property
     def label(self) -> str:
         return _LABELS[self.objective]
+
+    @property
+    def conclusion(self) -> str:
+        if self.tied:
+            return (
+                f"No clear winner: {self.best} ranks first, but the held-out data cannot tell it "
+                f"from {', '.join(self.tied)}."
+            )
+        return f"The best is {self.best}." if self.best else "No trial finished."
 
     def table(self) -> list[list[str]]:
         """With a row of headings first."""

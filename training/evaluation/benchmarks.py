@@ -7,9 +7,11 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from ..digests import digest_of
 from ..generation.sampling import context_length
 from ..progress import Progress
-from .likelihood import Likelihood, Request, encode, likelihoods
+from .answers import ScoredTask
+from .likelihood import Likelihood, Request, encode, encode_for_core, likelihoods
 from .metrics import Score
 from .questions import Benchmark, Question
 
@@ -27,13 +29,18 @@ class Response:
 
 def score(
     model: Any, tokenizer: Any, benchmark: Benchmark, max_items: int | None, max_tokens: int
-) -> Score:
+) -> ScoredTask:
     responses = respond(model, tokenizer, benchmark, max_items, max_tokens)
     chance = benchmark.chance
     if chance is None:
         chance = fmean(benchmark.questions[response.place].chance for response in responses)
     accuracy = fmean(response.correct for response in responses)
-    return Score(value=accuracy, items=len(responses), chance=chance)
+    return ScoredTask(
+        score=Score(
+            value=accuracy, items=len(responses), chance=chance, in_bundle=benchmark.in_bundle
+        ),
+        rows={digest_of([r.place, benchmark.texts(r.place)]): r.correct for r in responses},
+    )
 
 
 def respond(
@@ -55,10 +62,14 @@ def _ask(
 ) -> dict[int, list[Request]]:
     """Each question's options by its place. A cap takes a sample, since files are often sorted."""
     places = list(range(len(benchmark.questions)))
-    random.Random(0).shuffle(places)
+    if not benchmark.in_bundle:  # those are shuffled already
+        random.Random(0).shuffle(places)
     asked: dict[int, list[Request]] = {}
     for place in places[:max_items]:
-        options = [encode(tokenizer, *pair, limit) for pair in benchmark.texts(place)]
+        if benchmark.in_bundle:
+            options = encode_for_core(tokenizer, benchmark.texts(place), limit)
+        else:
+            options = [encode(tokenizer, *pair, limit) for pair in benchmark.texts(place)]
         max_tokens -= sum(len(option.ids) for option in options)
         if max_tokens < 0 and asked:
             log.warning(

@@ -9,7 +9,7 @@ from ..errors import did_you_mean
 from ..generation.results import Generations, Round
 from ..settings.evaluation import GateSettings
 from ..units import number
-from .metrics import Metrics
+from .metrics import Metrics, label
 
 
 @dataclass(frozen=True)
@@ -96,16 +96,29 @@ def _limits(settings: GateSettings, metrics: Metrics) -> Iterator[Gate]:
         ("max_loss", "held-out loss", metrics.loss, settings.max_loss),
         ("max_perplexity", "perplexity", metrics.perplexity, settings.max_perplexity),
         ("max_bits_per_byte", "bits per byte", metrics.bits_per_byte, settings.max_bits_per_byte),
-        ("min_core", "the CORE score", metrics.core, settings.min_core),
+        (
+            "min_core",
+            f"the {metrics.core_label.replace('Centred', 'centred')}",
+            metrics.core,
+            settings.min_core,
+        ),
+        ("max_drift", "drift", metrics.drift, settings.max_drift),
     ):
         if limit is not None:
             yield _limit(name, what, value, limit)
     for task, limit in settings.min_scores.items():
         name = f"min_scores.{task}"
-        if score := metrics.scores.get(task):
+        if task in metrics.tasks:
+            yield _limit(name, label(task), metrics.tasks[task].value, limit)
+        elif score := metrics.scores.get(task):
             yield _limit(name, score.metric, score.value, limit)
         else:
             yield Gate(name, False, f"no such benchmark ran.{did_you_mean(task, metrics.scores)}")
+    changes = {"loss": metrics.loss_change} | metrics.score_changes | metrics.tasks
+    for task, limit in settings.min_gains.items():
+        change = changes.get(task)
+        what = f"the least gain in {label(task)} that its 95% interval allows"
+        yield _limit(f"min_gains.{task}", what, change.least_gain if change else None, limit)
 
 
 def _limit(name: str, what: str, value: float | None, limit: float) -> Gate:

@@ -1,14 +1,17 @@
 """Tasks of lm-evaluation-harness, run on a model that is already loaded."""
 
+import math
 import sys
 from contextlib import redirect_stdout
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from statistics import fmean
+from typing import Any, SupportsFloat
 
 from ..errors import UserError, did_you_mean
 from ..hub import hub_errors
 from ..settings.evaluation import EvaluateSettings
+from .answers import RowScores, ScoredTask
 from .metrics import Score
 
 
@@ -24,7 +27,7 @@ def refuse_unknown_tasks(settings: EvaluateSettings) -> None:
             )
 
 
-def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> dict[str, Score]:
+def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> dict[str, ScoredTask]:
     """Each task's first metric as its score. A tag stands for each of its tasks."""
     refuse_unknown_tasks(settings)
     from lm_eval.evaluator import simple_evaluate
@@ -36,10 +39,14 @@ def harness_scores(model: Any, tokenizer: Any, settings: EvaluateSettings) -> di
             task_manager=_catalogue(settings.harness_folder),
             limit=settings.items,
             bootstrap_iters=0,
-            log_samples=False,
+            log_samples=True,
         )
     scores = {name: _score(result) for name, result in report["results"].items()}
-    return {name: score for name, score in scores.items() if score}
+    return {
+        name: ScoredTask(score=score, rows=_rows(score, report["samples"].get(name, [])))
+        for name, score in scores.items()
+        if score
+    }
 
 
 def as_harness_model(model: Any, tokenizer: Any) -> Any:
@@ -61,6 +68,18 @@ def _score(result: dict[str, Any]) -> Score | None:
         return None
     (metric, value), *others = figures.items()
     return Score(value=value, metric=metric, items=result.get("sample_len", 0), others=dict(others))
+
+
+def _rows(score: Score, samples: list[dict[str, Any]]) -> RowScores:
+    """Nothing, for a figure such as BLEU that is no mean over the rows."""
+    metric, _, chosen = score.metric.partition(",")
+    rows = {
+        f"{sample['doc_id']} {sample['doc_hash'][:12]}": sample.get(metric)
+        for sample in samples
+        if sample["filter"] == (chosen or "none")
+    }
+    numbers = {key: float(value) for key, value in rows.items() if isinstance(value, SupportsFloat)}
+    return numbers if numbers and math.isclose(fmean(numbers.values()), score.value) else {}
 
 
 @cache

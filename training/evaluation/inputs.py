@@ -24,7 +24,16 @@ def check_inputs(settings: Experiment) -> None:
 def _refuse_gates_without_data(settings: Experiment) -> None:
     data, gates = settings.data, settings.gates
     compares = gates.beats_base or (gates.beats_base is None and settings.push.repo)
-    limits = (gates.max_loss, gates.max_perplexity, gates.max_bits_per_byte)
+    if gates.max_drift is not None and settings.model.from_scratch:
+        raise UserError(
+            "gates.max_drift needs a base to drift from, and this model is new. Remove it."
+        )
+    limits = (
+        gates.max_loss,
+        gates.max_perplexity,
+        gates.max_bits_per_byte,
+        gates.min_gains.get("loss"),
+    )
     if data.test_size == data.validation_size == 0 and (compares or set(limits) != {None}):
         raise UserError(
             "The gates need a held-out loss, but data.test_size and data.validation_size are both "

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -48,15 +49,57 @@ def encode(tokenizer: Any, context: str, ending: str, limit: int | None) -> Requ
     return Request(ids[-(limit + 1) :] if limit else ids, len(targets))
 
 
+def encode_for_core(
+    tokenizer: Any, texts: list[tuple[str, str]], limit: int | None
+) -> list[Request]:
+    """By nanochat's rules, which find the part to score by comparing the options' tokens."""
+    opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    wholes = [[opening, *tokenizer.encode("".join(t), add_special_tokens=False)] for t in texts]
+    shortest = min(map(len, wholes))
+    if len(texts) == 1:
+        stem = 1 + len(tokenizer.encode(texts[0][0].strip(), add_special_tokens=False))
+        counts = [max(1, shortest - stem)]
+    elif len({context for context, _ in texts}) == 1:
+        counts = [len(ids) - min(_shared(wholes), shortest - 1) for ids in wholes]
+    else:
+        counts = [max(1, min(_shared([ids[::-1] for ids in wholes]), shortest - 1))] * len(wholes)
+    cut = [ids[-limit:] if limit else ids for ids in wholes]
+    return [Request(ids, min(count, len(ids) - 1)) for ids, count in zip(cut, counts, strict=True)]
+
+
+def _shared(sequences: list[list[int]]) -> int:
+    """The length of their common start."""
+    return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False))))
+
+
 def likelihoods(
     model: Any, requests: list[Request], on_batch: Callable[[int], None]
 ) -> list[Likelihood]:
-    """Options that differ in their last token alone, such as A to D, share one forward pass."""
     found: dict[int, Likelihood] = {}
-    for places in _batches(requests):
-        found.update(zip(places, _score(model, [requests[p] for p in places]), strict=True))
-        on_batch(len(places))
+    for place, logits in predictions(model, requests):
+        request = requests[place]
+        targets = torch.tensor(request.ids[-request.targets :], device=logits.device)
+        nats = cross_entropy(logits, targets, reduction="sum").item()
+        found[place] = Likelihood(nats, request.targets, logits.argmax(-1).equal(targets))
+        on_batch(1)
     return [found[place] for place in range(len(requests))]
+
+
+def predictions(model: Any, requests: list[Request]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each request's place, and the logits of its targets.
+
+    Options that differ in their last token alone, such as A to D, share one forward pass.
+    """
+    for places in _batches(requests):
+        rows = list(dict.fromkeys(requests[place].inputs for place in places))
+        first = min(len(requests[place].inputs) - requests[place].targets for place in places)
+        logits = dict(zip(rows, _logits_from(model, rows, first), strict=True))
+        for place in places:
+            request = requests[place]
+            yield (
+                place,
+                logits[request.inputs][: len(request.inputs) - first][-request.targets :].float(),
+            )
 
 
 def _batches(requests: list[Request]) -> Iterator[list[int]]:
@@ -72,25 +115,10 @@ def _batches(requests: list[Request]) -> Iterator[list[int]]:
 
 
 @torch.inference_mode()
-def _score(model: Any, batch: list[Request]) -> list[Likelihood]:
-    rows = list(dict.fromkeys(request.inputs for request in batch))
-    width = max(map(len, rows))
+def _logits_from(model: Any, rows: list[tuple[int, ...]], first: int) -> torch.Tensor:
+    width, decoder = max(map(len, rows)), without_adapter_shell(model)
     # Padding on the right needs no mask: no real token can see it.
     ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows], device=model.device)
-    first = min(len(request.inputs) - request.targets for request in batch)
-    logits = dict(zip(rows, _last_logits(model, ids, width - first), strict=True))
-    scored = []
-    for request in batch:
-        row, end = logits[request.inputs], len(request.inputs) - first
-        predicted = row[end - request.targets : end].float()
-        targets = torch.tensor(request.ids[-request.targets :], device=row.device)
-        nats = cross_entropy(predicted, targets, reduction="sum").item()
-        scored.append(Likelihood(nats, request.targets, predicted.argmax(-1).equal(targets)))
-    return scored
-
-
-def _last_logits(model: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
-    decoder = without_adapter_shell(model)
     can_skip = "logits_to_keep" in inspect.signature(decoder.forward).parameters
-    options = {"logits_to_keep": count} if can_skip else {}
-    return decoder(input_ids=ids, use_cache=False, **options).logits[:, -count:]
+    options = {"logits_to_keep": width - first} if can_skip else {}
+    return decoder(input_ids=ids, use_cache=False, **options).logits[:, first - width :]

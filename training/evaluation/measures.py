@@ -1,36 +1,90 @@
 """All that the evaluate stage measures of one model."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 from ..data.store import TokenStore
 from ..data.tokenizer import token_bytes
-from ..engine.validation import held_out_loss
+from ..engine.examples import examples_of
+from ..engine.validation import held_out_losses, subset
+from ..generation.cached_model import CachedModel
 from ..settings.evaluation import EvaluateSettings
+from ..stored import Record
+from .answers import Answers, Findings, Reply, ScoredTask
 from .benchmarks import score
 from .harness import harness_scores
-from .metrics import Measures, bits_per_byte, core_score, perplexity
+from .held_out import Exercise
+from .intervals import LossPart
+from .metrics import Measures, Split, bits_per_byte, core_score, perplexity
 from .questions import Benchmark
 
+_LOSS_PARTS = 32  # enough for an interval, and few enough for each to fill a device
 
-def measure(
-    model: Any,
-    tokenizer: Any,
-    held_out: TokenStore,
-    benchmarks: list[Benchmark],
-    settings: EvaluateSettings,
-) -> Measures:
-    nats, tokens, size = held_out_loss(model, held_out, settings.tokens, token_bytes(tokenizer))
-    scores = {
-        benchmark.name: score(model, tokenizer, benchmark, settings.items, settings.tokens)
-        for benchmark in benchmarks
-    }
-    if settings.harness:
-        scores |= harness_scores(model, tokenizer, settings)
-    return Measures(
-        loss=nats / tokens if tokens else None,
-        perplexity=perplexity(nats / tokens) if tokens else None,
-        bits_per_byte=bits_per_byte(nats, size),
-        tokens=tokens,
-        core=core_score(scores),
-        scores=scores,
-    )
+
+class _Losses(Record):
+    parts: list[LossPart]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    settings: EvaluateSettings
+    benchmarks: list[Benchmark]
+    exercises: list[Exercise]
+    max_new_tokens: int
+    chosen_metric: str | None
+
+    def measure(self, model: CachedModel, held_out: TokenStore) -> Findings:
+        """The answers are not scored yet: that needs no device, and may fail."""
+        losses, tasks = self._losses(model, held_out), self._benchmarks(model)
+        nats, tokens, size = (sum(part[field] for part in losses) for field in range(3))
+        scores = {name: task.score for name, task in tasks.items()}
+        prompts = [exercise.ids(model.encode) for exercise in self.exercises]
+        answers = model.answers(prompts, self.max_new_tokens) if prompts else []
+        return Findings(
+            measures=Measures(
+                loss=nats / tokens if tokens else None,
+                perplexity=perplexity(nats / tokens) if tokens else None,
+                bits_per_byte=bits_per_byte(nats, int(size)),
+                tokens=int(tokens),
+                core=core_score(scores),
+                scores=scores,
+            ),
+            samples=len(subset(examples_of(held_out), self.settings.tokens)),
+            losses=losses,
+            benchmarks={name: task.rows for name, task in tasks.items()},
+            replies=[Reply(text=answer.text, stopped=answer.stopped) for answer in answers],
+        )
+
+    def pair(self, tuned: Findings, base: Findings, split: Split) -> Answers:
+        return Answers(
+            split=split if tuned.losses else None,
+            rows=[exercise.row for exercise in self.exercises],
+            max_new_tokens=self.max_new_tokens,
+            chosen_metric=self.chosen_metric,
+            base=base,
+            tuned=tuned,
+        )
+
+    def _losses(self, model: CachedModel, held_out: TokenStore) -> list[LossPart]:
+        cap = self.settings.tokens
+
+        def work() -> _Losses:
+            sizes = token_bytes(model.tokenizer)
+            parts = held_out_losses(model.model, held_out, cap, sizes, _LOSS_PARTS)
+            return _Losses(parts=[LossPart(p.nats, p.tokens, p.bytes) for p in parts])
+
+        return model.cached(_Losses, ["loss", held_out.digest, cap], work).parts
+
+    def _benchmarks(self, model: CachedModel) -> dict[str, ScoredTask]:
+        caps = (self.settings.items, self.settings.tokens)
+
+        def work(benchmark: Benchmark) -> ScoredTask:
+            return score(model.model, model.tokenizer, benchmark, *caps)
+
+        tasks = {
+            task.name: model.cached(ScoredTask, [repr(task), *caps], partial(work, task))
+            for task in self.benchmarks
+        }
+        if self.settings.harness:
+            tasks |= harness_scores(model.model, model.tokenizer, self.settings)
+        return tasks

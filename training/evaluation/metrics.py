@@ -5,6 +5,11 @@ from statistics import fmean
 from typing import Literal
 
 from ..stored import Record, StoredRecord
+from ..units import number
+from .intervals import Comparison, LossComparison
+
+JUDGE = "judge"
+Split = Literal["test", "validation"]
 
 
 class Score(Record):
@@ -13,7 +18,8 @@ class Score(Record):
     value: float
     metric: str = "accuracy"
     items: int
-    chance: float | None = None  # None for a harness task, which stays out of the CORE score
+    chance: float | None = None  # None for a harness task, which stays out of `core`
+    in_bundle: bool = False  # a task of evaluate.core, scored by its rules
     others: dict[str, float] = {}  # the harness task's further metrics
 
 
@@ -32,33 +38,74 @@ class Metrics(Measures, StoredRecord):
     """The trained model's figures, and under `base_` those of the model that it started from."""
 
     export: str | None = None  # a digest of the model that was measured; None for a checkpoint
-    split: Literal["test", "validation"] | None = None
+    split: Split | None = None
     base_loss: float | None = None
     base_perplexity: float | None = None
     base_bits_per_byte: float | None = None
     base_core: float | None = None
     base_scores: dict[str, Score] = {}
 
-    @classmethod
-    def comparing(
-        cls, tuned: Measures, base: Measures, split: Literal["test", "validation"] | None
-    ) -> "Metrics":
-        of_base = {f"base_{key}": value for key, value in base if key != "tokens"}
-        return cls.model_validate(dict(tuned) | of_base | {"split": split})
+    tokens_agree: bool = True  # False for another model, with a tokenizer of its own
+    tasks: dict[str, Comparison] = {}  # the scores of generated answers, by metric
+    chosen_metric: str | None = None  # the one that was picked for the data, where none is named
+    loss_change: LossComparison | None = None
+    bits_change: LossComparison | None = None
+    score_changes: dict[str, Comparison] = {}
+    core_change: Comparison | None = None
+    drift: float | None = None
+    drift_range: tuple[float, float] | None = None
+    drift_kind: Literal["chat", "text"] | None = None  # how the general prompts were put
+
+    @property
+    def core_label(self) -> str:
+        is_core = any(score.in_bundle for score in self.scores.values())
+        return "CORE score" if is_core else "Centred score"
 
     def side_by_side(self) -> list[tuple[str, float | None, float]]:
         """Each figure that was measured: its name, the base model's value and the trained one's."""
-        figures = [
-            ("Held-out loss", self.base_loss, self.loss),
-            ("Perplexity", self.base_perplexity, self.perplexity),
-            ("Bits per byte", self.base_bits_per_byte, self.bits_per_byte),
-            *(
-                (f"{name} ({score.metric})", self.base_scores[name].value, score.value)
-                for name, score in self.scores.items()
-            ),
-            ("CORE score", self.base_core, self.core),
+        return [figure[:3] for figure in self._figures()]
+
+    def table(self, base: str = "Base", trained: str = "Trained") -> list[list[str]]:
+        """With a row of headings first."""
+        rows = [
+            [what, number(before), number(after), change.interval if change else "–"]
+            for what, before, after, change in self._figures()
+            # A loss a token cannot be compared across tokenizers.
+            if self.tokens_agree or what not in ("Held-out loss", "Perplexity")
         ]
-        return [(what, base, tuned) for what, base, tuned in figures if tuned is not None]
+        if self.drift_range:
+            rows.append(
+                ["Drift", "0", number(self.drift), " to ".join(map(number, self.drift_range))]
+            )
+        return [["", base, trained, "Change, 95% interval"], *rows]
+
+    def _figures(self) -> list[tuple[str, float | None, float, Comparison | None]]:
+        figures = [
+            *((label(name), task.base, task.value, task) for name, task in self.tasks.items()),
+            ("Held-out loss", self.base_loss, self.loss, self.loss_change),
+            ("Perplexity", self.base_perplexity, self.perplexity, None),
+            ("Bits per byte", self.base_bits_per_byte, self.bits_per_byte, self.bits_change),
+            *(
+                (
+                    f"{name} ({s.metric})",
+                    self.base_scores[name].value,
+                    s.value,
+                    self.score_changes.get(name),
+                )
+                for name, s in self.scores.items()
+            ),
+            (self.core_label, self.base_core, self.core, self.core_change),
+        ]
+        return [
+            (what, base, tuned, change)
+            for what, base, tuned, change in figures
+            if tuned is not None
+        ]
+
+
+def label(metric: str) -> str:
+    """For a reader. A user's file loses its folders, which tell of the machine."""
+    return "Model-judged wins" if metric == JUDGE else metric.rpartition("/")[2]
 
 
 def perplexity(loss: float) -> float:
@@ -72,9 +119,16 @@ def bits_per_byte(nats: float, size: int) -> float | None:
     return nats / (math.log(2) * size) if size else None
 
 
+def centred_tasks(scores: dict[str, Score]) -> dict[str, float]:
+    """The chance of each task that counts in `core`: the bundle's, or with none the user's own."""
+    bundled = {name: score for name, score in scores.items() if score.in_bundle}
+    return {name: s.chance for name, s in (bundled or scores).items() if s.chance is not None}
+
+
 def core_score(scores: dict[str, Score]) -> float | None:
     """The mean over tasks of how far accuracy lies from chance (0) towards perfect (1)."""
     centred = [
-        (s.value - s.chance) / (1 - s.chance) for s in scores.values() if s.chance is not None
+        (scores[name].value - chance) / (1 - chance)
+        for name, chance in centred_tasks(scores).items()
     ]
     return fmean(centred) if centred else None

@@ -3,7 +3,7 @@
 import csv
 import io
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -17,6 +17,7 @@ from ..settings.evaluation import BenchmarkSettings, EvaluateSettings
 _QUESTION_KEYS = ("query", "question", "context")
 _OPTION_KEYS = ("choices", "options")
 _ANSWER_KEYS = ("gold", "correct", "answer", "label")
+_CORE_ORDER_SEED, _CORE_SHOTS_SEED = 1337, 1234  # nanochat's
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ class Benchmark:
     delimiter: str
     rule: str
     chance: float | None
+    in_bundle: bool = False
 
     def texts(self, place: int) -> list[tuple[str, str]]:
         """The options of one question, each after the same solved examples."""
-        drawn = random.Random(place).sample(range(len(self.questions) - 1), self.shots)
+        draw = random.Random(place + _CORE_SHOTS_SEED * self.in_bundle)
+        drawn = draw.sample(range(len(self.questions) - 1), self.shots)
         examples = (self.questions[other + (other >= place)] for other in drawn)
         solved = "".join(self.delimiter.join(q.options[q.gold]) + "\n\n" for q in examples)
         options = self.questions[place].options
@@ -49,11 +52,24 @@ class Benchmark:
 
 
 def read_benchmarks(settings: EvaluateSettings) -> list[Benchmark]:
-    tasks = settings.benchmarks + (_core_tasks(Path(settings.core)) if settings.core else [])
-    names = [task.label for task in tasks] + settings.harness
+    bundled = _core_tasks(Path(settings.core)) if settings.core else []
+    names = [task.label for task in settings.benchmarks + bundled] + settings.harness
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"Two benchmarks are called {repeated[0]}. Give one another name.")
-    return [_read(task) for task in tasks]
+    own = [_read(task) for task in settings.benchmarks]
+    return own + [_as_in_core(_read(task), settings.items) for task in bundled]
+
+
+def _as_in_core(task: Benchmark, items: int | None) -> Benchmark:
+    """Shuffled and then cut, so that the examples too come from the items that are kept."""
+    questions = [
+        Question([(q.options[0][0].lstrip(), q.options[0][1])], 0) if len(q.options) == 1 else q
+        for q in task.questions
+    ]
+    random.Random(_CORE_ORDER_SEED).shuffle(questions)
+    return replace(
+        task, questions=questions[: items and max(items, task.shots + 1)], in_bundle=True
+    )
 
 
 def _read(task: BenchmarkSettings) -> Benchmark:

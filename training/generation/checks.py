@@ -1,13 +1,13 @@
 """The checks on an answer: the user's own, and the built-in ones."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from ..errors import UserError, did_you_mean
+from ..scoring.parsing import is_json
 from ..settings.evaluation import GenerationTest
 from .results import Answer, Check
 
@@ -21,13 +21,15 @@ def own_checks(test: GenerationTest, answer: str) -> Iterator[Check]:
     text = _composed(answer).strip()
     for wanted in test.contains:
         yield _check("contains", _composed(wanted) in text, f"lacks “{wanted}”")
+    for banned in test.not_contains:
+        yield _check("not_contains", _composed(banned) not in text, f"holds “{banned}”")
     if test.exact is not None:
         yield _check("exact", text == _composed(test.exact).strip(), f"is not “{test.exact}”")
     if test.regex is not None:
         found = re.search(_composed(test.regex), text)
         yield _check("regex", found is not None, f"does not match {test.regex}")
     if test.valid_json:
-        yield _check("valid_json", _is_json(text), "is not JSON")
+        yield _check("valid_json", is_json(text), "is not JSON")
     if test.language:
         found = _languages().classify(text)[0] if text else "nothing"
         yield _check("language", found == test.language, f"reads as {found}, not {test.language}")
@@ -58,17 +60,6 @@ def _check(name: str, passed: bool, problem: str) -> Check:
 
 def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def _is_json(text: str) -> bool:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is Python's, not JSON's")
-
-    try:
-        json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def ends_in_loop(ids: list[int]) -> bool:

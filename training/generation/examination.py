@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..data.store import Kind, TokenStore
-from ..progress import Progress
 from ..settings.evaluation import GenerateSettings
+from .cached_model import CachedModel
 from .cases import Case, Prompt
 from .checks import built_in_checks, own_checks
 from .results import Answer, MarkedAnswer
-from .sampling import generate, temperature_for
+from .sampling import temperature_for
 
 _TOKENS_SEARCHED = 1_000_000
 
@@ -27,20 +27,11 @@ class Examination:
     markers: list[str]
     settings: GenerateSettings
 
-    def put_to(self, model: Any, label: str) -> list[MarkedAnswer]:
-        settings = self.settings
-        with Progress(label, len(self.cases), unit="prompts") as progress:
-            answers = generate(
-                model,
-                self.tokenizer,
-                [self.encode(case.prompt) for case in self.cases],
-                settings.max_new_tokens,
-                temperature_for(self.kind, settings.temperature),
-                settings.seed,
-                settings.batch_size,
-                progress.advance,
-            )
-        return self.mark(answers)
+    def put_to(self, model: CachedModel) -> list[MarkedAnswer]:
+        settings, prompts = self.settings, [self.encode(case.prompt) for case in self.cases]
+        temperature = temperature_for(self.kind, settings.temperature)
+        how = (settings.max_new_tokens, temperature, settings.seed, settings.batch_size)
+        return self.mark(model.answers(prompts, *how))
 
     def mark(self, answers: list[Answer]) -> list[MarkedAnswer]:
         marked = []

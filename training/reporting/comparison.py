@@ -7,6 +7,9 @@ from markupsafe import Markup
 
 from .. import units
 from ..diagnosis.past_run import PastRun
+from ..diagnosis.standing import between, standing
+from ..evaluation.intervals import Comparison
+from ..evaluation.metrics import label
 from .charts import Series, line_chart
 from .page import dotted, render, spelled
 
@@ -15,6 +18,7 @@ _RESULTS = {
     "finished": ("Finished", lambda finished: "yes" if finished else "no"),
     "steps": ("Steps", units.count),
     "validation_loss": ("Best validation loss", units.number),
+    "drift": ("Drift", units.number),
     "loss": ("Held-out loss", units.number),
     "bits_per_byte": ("Bits per byte", units.number),
     "tokens_per_second": ("Tokens/s", units.count),
@@ -42,19 +46,41 @@ def setting_rows(runs: Sequence[PastRun]) -> dict[str, list[str]]:
 
 def result_rows(runs: Sequence[PastRun]) -> dict[str, list[str]]:
     results = [run.results() for run in runs]
-    return {
-        label: ["–" if result[key] is None else show(result[key]) for result in results]
-        for key, (label, show) in _RESULTS.items()
+    names = dict.fromkeys(name for result in results for name in result["tasks"])
+    tasks = {label(name): [units.number(r["tasks"].get(name)) for r in results] for name in names}
+    return tasks | {
+        title: ["–" if result[key] is None else show(result[key]) for result in results]
+        for key, (title, show) in _RESULTS.items()
         if any(result[key] is not None for result in results)
     }
 
 
-def comparison_page(runs: Sequence[PastRun]) -> str:
+def against_first(runs: Sequence[PastRun]) -> list[dict[str, Comparison]]:
+    """For each run, its paired comparisons with the first."""
+    first = runs[0].answers
+    return [{}] + [
+        between(run.answers.tuned, first.tuned) if first and run.answers else {} for run in runs[1:]
+    ]
+
+
+def interval_rows(runs: Sequence[PastRun]) -> dict[str, list[str]]:
+    changes = against_first(runs)
+    return {
+        f"{what} less {runs[0].name}'s, 95%": [
+            of[what].interval if what in of else "–" for of in changes
+        ]
+        for what in dict.fromkeys(what for of in changes for what in of)
+    }
+
+
+def comparison_page(runs: Sequence[PastRun], data: list[str]) -> str:
     return render(
         "comparison.html.jinja",
         names=[run.name for run in runs],
         settings=setting_rows(runs),
-        results=result_rows(runs),
+        results=result_rows(runs) | interval_rows(runs),
+        standing=standing(runs),
+        data=data,
         charts=_overlaid_curves(runs),
     )
 

@@ -5,12 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from ..units import change, count, duration, money, number, percent, size
+from .secrets import without_secrets
+
+
+def _hidden(value: Any) -> Any:
+    """Jinja calls this on each value before it escapes it. `Markup` has been through already."""
+    return (
+        without_secrets(value)
+        if isinstance(value, str) and not isinstance(value, Markup)
+        else value
+    )
+
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent),
     autoescape=True,
+    finalize=_hidden,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -36,5 +49,12 @@ def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def spelled(value: Any, longest: int | None = None) -> str:
     if value is None:
         return "–"
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = _all_hidden(value)
+    text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
     return f"{text[: longest - 1]}…" if longest and len(text) > longest else text
+
+
+def _all_hidden(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _all_hidden(inner) for key, inner in value.items()}
+    return list(map(_all_hidden, value)) if isinstance(value, list) else _hidden(value)

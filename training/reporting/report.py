@@ -10,33 +10,47 @@ from markupsafe import Markup
 
 from ..diagnosis.doctor import diagnose
 from ..diagnosis.past_run import PastRun
+from ..evaluation.answers import Answers, AskedRow, Reply
+from ..evaluation.conclusion import Conclusion, conclude
+from ..evaluation.intervals import paired
+from ..evaluation.metrics import label
 from ..generation.results import Outcome, Round
 from ..planning.plan import Plan
 from ..records import History, RunSummary
 from ..units import change, count, duration, money, percent, size
 from .charts import Series, line_chart
 from .page import render, spelled
-from .results import Results, without_secrets
+from .results import Results
 
 _MOST_TESTS = 50
 _MOST_EVENTS = 100
+_EXAMPLES = 3  # at each end
 _SHOWCASE_CHARACTERS = 400
 _LOG_SCALE_RATIO = 300  # past this, a linear axis would show most of the run as a flat line
 
 
-def report_page(run: Results, history: History, plan: Plan) -> str:
+def report_page(run: Results, history: History, plan: Plan, answers: Answers) -> str:
     tests = run.generations.tests
     if len(tests) > _MOST_TESTS:
         tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
-    page = render(
+    conclusion = conclude(run.metrics, run.settings)
+    return render(
         "report.html.jinja",
         run=run,
         plan=plan,
+        conclusion=conclusion,
+        decision=_decision(run, conclusion),
+        answers=answers,
+        examples=_examples(answers),
+        tests_change=_tests_change(run.generations.tests),
+        label=label,
         tests=tests,
         showcase=_showcase(run.generations.tests),
         events=history.events[-_MOST_EVENTS:],
         earlier_events=max(0, len(history.events) - _MOST_EVENTS),
-        diagnosis=diagnose(PastRun(run.name, run.settings, history, run.summary, run.metrics)),
+        diagnosis=diagnose(
+            PastRun(run.name, run.settings, history, run.summary, run.metrics, answers=answers)
+        ),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
         loss_chart=_loss_chart(history),
         small_charts=_small_charts(history),
@@ -44,7 +58,6 @@ def report_page(run: Results, history: History, plan: Plan) -> str:
         settings={key: spelled(value) for key, value in run.chosen_settings().items()},
         version=version("fournee"),
     )
-    return without_secrets(page)
 
 
 def curves_table(history: History) -> str:
@@ -58,6 +71,42 @@ def curves_table(history: History) -> str:
         record = steps.get(step)
         table.writerow([step, record and record.loss, validations.get(step), record and record.lr])
     return text.getvalue()
+
+
+def _decision(run: Results, conclusion: Conclusion | None) -> tuple[str, str]:
+    """Whether to ship, and the tone to say it in."""
+    outcome = conclusion.outcome if conclusion else "better"
+    if run.verdict.blocking:
+        return "Not fit to publish", "bad"
+    if run.rounds_left:
+        return f"Trained, with {run.rounds_left} round(s) to go", "warn"
+    if run.forgets:
+        return "Do not publish yet: it has lost general skills", "bad"
+    if run.verdict.failed:
+        return "Trained, but not ready to publish", "warn"
+    if outcome == "worse":
+        return "Do not publish yet", "bad"
+    if outcome == "unclear":
+        return "It passes its gates, but its gain is not proven", "warn"
+    return "Ready to publish", "good"
+
+
+def _examples(answers: Answers) -> list[tuple[AskedRow, Reply, float, Reply, float]]:
+    """Rows with the base's and the trained model's reply and score: the worst and the best."""
+    if not (name := next(iter(answers.tuned.tasks), None)):
+        return []
+    base, tuned = answers.base, answers.tuned
+    rows = [
+        (row, before, base.tasks[name][row.key], after, tuned.tasks[name][row.key])
+        for row, before, after in zip(answers.rows, base.replies, tuned.replies, strict=True)
+    ]
+    rows.sort(key=lambda row: (row[4] - row[2], row[4]))
+    return rows if len(rows) <= 2 * _EXAMPLES else rows[:_EXAMPLES] + rows[-_EXAMPLES:]
+
+
+def _tests_change(tests: list[Outcome]) -> str:
+    passes = [test.tuned.passed for test in tests], [test.base.passed for test in tests]
+    return paired(*passes).interval if tests else "–"
 
 
 def _showcase(tests: list[Outcome]) -> Outcome | None:
@@ -85,10 +134,20 @@ def _small_charts(history: History) -> list[Markup]:
         "Gradient norm": [(s.step, s.grad_norm) for s in steps],
         "Tokens a second": [(s.step, s.tokens / s.seconds) for s in steps if s.seconds],
     }
-    return [
+    charts = [
         line_chart(title, [Series(title, points)], from_zero=True)
         for title, points in curves.items()
     ]
+    for key in dict.fromkeys(key for r in (*steps, *history.validations) for key in r.figures):
+        series = [
+            Series(name, [(r.step, r.figures[key]) for r in records if key in r.figures], dots)
+            for name, records, dots in (
+                ("training", steps, False),
+                ("validation", history.validations, True),
+            )
+        ]
+        charts.append(line_chart(key.replace("_", " ").capitalize(), series))
+    return charts
 
 
 def _reward_chart(rounds: list[Round]) -> Markup:

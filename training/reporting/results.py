@@ -1,12 +1,12 @@
 """Everything that is known about a finished run, in a form that is safe to send to others."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from ..data.summary import DataSummary
+from ..evaluation.conclusion import drift_limit, forgets
 from ..evaluation.gates import Verdict, check_gates
 from ..evaluation.metrics import Metrics
 from ..exporting.gates import export_gates
@@ -16,13 +16,11 @@ from ..recipe import settle
 from ..records import RunSummary
 from ..settings.experiment import Experiment
 from .page import dotted
+from .secrets import without_secrets
 
 _PATH_KEY = re.compile(
-    r"name|file|template|scorer|prompts|after|core|callbacks|.*(source|folder|config)"
+    r"name|file|template|scorer|prompts|after|core|callbacks|metrics|best_by|.*(source|folder|config)"
 )
-_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|_KEY$|_KEY_ID$|AUTH_STRING")
-_CREDENTIAL = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/@\s]+(?=@)")
-_SHORTEST_SECRET = 8  # a shorter value, such as "1", would match by accident
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,14 @@ class Results:
         return verdict.as_advice() if self.rounds_left else verdict
 
     @property
+    def drift_limit(self) -> float | None:
+        return drift_limit(self.settings, self.summary.method.parameters)
+
+    @property
+    def forgets(self) -> bool:
+        return forgets(self.metrics, self.drift_limit)
+
+    @property
     def origin(self) -> str:
         """The starting point, in words."""
         model = self.settings.model
@@ -65,7 +71,8 @@ class Results:
         mean_length = self.data.splits["train"].lengths.mean
         if self.data.kind == "text":
             mean_length = self.data.max_length
-        train = settle(self.settings.train, self.settings.model, mean_length)
+        given = self.settings.train.model_copy(update={"objective": self.summary.method.objective})
+        train = settle(given, self.settings.model, mean_length)
         chosen = self.settings.model_copy(update={"train": train}).model_dump(
             mode="json",
             exclude_defaults=True,
@@ -74,20 +81,14 @@ class Results:
         return dotted({key: _portable(key, section) for key, section in chosen.items() if section})
 
 
-def without_secrets(text: str) -> str:
-    """Tokens stay out of settings, but data and a model's answers can hold anything."""
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, "[hidden]")
-    return _CREDENTIAL.sub("[hidden]", text)
-
-
 def _portable(key: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return {inner: _portable(inner, item) for inner, item in value.items()}
+        return {_without_folders(inner): _portable(inner, item) for inner, item in value.items()}
     if isinstance(value, list):
         return [_portable(key, item) for item in value]
-    return _without_folders(value) if isinstance(value, str) and _PATH_KEY.fullmatch(key) else value
+    if not isinstance(value, str):
+        return value
+    return without_secrets(_without_folders(value) if _PATH_KEY.fullmatch(key) else value)
 
 
 def _without_folders(path: str) -> str:

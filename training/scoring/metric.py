@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol, SupportsFloat
 
 from ..digests import file_digest
-from ..errors import UserError
+from ..errors import UserError, did_you_mean
 from ..stored import Record
 from ..user_code import explaining, load_user_code, user_file
-
-Fields = dict[str, Any]
+from .built_in import BUILT_IN, Fields
+from .isolation import IsolatedFunction
 
 
 class ScoreFunction(Protocol):
@@ -46,7 +46,33 @@ class Metric:
         reward = float(value)
         return Reward(value=reward, identity=str(identity)) if math.isfinite(reward) else None
 
+    def score(self, answer: str, row: Fields, where: str) -> float:
+        """For a mean over rows, where every answer needs a number. `where` names the row."""
+        try:
+            reward = self(answer, row)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        if reward is None:
+            raise UserError(
+                f"{where}: {self.name} gave no finite number for the answer {answer[:200]!r}. "
+                "Return one for every answer, such as 0 for an invalid one."
+            )
+        return reward.value
 
-def load_metric(name: str, setting: str) -> Metric:
-    function, file = load_user_code(name, setting), user_file(name)
+
+def load_metric(name: str, setting: str, seconds: float | None = None) -> Metric:
+    """A built-in metric, or a user's function. With `seconds`, a call may take no longer."""
+    if name in BUILT_IN:
+        return Metric(name, BUILT_IN[name])
+    if ":" not in name:
+        raise UserError(
+            f"{setting}: there is no built-in metric {name}.{did_you_mean(name, BUILT_IN)} Name "
+            f"one of {', '.join(BUILT_IN)}, or your own as file.py:function."
+        )
+    if seconds:
+        function = IsolatedFunction(name, setting, seconds)
+        function.start()
+    else:
+        function = load_user_code(name, setting)
+    file = user_file(name)
     return Metric(name, function, file_digest(Path(file)) if file else "")

@@ -4,10 +4,22 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, field_validator, model_validator
 
 from ..errors import did_you_mean
+from ..user_code import user_file
 from .section import Section, setting
+
+METRICS = (
+    "exact_match",
+    "token_f1",
+    "final_number",
+    "multiple_choice",
+    "valid_json",
+    "json_fields",
+    "tool_call",
+    "chrf",
+)
 
 
 class BenchmarkSettings(Section):
@@ -31,15 +43,66 @@ class BenchmarkSettings(Section):
         return self.name or PurePath(self.file).stem
 
 
+def _known_metric(name: str) -> str:
+    if name not in METRICS and not re.fullmatch(r".+\.py:\w+", name):
+        raise ValueError(
+            f"there is no metric {name}.{did_you_mean(name, METRICS)} Name one of "
+            f"{', '.join(METRICS)}, or your own as file.py:function"
+        )
+    return name
+
+
+MetricName = Annotated[str, AfterValidator(_known_metric)]
+
+
 def _file_alone(value: object) -> object:
     return {"file": value} if isinstance(value, str) else value
 
 
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_list_or_none(value: object) -> object:
+    return None if value is None else _as_list(value)
+
+
+class JudgeSettings(Section):
+    """A model that compares the two answers to each held-out row, which are sent to it."""
+
+    url: str = setting(
+        ...,
+        "An OpenAI-compatible endpoint, such as `http://127.0.0.1:8000/v1`. Its key, if it needs "
+        "one, goes in `FOURNEE_JUDGE_KEY`.",
+        pattern=r"^https?://[^@/\s?#]+(/[^\s?#]*)?$",
+    )
+    model: str = setting(..., "The model's name at that endpoint.")
+    criteria: str = setting("It is correct, and does what was asked.", "What makes an answer good.")
+
+
 class EvaluateSettings(Section):
-    """Held-out loss and benchmarks, for the trained model and for its starting point."""
+    """Task metrics, loss, drift and benchmarks, for the trained model and for its base."""
 
     affects = ("evaluate",)
 
+    metrics: Annotated[list[MetricName] | None, BeforeValidator(_as_list_or_none)] = setting(
+        None,
+        f"Scores of generated answers to the held-out rows: {', '.join(METRICS)}, or your own as "
+        "`file.py:function`. By default, one that suits the data; `[]` for none.",
+    )
+    judge: JudgeSettings | None = setting(None, "Let another model compare the answers.")
+    rows: int | None = setting(
+        None,
+        "Answer at most this many held-out rows. By default 500, or as few as 30 for a metric "
+        "that you did not name.",
+        ge=1,
+    )
+    max_new_tokens: int | None = setting(
+        None, "The longest answer to a held-out row. By default, twice the data's long ones.", ge=1
+    )
+    metric_seconds: float = setting(
+        30.0, "How long your own metric may take over one answer.", gt=0, le=86_400, affects=()
+    )
     tokens: int = setting(
         10_000_000, "Use at most this many tokens of the held-out data, and of each task.", ge=1
     )
@@ -64,6 +127,7 @@ class EvaluateSettings(Section):
 
     def local_files(self) -> dict[str, list[str]]:
         paths = [*(benchmark.file for benchmark in self.benchmarks), self.core, self.harness_folder]
+        paths += map(user_file, self.metrics or [])
         return {"evaluate": [path for path in paths if path]}
 
 
@@ -74,10 +138,6 @@ class Turn(Section):
     content: str = setting(..., "What they say.")
 
 
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
-
 class GenerationTest(Section):
     """A prompt, and what its answer must be like. The built-in checks apply as well."""
 
@@ -86,6 +146,9 @@ class GenerationTest(Section):
     prompt: str | list[Turn] = setting(..., "A user's message, a conversation, or text to go on.")
     contains: Annotated[list[str], BeforeValidator(_as_list)] = setting(
         [], "Text, or a list of texts, that the answer must hold."
+    )
+    not_contains: Annotated[list[str], BeforeValidator(_as_list)] = setting(
+        [], "Text, or a list of texts, that the answer must not hold."
     )
     exact: str | None = setting(None, "The whole answer, apart from space at its ends.")
     regex: str | None = setting(None, "A Python regular expression to find in the answer.")
@@ -128,7 +191,7 @@ class GenerateSettings(Section):
     temperature: float | None = setting(
         None, "0 is greedy. By default, 0 for chats and 0.8 for plain text.", ge=0
     )
-    seed: int = setting(0, "Decides the draws when the temperature is above 0.", ge=0)
+    seed: int = setting(0, "Decides the draws when the temperature is above 0.", ge=0, lt=2**63)
     batch_size: int = setting(16, "Prompts answered together.", ge=1, affects=())
 
     @property
@@ -159,8 +222,20 @@ class GateSettings(Section):
     max_loss: float | None = setting(None, "The highest held-out loss.", ge=0)
     max_perplexity: float | None = setting(None, "The highest held-out perplexity.", ge=1)
     max_bits_per_byte: float | None = setting(None, "The most held-out bits per byte.", ge=0)
-    min_core: float | None = setting(None, "The lowest CORE-style score.", le=1)
-    min_scores: dict[str, float] = setting({}, "The lowest score of each benchmark, by name.")
+    min_core: float | None = setting(
+        None, "The lowest CORE score or, with no bundle, mean centred score.", le=1
+    )
+    min_scores: dict[str, float] = setting(
+        {}, "The lowest score of each metric or benchmark, or of `judge`, by name."
+    )
+    min_gains: dict[str, float] = setting(
+        {},
+        "By the same names, or `loss`: the least gain over the base, at the bad end of its 95% "
+        "interval. 0 asks for a clear gain, and -0.02 allows a small loss.",
+    )
+    max_drift: float | None = setting(
+        None, "The most drift from the base on general prompts. Unset, high drift only warns.", ge=0
+    )
 
     def refuse_unmeasured(self, evaluate: EvaluateSettings) -> None:
         """Raise ValueError for a gate on something that `evaluate` will never measure."""
@@ -169,9 +244,11 @@ class GateSettings(Section):
         if evaluate.core:
             return  # its tasks are known only once the folder is read
         known = [benchmark.label for benchmark in evaluate.benchmarks] + evaluate.harness
-        for name in self.min_scores:
-            if name not in known:
-                raise ValueError(
-                    f"gates.min_scores names {name}, which is not in evaluate.benchmarks or "
-                    f"evaluate.harness.{did_you_mean(name, known)}"
-                )
+        known += (evaluate.metrics or []) + ["judge"] * bool(evaluate.judge)
+        for key, allowed in (("min_scores", known), ("min_gains", [*known, "loss"])):
+            for name in getattr(self, key):
+                if name not in allowed:
+                    raise ValueError(
+                        f"gates.{key} names {name}, which is not in evaluate.metrics, "
+                        f"evaluate.benchmarks or evaluate.harness.{did_you_mean(name, allowed)}"
+                    )

@@ -1,5 +1,7 @@
 """Rejection sampling: train on the best of the model's own answers, round after round."""
 
+from ..user_code import user_file
+from .evaluation import MetricName
 from .section import Section, setting
 
 
@@ -8,11 +10,10 @@ class RoundSettings(Section):
 
     affects = ("generate",)
 
-    scorer: str = setting(
+    scorer: MetricName = setting(
         ...,
-        "Your function, as `file.py:name`. It takes an answer and its prompt's row, and returns "
-        "the reward, or None for an invalid answer.",
-        pattern=r"^.+\.py:\w+$",
+        "A built-in metric, or your function as `file.py:name`. That takes an answer and its "
+        "prompt's row, and returns the reward, or None for an invalid answer.",
     )
     count: int = setting(
         3, "Rounds of training. Only the last is published.", ge=1, affects=("report", "push")
@@ -29,7 +30,7 @@ class RoundSettings(Section):
     temperature: float = setting(1.0, "The sampling temperature.", gt=0)
     max_new_tokens: int = setting(128, "An answer that has not ended by then is invalid.", ge=1)
     min_reward: float | None = setting(None, "Keep no answer that scores below this.")
-    seed: int = setting(0, "Decides the prompts and the draws.", ge=0)
+    seed: int = setting(0, "Decides the prompts and the draws.", ge=0, lt=2**63)
     sampling_batch: int = setting(64, "Answers sampled together.", ge=1, affects=())
     lr: float = setting(1e-6, "The learning rate of each round.", gt=0, affects=())
     passes: float = setting(1.0, "Passes over the kept answers in each round.", gt=0, affects=())
@@ -39,5 +40,5 @@ class RoundSettings(Section):
     )
 
     def local_files(self) -> dict[str, list[str]]:
-        paths = [self.scorer.rpartition(":")[0], self.prompts, self.after]
+        paths = [user_file(self.scorer), self.prompts, self.after]
         return {"generate": [path for path in paths if path]}

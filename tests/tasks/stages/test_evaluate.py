@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
+from fournee.tasks.runs.evaluation import check_evaluation
 from fournee.tasks.stages.evaluate import choose_checkpoint
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.errors import UserError
-from tests.finished import ANSWER, finished_workspace, run_stages
+from tests.finished import ANSWER, SETTINGS, TRAINING, finished_workspace, run_stages
+from tests.tiny import tiny_model, tiny_tokenizer
 
 METRICS = "outputs/tiny/metrics.json"
 
@@ -76,3 +79,90 @@ def test_any_checkpoint_can_be_evaluated_alone(workspace):
     assert workspace.read(METRICS) == before
     with pytest.raises(UserError, match=r"no checkpoint step-7\. tiny has .*step-20, .*step-40"):
         choose_checkpoint(workspace.job(), "step-7")
+
+
+def report(workspace):
+    return workspace.layout().report.read_text(encoding="utf-8")
+
+
+def test_with_no_metric_named_one_is_chosen_and_the_report_opens_with_its_verdict(workspace):
+    metrics = workspace.read(METRICS)
+    task = metrics["tasks"]["exact_match"]
+    assert set(task) == {"value", "base", "low", "high", "items"}
+    assert (task["value"], task["base"], task["items"]) == (1, 0, 6) and 0 < task["low"] < 1
+    change = metrics["loss_change"]
+    assert change["low"] < metrics["loss"] - metrics["base_loss"] < change["high"] < 0
+    assert metrics["drift_range"][0] < metrics["drift"] < metrics["drift_range"][1]
+    assert "Better than its base" in report(workspace)
+    assert "exact_match was chosen to suit the data" in report(workspace)
+
+
+def test_the_verdict_is_worse_or_says_how_many_rows_it_would_take(workspace):
+    (workspace.root / "mine.py").write_text(
+        "wordy = lambda answer, row: answer != row['completion']"
+    )
+    run_stages(workspace, ["evaluate", "report"], ["evaluate.metrics=[mine.py:wordy]"])
+    assert workspace.read(METRICS)["tasks"]["mine.py:wordy"]["high"] < 0
+    assert "Worse than its base" in report(workspace) and "Do not publish" in report(workspace)
+    run_stages(workspace, ["evaluate", "report"], ["evaluate.rows=2"])
+    assert "Too few rows to tell" in report(workspace) and "rows would settle" in report(workspace)
+
+
+def test_a_metric_that_fails_loses_no_answer_and_its_mend_loads_no_model(workspace, monkeypatch):
+    shutil.rmtree(workspace.layout().shared_answers)
+    shutil.rmtree(workspace.layout().state / "answers")
+    metric, named = workspace.root / "mine.py", ["evaluate.metrics=[mine.py:score]"]
+    metric.write_text("def score(answer, row):\n    return row['absent']\n")
+    with pytest.raises(
+        UserError, match=r"chats.jsonl line \d+: .*KeyError.*kept in outputs/tiny/answ"
+    ):
+        run_stages(workspace, ["evaluate"], named)
+    assert workspace.read("outputs/tiny/answers.json")["tuned"]["replies"][0]["text"] == ANSWER
+
+    monkeypatch.setattr("fournee.tasks.runs.models.placed", None)
+    metric.write_text("def score(answer, row):\n    return row['prompt'].startswith('Répète')\n")
+    run_stages(workspace, ["evaluate"], named)
+    assert workspace.read(METRICS)["tasks"]["mine.py:score"]["value"] == 1
+
+
+def test_another_experiment_on_the_same_base_does_not_load_it(workspace, monkeypatch):
+    workspace.write_params(tiny=SETTINGS, other={"train": {"steps": 2, "seed": 1}})
+    monkeypatch.setattr("fournee.tasks.runs.cached_models.base_model", pytest.fail)
+    run_stages(workspace, (*TRAINING, "evaluate", "generate"), name="other")
+    ours, theirs = workspace.read(METRICS), workspace.read("outputs/other/metrics.json")
+    assert ours["base_loss"] == theirs["base_loss"] and ours["drift"] > theirs["drift"] > 0
+
+
+def test_a_metric_that_cannot_suit_the_data_is_refused_before_training(workspace):
+    with pytest.raises(UserError, match=r"chats.jsonl line \d+: .* does not hold a number"):
+        check_evaluation(workspace.job(overrides=["evaluate.metrics=final_number"]))
+
+
+def test_high_drift_is_flagged_by_the_report_and_the_doctor(workspace):
+    assert "Drift is high" not in report(workspace)  # random weights have nothing to forget
+    run_stages(workspace, ["report"], ["gates.max_drift=0.01"])
+    assert "The general answer that changed most" in report(workspace)
+    found = json.loads(CliRunner().invoke(app, ["doctor", "tiny", "--json"]).stdout)
+    assert found["kind"] == "high_drift" and found["command"].endswith("train.replay=0.25")
+
+
+def test_any_model_is_scored_on_the_same_rows_and_tests_with_its_own_tokenizer(workspace):
+    def scores(model):
+        result = CliRunner().invoke(app, ["evaluate", "tiny", "--model", model, "--json"])
+        assert result.exit_code == 0, result.exception
+        return json.loads(result.stdout)
+
+    own, before = scores("outputs/tiny/model"), workspace.read(METRICS)
+    assert (own["tasks"], own["tests_passed"]) == (before["tasks"], 6)
+    assert own["loss"] == pytest.approx(before["loss"])
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["Voici: pain"])
+    tokenizer.save_pretrained("shelf")
+    tiny_model("gpt2", vocab_size=len(tokenizer)).save_pretrained("shelf")
+    other = scores("shelf")
+    assert other["against_trained"]["exact_match"]["high"] < 0 == other["tests_passed"]
+    assert other["bits_change"] and not other["loss_change"]
+    said = CliRunner().invoke(app, ["evaluate", "tiny", "--model", "shelf"]).stdout
+    assert "Worse than tiny" in said and "Held-out loss" not in said
+    assert workspace.read(METRICS) == before

@@ -12,6 +12,7 @@ from fournee.training.records import Event, History
 from tests.finished import ANSWER, finished_workspace, run_stages
 
 MARKUP = '</div><script>alert(1)</script><img src="x"> {{ 7 * 7 }} &amp;'
+SECRET = 'a&b<"dummy-secret'
 
 
 class Page(HTMLParser):
@@ -35,7 +36,14 @@ def workspace(tmp_path_factory):
 
 def test_the_report_tells_the_whole_run_and_needs_nothing_else(workspace):
     page = Page(workspace)
-    for part in ("Ready to publish", "6 of 6", ANSWER, "Forecast against actual", "chats.jsonl"):
+    for part in (
+        "Ready to publish",
+        "6 of 6",
+        ANSWER,
+        "Forecast against actual",
+        "chats.jsonl",
+        "attention kernel was",
+    ):
         assert part in page.text
     assert "One test that now passes" in page.text and "polyline" in page.tags
     assert not {"script", "link"} & page.tags and not {"src", "href"} & page.attributes
@@ -51,18 +59,20 @@ def test_the_curves_have_one_row_a_step(workspace):
 
 
 def test_text_from_data_stays_text_and_no_secret_or_path_shows(workspace, monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-dummy-secret-value")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     layout = workspace.layout()
     history = History.read(layout.history)
     history.events.append(Event(step=3, kind="rollback", message=f"event {MARKUP}"))
     history.write(layout.history)
-    tests = [{"prompt": "<b>a-dummy-secret-value", "contains": MARKUP}]
+    tests = [{"prompt": f"<b>{SECRET}", "contains": MARKUP}]
     overrides = [f"generate.tests={json.dumps(tests)}", f"model.name={workspace.root}/model"]
-    run_stages(workspace, ["generate", "report"], overrides)
+    run_stages(
+        workspace, ["generate", "report"], [*overrides, f"push.description={json.dumps(SECRET)}"]
+    )
     page = Page(workspace)
     assert f"event {MARKUP}" in page.text and f"lacks “{MARKUP}”" in page.text
     assert not {"script", "img"} & page.tags
-    assert "a-dummy-secret-value" not in page.text and str(workspace.root) not in page.text
+    assert "dummy-secret" not in page.text and str(workspace.root) not in page.text
 
 
 def test_a_run_that_diverged_still_gets_a_report_with_its_diagnosis(workspace):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fournee.training.data.store import TokenStore
 from fournee.training.diagnosis.doctor import diagnose
 from fournee.training.diagnosis.past_run import PastRun
-from fournee.training.records import Event, History, Placement
+from fournee.training.records import Event, History, Placement, ValidationRecord
 from tests.training.diagnosis.runs import counting, trained
 from tests.training.planning.profiles import METHOD, experiment, profile, step
 
@@ -142,3 +142,23 @@ def test_sharded_gpus_that_mostly_wait_are_told_to_try_ddp():
 def test_a_run_that_failed_in_its_dry_run_is_diagnosed_too():
     history = History(steps=[step(1, loss=3.0), step(2, loss=math.inf)])
     assert diagnose(PastRun("run", experiment(train={"lr": 5}), history, None)).kind == "not_finite"
+
+
+def on_pairs(first_loss=0.693, **last):
+    start = {"chosen_log_prob": -40, "prefers_shorter": 0.5, "shorter_wins": 0.6}
+    validations = [
+        ValidationRecord(step=number, loss=0.5, tokens=1, seconds=0, figures=figures)
+        for number, figures in ((0, start), (2, start | last))
+    ]
+    history = History(steps=[step(1, loss=first_loss), step(2, loss=0.6)], validations=validations)
+    method = METHOD.model_copy(update={"objective": "dpo"})
+    found = diagnose(PastRun("run", experiment(), history, profile(method=method)))
+    return found and found.kind
+
+
+def test_the_faults_that_a_preference_loss_hides_are_named():
+    assert on_pairs(chosen_log_prob=-45, prefers_shorter=0.7) is None
+    assert on_pairs(first_loss=0.9) == "wrong_reference"
+    assert on_pairs(chosen_log_prob=-90) == "collapsing_chosen"
+    assert on_pairs(prefers_shorter=0.98) == "length_shortcut"
+    assert on_pairs(prefers_shorter=1, shorter_wins=1) is None

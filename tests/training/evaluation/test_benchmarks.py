@@ -8,8 +8,8 @@ import yaml
 from fournee.training.errors import UserError
 from fournee.training.evaluation.benchmarks import respond, score
 from fournee.training.evaluation.harness import harness_scores
-from fournee.training.evaluation.likelihood import Request, encode, likelihoods
-from fournee.training.evaluation.metrics import Score, core_score
+from fournee.training.evaluation.likelihood import Request, encode, encode_for_core, likelihoods
+from fournee.training.evaluation.metrics import Metrics, Score, core_score
 from fournee.training.evaluation.questions import read_benchmarks
 from fournee.training.settings.evaluation import EvaluateSettings
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer
@@ -92,7 +92,7 @@ def test_a_completion_counts_only_as_an_exact_greedy_match(tmp_path, tokenizer):
 
 def test_the_caps_on_items_and_tokens_take_a_sample(tmp_path, model, tokenizer):
     benchmark = benchmark_of(tmp_path, quiz())
-    assert score(model, tokenizer, benchmark, 7, 10**9).items == 7
+    assert score(model, tokenizer, benchmark, 7, 10**9).score.items == 7
     capped = respond(model, tokenizer, benchmark, None, 300)
     assert 1 <= len(capped) < 15 and capped[-1].place > 20
 
@@ -111,11 +111,47 @@ def test_a_core_bundle_gives_its_three_kinds_of_task(tmp_path, model, tokenizer)
     benchmarks = read_benchmarks(EvaluateSettings(core=str(tmp_path)))
     assert [benchmark.shots for benchmark in benchmarks] == [2, 0, 0]
     assert benchmarks[1].texts(0) == [("le pain ", "mie"), ("le sel ", "mie")]
-    scores = [score(model, tokenizer, benchmark, *NO_CAP) for benchmark in benchmarks]
+    scores = [score(model, tokenizer, benchmark, *NO_CAP).score for benchmark in benchmarks]
     assert [(found.items, found.chance) for found in scores] == [(8, 0.25), (1, 0.5), (1, 0)]
     (tmp_path / "core.yaml").unlink()
     with pytest.raises(UserError, match="not a CORE bundle"):
         read_benchmarks(EvaluateSettings(core=str(tmp_path)))
+
+
+def test_a_core_task_is_shuffled_cut_and_shown_its_examples_as_in_nanochat(tmp_path):
+    rows = quiz(30)
+    write_rows(tmp_path / "eval_data/quiz.jsonl", rows)
+    task = {"label": "quiz", "dataset_uri": "quiz.jsonl", "num_fewshot": [3]}
+    (tmp_path / "core.yaml").write_text(yaml.safe_dump({"icl_tasks": [task]}))
+    (tmp_path / "eval_meta_data.csv").write_text("Eval Task,Random baseline\nquiz,25\n")
+    (benchmark,) = read_benchmarks(EvaluateSettings(core=str(tmp_path), items=10))
+    random.Random(1337).shuffle(rows)
+    for place, row in enumerate(rows[:10]):
+        shots = random.Random(1234 + place).sample(rows[:place] + rows[place + 1 : 10], 3)
+        solved = "".join(f"{shot['query']} {shot['choices'][shot['gold']]}\n\n" for shot in shots)
+        expected = [f"{solved}{row['query']} {choice}" for choice in row["choices"]]
+        assert list(map("".join, benchmark.texts(place))) == expected
+
+
+@pytest.mark.parametrize(
+    ("texts", "scored"),
+    [
+        ([("sel ", "pain four"), ("sel ", "pain mie sel")], [" four", " mie sel"]),
+        ([("pain four ", "mie"), ("sel four ", "mie")], [" four mie", " four mie"]),
+        ([("pain four ", "mie sel")], [" mie sel"]),
+    ],
+)
+def test_core_scores_what_follows_a_shared_start_or_else_the_shared_end(tokenizer, texts, scored):
+    requests = encode_for_core(tokenizer, texts, None)
+    assert [tokenizer.decode(r.ids[-r.targets :]) for r in requests] == scored
+    assert {request.ids[0] for request in requests} == {tokenizer.eos_token_id}
+
+
+def test_only_a_bundle_s_tasks_make_a_figure_called_core():
+    scores = {"mine": Score(value=1, items=1, chance=0)}
+    assert Metrics(scores=scores).core_label == "Centred score"
+    scores["bundled"] = Score(value=0.5, items=1, chance=0, in_bundle=True)
+    assert (Metrics(scores=scores).core_label, core_score(scores)) == ("CORE score", 0.5)
 
 
 def test_the_core_score_is_the_mean_gain_over_chance():
@@ -159,7 +195,9 @@ def test_lm_evaluation_harness_runs_and_agrees_with_the_summed_rule(tmp_path, mo
     (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(task))
     settings = EvaluateSettings(harness=["theirs"], harness_folder=str(tmp_path))
     theirs = harness_scores(model, tokenizer, settings)["theirs"]
-    assert (theirs.metric, theirs.items, list(theirs.others)) == ("acc", 40, ["acc_norm"])
-    assert theirs.value == score(model, tokenizer, benchmark, *NO_CAP).value
+    ours, found = score(model, tokenizer, benchmark, *NO_CAP), theirs.score
+    assert (found.metric, found.items, list(found.others)) == ("acc", 40, ["acc_norm"])
+    assert found.value == ours.score.value
+    assert list(theirs.rows.values()) == list(ours.rows.values())
     with pytest.raises(UserError, match="Did you mean theirs"):
         harness_scores(model, tokenizer, settings.model_copy(update={"harness": ["their"]}))

@@ -3,11 +3,17 @@ import math
 import pytest
 
 from fournee.training.evaluation.gates import check_gates
+from fournee.training.evaluation.intervals import Comparison, LossComparison
 from fournee.training.evaluation.metrics import Metrics, Score
 from fournee.training.generation.results import Generations, Round
 from fournee.training.settings.evaluation import EvaluateSettings, GateSettings
 
 SOUND = {"loss": 1.0, "base_loss": 2.0, "perplexity": 2.7, "bits_per_byte": 0.9, "core": 0.2}
+SOUND |= {
+    "drift": 0.3,
+    "tasks": {"chrf": Comparison(value=0.6, base=0.5, low=0.02, high=0.2, items=9)},
+}
+SOUND |= {"loss_change": LossComparison(value=1, base=2, low=-1.2, high=-0.8, items=9)}
 SCORES = {"quiz": Score(value=0.6, items=10)}
 
 
@@ -43,12 +49,26 @@ def test_default_gates_stop_a_broken_model_only_where_it_would_be_published(faul
         ("max_perplexity", 3, 2),
         ("max_bits_per_byte", 1, 0.5),
         ("min_core", 0.2, 0.3),
+        ("max_drift", 0.3, 0.2),
         ("min_tests", 0.7, 0.71),
     ],
 )
 def test_a_gate_that_the_user_sets_always_binds(name, met, missed):
     assert blocking({name: met}, publishing=False, passed=7) == []
     assert blocking({name: missed}, publishing=False, passed=7) == [name]
+
+
+@pytest.mark.parametrize(
+    ("gate", "name", "met", "missed"),
+    [
+        ("min_scores", "chrf", 0.6, 0.7),
+        ("min_gains", "chrf", 0, 0.05),
+        ("min_gains", "loss", 0.8, 0.9),
+    ],
+)
+def test_a_gate_holds_a_metric_or_the_bad_end_of_its_interval(gate, name, met, missed):
+    assert blocking({gate: {name: met}}, publishing=False) == []
+    assert blocking({gate: {name: missed}}, publishing=False) == [f"{gate}.{name}"]
 
 
 def test_gates_can_be_switched_off_apart_from_a_finite_loss():

@@ -11,6 +11,7 @@ from fournee.training.settings.evaluation import GenerateSettings, GenerationTes
     [
         ({"contains": ["pain", "sel"]}, "du sel, du pain", "du pain"),
         ({"contains": "blé"}, "ble\u0301", "ble"),
+        ({"not_contains": ["sorry", "blé"]}, "du pain", "du ble\u0301"),
         ({"exact": "no"}, " no\n", "no."),
         ({"exact": 42}, "42", "420"),
         ({"regex": r"^\d+ €$"}, "12 €", "12 €."),

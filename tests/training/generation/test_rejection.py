@@ -43,6 +43,7 @@ def test_sampling_goes_on_after_a_failure_and_a_new_scorer_samples_nothing(tmp_p
         arguments = (weights, tokenizer.encode, judge, settings, 0, tmp_path / folder)
         return Sampling(model, tokenizer, *arguments).valid_candidates(rows), len(passes)
 
+    sample("return 1", folder="warm")  # the sampler tries a new model out first
     unbroken, all_passes = sample("return len(answer)", folder="other")
     with pytest.raises(UserError):
         sample("return 1 / (row['prompt'] != 'four')")

@@ -1,0 +1,69 @@
+"""`train.replay`: the base model's own answers to general prompts, among the training data."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...training.data.store import Sample
+from ...training.data.tokenizer import load_tokenizer
+from ...training.engine.examples import Examples
+from ...training.errors import UserError
+from ...training.evaluation.general_prompts import replay_prompts
+from ...training.locks import holding
+from ..workspace.job import Job
+from .cached_models import cached_base
+from .evaluation import general_kind
+
+log = logging.getLogger(__name__)
+
+_MOST_ANSWERS = 2048
+_ANSWER_TOKENS = 96
+# Sampled, the answers have the base's own distribution. Greedy ones would sharpen it.
+_TEMPERATURE = 1.0
+
+
+class WithReplay(Examples):
+    """`count` more examples after the data's own, which go round the replayed samples."""
+
+    def __init__(self, own: Examples, replayed: list[Sample], count: int) -> None:
+        self.own, self.replayed = own, replayed
+        self.sizes = np.append(own.sizes, np.resize([len(s.ids) for s in replayed], count))
+
+    def get(self, index: int, pass_number: int = 0) -> Any:
+        if index < len(self.own):
+            return self.own.get(index, pass_number)
+        return self.replayed[(index - len(self.own)) % len(self.replayed)]
+
+
+def with_replay(job: Job, examples: Examples) -> Examples:
+    train, max_length = job.settings.train, job.settings.data.max_length
+    if not train.replay:
+        return examples
+    if job.settings.model.from_scratch or general_kind(job) != "chat":
+        raise UserError(
+            "train.replay needs chats, and a base model that can chat already. Remove it, and "
+            "lower train.lr to keep closer to the base."
+        )
+    count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
+    met = (
+        train.steps * train.batch_size * train.replay if train.steps and train.batch_size else count
+    )
+    base = cached_base(job, load_tokenizer(job.layout.tokenizer))
+    # One set for any device, or a run that moved to another would go on with other data.
+    base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))
+    asked = map(base.encode, replay_prompts(min(count, max(16, round(2 * met)), _MOST_ANSWERS)))
+    prompts = [ids for ids in asked if len(ids) < max_length]
+    if not prompts:
+        raise UserError(
+            f"train.replay: no prompt fits in {max_length} tokens. Raise data.max_length."
+        )
+    with holding(base.folder / ".lock", "Waiting for the answers to replay."):
+        answers = base.answers(prompts, _ANSWER_TOKENS, _TEMPERATURE)
+    base.unload()
+    samples = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = (prompt + answer.ids + [base.tokenizer.eos_token_id] * answer.stopped)[:max_length]
+        samples.append(Sample(np.array(ids), np.arange(len(ids)) >= len(prompt)))
+    return WithReplay(examples, samples, count)

@@ -1,0 +1,42 @@
+"""`train.best_by`: the metric that chooses the checkpoint to export."""
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+from ...training.data.tokenizer import load_tokenizer
+from ...training.errors import UserError
+from ...training.evaluation.held_out import answer_length, exercises
+from ...training.generation.sampling import generate
+from ...training.scoring.metric import load_metric
+from ..workspace.job import Job
+from .cached_models import encoder
+
+# Not `evaluate`'s settings, since a change to those must never change the weights.
+_ROWS, _LONGEST_ANSWER, _BATCH = 128, 512, 32
+
+
+def validation_metric(job: Job) -> Callable[[Any], float] | None:
+    """A model's mean score on validation rows. The test rows stay unseen by the choice."""
+    settings = job.settings
+    if not (name := settings.train.best_by):
+        return None
+    tokenizer = load_tokenizer(job.layout.tokenizer)
+    encode = encoder(job, tokenizer)
+    asked = exercises(job.layout.rows, "validation", encode, settings.data.max_length, _ROWS)
+    if not asked:
+        raise UserError(
+            "train.best_by needs validation chats. Set data.validation_size, or remove it."
+        )
+    metric = load_metric(name, "train.best_by", settings.evaluate.metric_seconds)
+    prompts = [exercise.ids(encode) for exercise in asked]
+    length = answer_length(asked, tokenizer, _LONGEST_ANSWER)
+
+    def score(model: Any) -> float:
+        answers = generate(model, tokenizer, prompts, length, batch_size=_BATCH)
+        return fmean(
+            metric.score(answer.text, exercise.row.fields, exercise.row.where)
+            for answer, exercise in zip(answers, asked, strict=True)
+        )
+
+    return score

@@ -1,0 +1,89 @@
+import math
+
+import numpy as np
+import pytest
+
+from fournee.training.evaluation.intervals import LossPart, mean_interval, paired, paired_losses
+
+TRIALS = 1000
+
+
+def right_or_wrong(gains, losses, both):
+    def draw(random, rows):
+        cell = random.choice(4, rows, p=[gains, losses, both, 1 - gains - losses - both])
+        return np.isin(cell, (0, 2)) * 1.0, np.isin(cell, (1, 2)) * 1.0
+
+    return draw, gains - losses
+
+
+def graded(random, rows):
+    ease = random.beta(2, 5, rows)
+    return 0.7 * ease + 0.3 * random.beta(0.5, 2, rows), 0.7 * ease + 0.3 * random.beta(1, 9, rows)
+
+
+WORLDS = {
+    "no difference": right_or_wrong(0.2, 0.2, 0.3),
+    "a large gain": right_or_wrong(0.5, 0.05, 0.2),
+    "rarely right": right_or_wrong(0.03, 0.0, 0.0),
+    "a few gains": right_or_wrong(0.12, 0.0, 0.5),
+    "nearly perfect": right_or_wrong(0.95, 0.0, 0.0),
+    "graded": (graded, 0.3 * (0.2 - 0.1)),
+    "skewed": (lambda random, rows: (random.lognormal(0, 1, rows), np.ones(rows)), math.e**0.5 - 1),
+}
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+@pytest.mark.parametrize("world", WORLDS)
+def test_the_interval_covers_the_truth(world, rows):
+    (draw, truth), random = WORLDS[world], np.random.default_rng(0)
+    found = [paired(*(side.tolist() for side in draw(random, rows))) for _ in range(TRIALS)]
+    coverage = np.mean([one.low <= truth <= one.high for one in found])
+    print(f"{world}, {rows} rows: {coverage:.1%}")
+    assert coverage >= 0.93
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+def test_the_interval_of_a_loss_covers_the_truth_though_rows_differ_in_length(rows):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        tokens = np.ceil(random.lognormal(3, 0.8, rows))
+        base = tokens * random.gamma(9, 0.3, rows)
+        tuned = base + tokens * random.normal(-0.1, 0.3, rows)
+        parts = np.array_split(np.arange(rows), min(32, rows))
+        sides = ([LossPart(n[p].sum(), tokens[p].sum(), 1) for p in parts] for n in (tuned, base))
+        found = paired_losses(*sides, items=rows)
+        covered += found.low <= -0.1 <= found.high
+    print(f"loss, {rows} rows: {covered / TRIALS:.1%}")
+    assert covered / TRIALS >= 0.93
+
+
+def test_with_many_rows_the_interval_is_the_usual_one():
+    low, high = mean_interval([0.0, 1.0] * 5000, scale=1)
+    assert (high - low) / 2 == pytest.approx(1.96 * 0.5 / 100, rel=0.01)
+
+
+def test_pairing_shows_a_small_steady_gain_among_rows_that_differ_widely():
+    bases = np.random.default_rng(0).uniform(0, 0.9, 30)
+    assert paired((bases + 0.01).tolist(), bases.tolist()).outcome == "better"
+    assert paired(bases.tolist(), (bases + 0.01).tolist()).outcome == "worse"
+
+
+@pytest.mark.parametrize(("values", "bases"), [([1], [0]), ([1] * 3, [0] * 3), ([0] * 9, [0] * 9)])
+def test_a_handful_of_rows_proves_nothing(values, bases):
+    found = paired(values, bases)
+    assert found.outcome == "unclear" and -1 <= found.low < 0 < found.high <= 1
+
+
+def test_the_rows_that_are_said_to_be_needed_settle_the_question():
+    values, bases = [1] * 6 + [0] * 24, [0] * 6 + [1] * 3 + [0] * 21
+    rows, gap = paired(values, bases).rows_needed()
+    assert gap == pytest.approx(0.1) and 200 < rows < 400
+    assert paired(values * (rows // 30), bases * (rows // 30)).outcome == "better"
+
+
+def test_a_lower_loss_is_better_and_one_that_is_not_finite_is_never():
+    bases = [LossPart(20.0 + n, 10, 30) for n in range(12)]
+    assert (
+        paired_losses([p._replace(nats=p.nats - 5) for p in bases], bases, 12).outcome == "better"
+    )
+    assert paired_losses([p._replace(nats=math.nan) for p in bases], bases, 12).outcome == "unclear"

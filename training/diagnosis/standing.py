@@ -1,0 +1,61 @@
+"""Which of several runs is best, if the noise lets anyone tell."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..evaluation.answers import Findings, against
+from ..evaluation.conclusion import in_words
+from ..evaluation.intervals import Comparison
+from ..evaluation.metrics import label
+from .past_run import PastRun
+
+LOSS, BITS = "Held-out loss", "Bits per byte"
+
+
+@dataclass(frozen=True)
+class Standing:
+    winner: str | None
+    explanation: str
+
+
+def between(ours: Findings, theirs: Findings) -> dict[str, Comparison]:
+    """By label, all that both were scored on with the same rows. What says most comes first."""
+    found = {label(name): change for name, change in against(ours.tasks, theirs.tasks).items()}
+    losses = {LOSS: ours.loss_against(theirs), BITS: ours.loss_against(theirs, in_bits=True)}
+    found |= {name: change for name, change in losses.items() if change}
+    return found | against(ours.benchmarks, theirs.benchmarks)
+
+
+def standing(runs: Sequence[PastRun]) -> Standing:
+    """A winner is better than each of the others, beyond the interval."""
+    if missing := [run.name for run in runs if not run.answers]:
+        return Standing(None, f"No winner: `fournee run {missing[0]}` has yet to evaluate it.")
+    findings = {run.name: run.answers.tuned for run in runs if run.answers}
+    tables = {
+        name: {other: between(ours, theirs) for other, theirs in findings.items() if other != name}
+        for name, ours in findings.items()
+    }
+    everything = [table for row in tables.values() for table in row.values()]
+    shared = [what for what in everything[0] if all(what in table for table in everything)]
+    if not shared:
+        return Standing(None, "No winner: these runs were not scored on the same held-out rows.")
+    what = shared[0]
+    leads = {name: {o: table[what] for o, table in row.items()} for name, row in tables.items()}
+    leader = max(leads, key=lambda name: min(change.gain for change in leads[name].values()))
+    rival = min(leads[leader], key=lambda other: leads[leader][other].least_gain)
+    closest = leads[leader][rival]
+    said = in_words(what, closest, rival)
+    if closest.outcome == "better":
+        return Standing(leader, f"{leader} is best. {said}")
+    return Standing(None, f"No winner: {leader} and {rival} cannot be told apart. {said}")
+
+
+def not_beaten(leader: Findings | None, others: Mapping[str, Findings | None]) -> list[str]:
+    """The others whose held-out loss is not higher than the leader's, beyond the interval."""
+
+    def is_beaten(other: Findings | None) -> bool:
+        found = between(leader, other) if leader and other else {}
+        change = found.get(LOSS) or found.get(BITS)
+        return change is not None and change.outcome == "better"
+
+    return [name for name, other in others.items() if not is_beaten(other)]

@@ -1,0 +1,75 @@
+"""A model whose results are kept on disk, and which is loaded only for one that is missing."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import TypeAdapter
+
+from ..digests import digest_of
+from ..files import write_atomically
+from ..progress import Progress
+from .results import Answer
+from .sampling import generate
+
+T = TypeVar("T")
+
+BATCH_SIZE = 64
+_FORMAT = 1  # raise it when a kept result changes its meaning
+_CHUNK = 128  # answers that are saved together, and so the most that a kill can lose
+
+
+@dataclass
+class CachedModel:
+    label: str
+    load: Callable[[], Any]
+    tokenizer: Any
+    encode: Callable[..., list[int]]
+    """The ids of a prompt, given `tools=` if it has any."""
+    folder: Path
+    """Named after all that decides the model's output."""
+
+    @cached_property
+    def model(self) -> Any:
+        return self.load()
+
+    def unload(self) -> None:
+        """Make room for another model."""
+        if vars(self).pop("model", None) is not None:
+            gc.collect()  # a model holds cycles
+            torch.cuda.empty_cache()
+
+    def cached(self, kind: type[T], question: object, work: Callable[[], T]) -> T:
+        """What `work` gives. `question` holds all that decides it, apart from the model."""
+        path, form = self.folder / f"{digest_of([_FORMAT, question], 32)}.json", TypeAdapter(kind)
+        with suppress(OSError, ValueError):
+            return form.validate_json(path.read_bytes())
+        result = work()
+        write_atomically(path, form.dump_json(result))
+        return result
+
+    def answers(
+        self,
+        prompts: list[list[int]],
+        max_new_tokens: int,
+        temperature: float = 0,
+        seed: int = 0,
+        batch_size: int = BATCH_SIZE,
+    ) -> list[Answer]:
+        def write(*how: Any) -> list[Answer]:
+            return generate(
+                self.model, self.tokenizer, *how, batch_size=batch_size, on_batch=progress.advance
+            )
+
+        answers: list[Answer] = []
+        with Progress(self.label, len(prompts), unit="answers") as progress:
+            for start in range(0, len(prompts), _CHUNK):
+                how = (prompts[start:][:_CHUNK], max_new_tokens, temperature, seed + start)
+                answers += self.cached(list[Answer], ["answers", *how], partial(write, *how))
+                progress.advance(len(answers) - progress.done)
+        return answers
