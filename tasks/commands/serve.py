@@ -39,7 +39,7 @@ def serving(job: Job, port: int, quantization: str | None) -> Iterator[tuple[Run
 
 def _gguf_file(job: Job, quantization: str | None) -> Path | None:
     layout, exports = job.layout, Exports.found_in(job.layout.export)
-    files = [file for file in exports.files if quantization in (None, file.variant)]
+    files = [file for file in exports.gguf if quantization in (None, file.variant)]
     if files and exports.export == export_digest(layout):
         for fault in files[0].faults:
             log.warning("%s is not the model: %s.", files[0].name, fault)

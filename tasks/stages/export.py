@@ -14,10 +14,11 @@ from transformers import GenerationConfig
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.digests import file_digest
-from ...training.exporting.checks import Reference, Trial
+from ...training.exporting.checks import Trial
 from ...training.exporting.exporter import Exporter, Source
 from ...training.exporting.formats import exporters
 from ...training.exporting.modelfile import modelfile
+from ...training.exporting.reference import Reference, good_answers, own_answers
 from ...training.exporting.results import CHECKS, MODELFILE, Exports
 from ...training.files import write_atomically
 from ...training.generation.results import Generations
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
-    if exporters(job.settings.export):
+    if job.settings.export.variants:
         launch_on_one_device(job, "export", _export)  # an engine takes a GPU if it can
     else:
         _export(job)
@@ -49,9 +50,10 @@ def _export(job: Job) -> None:
     if chosen := exporters(job.settings.export):
         exports = _make_and_test(job, source, chosen, exports)
     names = [file.name for file in exports.files]
-    if names or not is_adapter(layout.model):
-        written = _write_modelfile(job, source, f"./{names[0]}" if names else "../model")
-        names += [MODELFILE] if names and written else []
+    if exports.gguf:
+        names += _write_modelfile(job, source, f"./{exports.gguf[0].name}")
+    elif not is_adapter(layout.model):
+        _write_modelfile(job, source, "../model")  # for this workspace, so it is not published
     sha256 = {name: file_digest(layout.export / name) for name in names}
     exports.model_copy(update={"sha256": sha256}).write(layout.export / CHECKS)
 
@@ -78,14 +80,14 @@ def _make_and_test(job: Job, source: Source, chosen: list[Exporter], exports: Ex
 def _trial(job: Job, source: Source) -> Iterator[Trial]:
     """What the files must match. An adapter is merged for as long as the trial lasts."""
     layout, tokenizer = job.layout, load_tokenizer(job.layout.tokenizer)
+    examination, generations = examination_of(job, tokenizer), Generations.read(layout.generations)
     stores = (TokenStore(layout.tokens / split) for split in ("test", "validation", "train"))
+    samples = good_answers(stores) or own_answers(examination, generations)
     model = open_model(layout.model, "cpu")
-    reference = Reference.of(
-        model, tokenizer, next(filter(len, stores)), job.settings.export.tokens
-    )
+    reference = Reference.of(model, tokenizer, samples, job.settings.export.tokens)
     stopped = [
         any(check.name == "stops" and check.passed for check in test.tuned.checks)
-        for test in Generations.read(layout.generations).tests
+        for test in generations.tests
     ]
     with TemporaryDirectory(prefix=".merged-", dir=layout.export) as merged:
         if is_adapter(layout.model):
@@ -93,14 +95,15 @@ def _trial(job: Job, source: Source) -> Iterator[Trial]:
             source = replace(source, folder=Path(merged))
         del model
         gc.collect()  # the converter and the server need the memory
-        yield Trial(source, examination_of(job, tokenizer), reference, stopped)
+        yield Trial(source, examination, reference, stopped)
 
 
-def _write_modelfile(job: Job, source: Source, weights: str) -> bool:
+def _write_modelfile(job: Job, source: Source, weights: str) -> list[str]:
+    """Returns its name, if the model can have one."""
     declared = np.atleast_1d(GenerationConfig.from_pretrained(source.folder).eos_token_id or [])
     ids = dict.fromkeys([source.tokenizer.eos_token_id, *declared.tolist()])
     stops = [stop for stop in source.tokenizer.convert_ids_to_tokens(list(ids)) if stop]
     temperature = temperature_for(source.kind, job.settings.generate.temperature)
     if text := modelfile(weights, source, stops, temperature):
         write_atomically(job.layout.export / MODELFILE, text)
-    return text is not None
+    return [MODELFILE] if text else []

@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn.functional import cross_entropy
 
-from ..data.store import Sample, TokenStore
 from ..generation.cases import Prompt, spell
 from ..generation.examination import Examination
 from ..generation.results import Answer
@@ -19,9 +15,9 @@ from ..generation.sampling import temperature_for
 from ..progress import Progress
 from .exporter import Exporter, Server, Source
 from .loopback import ServerError
+from .reference import Reference
 from .results import CheckedFile
 
-_SAMPLES_SEARCHED = 1000
 # The user's tests may all be single questions, which leave most of a template unused.
 _CHATS: list[Prompt] = [
     [
@@ -31,39 +27,6 @@ _CHATS: list[Prompt] = [
     ],
     "Hello",
 ]
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The model's loss at each target of some held-out samples."""
-
-    samples: list[Sample]
-    losses: list[float]
-
-    @classmethod
-    @torch.inference_mode()
-    def of(cls, model: Any, tokenizer: Any, store: TokenStore, tokens: int) -> "Reference":
-        samples, losses = list(_first_samples(store, tokenizer, tokens)), []
-        for sample in samples:
-            ids, targets = (torch.as_tensor(part, device=model.device) for part in sample)
-            logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1][targets[1:]]
-            losses += cross_entropy(logits.float(), ids[targets], reduction="none").tolist()
-        return cls(samples, losses)
-
-    @property
-    def loss(self) -> float | None:
-        return fmean(self.losses) if self.losses else None
-
-
-def _first_samples(store: TokenStore, tokenizer: Any, room: int) -> Iterator[Sample]:
-    """A token that is only part of a character is no target: servers cannot report on one."""
-    for index in islice(range(len(store)), _SAMPLES_SEARCHED):
-        ids, mask = store.slice(index, 0, min(room, store.max_length))
-        mask[:1] = False
-        mask[mask] = ["\ufffd" not in tokenizer.decode([token]) for token in ids[mask]]
-        if mask.any():
-            room -= len(ids)
-            yield Sample(ids, mask)
 
 
 @dataclass(frozen=True)
@@ -89,8 +52,14 @@ class Trial:
                 }
         except ServerError as error:
             faults.append(f"it cannot be served: {' '.join(str(error).split())}")
-        size = file.stat().st_size
-        return CheckedFile(name=file.name, variant=variant, size=size, faults=faults, **measured)
+        return CheckedFile(
+            name=file.name,
+            variant=variant,
+            engine=exporter.engine,
+            size=file.stat().st_size,
+            faults=faults,
+            **measured,
+        )
 
     def _prompts(self) -> list[Prompt]:
         chats = _CHATS if self.examination.kind == "chat" else _CHATS[-1:]

@@ -59,6 +59,13 @@ class Server(Protocol):
 
 
 class Exporter(Protocol):
+    """`formats.py` chooses them by the settings."""
+
+    @property
+    def engine(self) -> str:
+        """The name of the program that serves its files."""
+        ...
+
     def refuse_unfit(self, source: Source, question: str, ids: list[int]) -> None:
         """Before training, raise UserError if `write` would lack a tool or not know the model, or
         if the engine would not turn `question` into `ids`, as training does."""

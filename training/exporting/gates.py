@@ -14,7 +14,7 @@ def export_gates(settings: Experiment, exports: Exports, model: Generations) -> 
     checked = {file.variant: file for file in exports.files}
     needed = tests_needed(settings.gates, model)
     binds = settings.push.repo is not None or settings.gates.min_tests is not None
-    for variant in dict.fromkeys([*settings.export.gguf, *checked]):
+    for variant in dict.fromkeys([*settings.export.variants, *checked]):
         if not (file := checked.get(variant)):
             yield Gate(f"export.{variant}", False, f"no {variant} file was made and tested")
             continue
@@ -29,7 +29,7 @@ def _is_the_model(file: CheckedFile, loss: float | None, margin: float) -> Gate:
     if file.faults:
         return Gate(name, False, f"{file.name} is not the model: {'; '.join(file.faults)}")
     if file.loss is None or loss is None:
-        return Gate(name, False, f"no loss was measured for {file.name}; raise export.tokens")
+        return Gate(name, False, f"no loss was measured for {file.name}, for lack of an answer")
     finding = (
         f"as {file.variant}, held-out loss is {number(file.loss)}; it must be within {margin:g} "
         f"of the model's {number(loss)} (export.margin)"

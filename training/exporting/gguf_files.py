@@ -31,6 +31,7 @@ _DEFAULT_ROPE_BASE = 10_000
 @dataclass(frozen=True)
 class GgufExporter:
     quantizations: Sequence[str]
+    engine = llama_cpp.SERVER
 
     def refuse_unfit(self, source: Source, question: str, ids: list[int]) -> None:
         llama_cpp.require_llama_cpp()

@@ -13,6 +13,7 @@ class CheckedFile(Record):
 
     name: str
     variant: str
+    engine: str
     size: int
     faults: list[str] = []  # where it departs from training, which no setting excuses
     loss: float | None = None
@@ -35,6 +36,10 @@ class Exports(StoredRecord):
     tokens: int = 0
     files: list[CheckedFile] = []
     sha256: dict[str, str] = {}  # of each file that is there to be published, by its name
+
+    @property
+    def gguf(self) -> list[CheckedFile]:
+        return [file for file in self.files if file.name.endswith(".gguf")]
 
     @classmethod
     def found_in(cls, folder: Path) -> "Exports":

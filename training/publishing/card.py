@@ -43,7 +43,7 @@ def _metadata(run: Results, files: Collection[str]) -> dict[str, Any]:
         "license": run.settings.push.license,
         "base_model": base,
         "datasets": sorted({s.source for s in run.data.sources if s.place == "hub"}),
-        "tags": ["fournee", "gguf"] if run.exports.files else ["fournee"],
+        "tags": ["fournee", "gguf"] if run.exports.gguf else ["fournee"],
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -63,24 +63,31 @@ def _uses(run: Results, repo: str, files: Collection[str]) -> Iterator[str]:
             "from peft import AutoPeftModelForCausalLM\n\n"
             f'model = AutoPeftModelForCausalLM.from_pretrained("{repo}", subfolder="adapter")\n',
         )
-    if not run.exports.files:
-        return
-    first, name = run.exports.files[0].name, repo.rpartition("/")[2].lower()
+    if run.exports.gguf:
+        yield from _gguf_uses(run.exports.gguf[0].name, repo, MODELFILE in files)
+    if run.exports.files:
+        yield f"Each file was tested in its engine. The model's loss is {number(run.exports.loss)}."
+        yield _table(
+            ("File", "Engine", "Size", "Loss", f"Tests passed, of {run.generations.total}"),
+            (
+                (file.name, file.engine, size(file.size), number(file.loss), str(file.passed))
+                for file in run.exports.files
+            ),
+        )
+
+
+def _gguf_uses(file: str, repo: str, has_modelfile: bool) -> Iterator[str]:
     yield "With llama.cpp:"
-    yield _fenced("sh", f"llama-server --hf-repo {repo} --hf-file {first}\n")
-    if MODELFILE in files:
+    yield _fenced("sh", f"llama-server --hf-repo {repo} --hf-file {file}\n")
+    if has_modelfile:
+        name = repo.rpartition("/")[2].lower()
         yield "With Ollama:"
         yield _fenced(
             "sh",
-            f"hf download {repo} {first} {MODELFILE} --local-dir {name}\n"
+            f"hf download {repo} {file} {MODELFILE} --local-dir {name}\n"
             f"ollama create {name} --file {name}/{MODELFILE}\n"
             f"ollama run {name}\n",
         )
-    yield f"Each file was tested in llama-server. The model's loss is {number(run.exports.loss)}."
-    yield _table(
-        ("File", "Size", "Held-out loss", f"Generation tests passed, of {run.generations.total}"),
-        ((f.name, size(f.size), number(f.loss), str(f.passed)) for f in run.exports.files),
-    )
 
 
 def _results(run: Results) -> str:

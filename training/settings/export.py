@@ -39,9 +39,14 @@ class ExportSettings(Section):
 
     @model_validator(mode="after")
     def _has_files_to_test(self) -> Self:
-        if not self.gguf and self.model_dump(exclude_defaults=True):
+        if not self.variants and self.model_dump(exclude_defaults=True):
             raise ValueError("margin and tokens are for testing GGUF files: set export.gguf")
         return self
 
-    def margin_of(self, quantization: str) -> float:
-        return self.margin or _MARGINS[quantization]
+    @property
+    def variants(self) -> list[str]:
+        """One for each file that is asked for, in any format."""
+        return [*self.gguf]
+
+    def margin_of(self, variant: str) -> float:
+        return self.margin or _MARGINS[variant]

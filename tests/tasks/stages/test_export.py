@@ -1,12 +1,8 @@
 import json
-import os
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import suppress
-from urllib.request import Request
 
 import pytest
 from openai import OpenAI
@@ -15,11 +11,11 @@ from fournee.tasks.commands.serve import serving
 from fournee.training.data.tokenizer import load_tokenizer
 from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.exporting import llama_cpp
-from fournee.training.exporting.loopback import direct
 from tests.finished import ANSWER, finished_workspace, run_stages
 from tests.hub_server import hub_in_use
+from tests.ollama_server import running_ollama
 from tests.servable import needs_llama_cpp, servable_workspace
-from tests.workspaces import Workspace, wait_until
+from tests.workspaces import Workspace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export")]
 
@@ -142,36 +138,15 @@ def test_the_endpoint_streams_to_openais_client_and_takes_the_curl_line(
 
 @needs_llama_cpp
 @pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
-def test_ollama_writes_chats_as_training_did(exported, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host = f"127.0.0.1:{free.getsockname()[1]}"
-    own = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "models")}
-    env = os.environ | own | {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-
-    def is_up():
-        with suppress(OSError), direct.open(f"http://{host}"):
-            return True
-
-    def chat(messages, **options):
-        body = json.dumps({"model": "tiny", "messages": messages, "stream": False} | options)
-        with direct.open(Request(f"http://{host}/api/chat", body.encode())) as response:
-            return json.load(response)
-
+def test_ollama_writes_chats_as_training_did(exported):
     tokenizer = load_tokenizer(exported.layout().tokenizer)
     longer = [*QUESTION, {"role": "assistant", "content": ANSWER}, *QUESTION]
-    with subprocess.Popen(["ollama", "serve"], env=env) as ollama:
-        try:
-            wait_until(is_up, 60)
-            subprocess.run(["ollama", "create", "tiny"], cwd=exported.layout().export, env=env)
-            for turns in (QUESTION, [{"role": "system", "content": "Sel"}, *longer]):
-                text = tokenizer.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=True
-                )
-                shown = chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"]
-                assert f"<s>{shown}" == text
-            answered = chat(QUESTION)
-        finally:
-            ollama.terminate()
+    with running_ollama() as ollama:
+        ollama.create("tiny", exported.layout().export / "Modelfile")
+        for turns in (QUESTION, [{"role": "system", "content": "Sel"}, *longer]):
+            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            assert f"<s>{ollama.rendered('tiny', turns)}" == text
+        answered = ollama.chat("tiny", QUESTION)
     ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     assert (answered["message"]["content"], answered["prompt_eval_count"]) == (ANSWER, len(ids))
 
