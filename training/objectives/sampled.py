@@ -30,16 +30,16 @@ class Group:
         joined = (np.array(self.prompt + answer) for answer in self.answers)
         return [Sample(ids, np.arange(len(ids)) >= len(self.prompt)) for ids in joined]
 
-    def parts(self, tokens: int, answers: int | None = None) -> list["Group"]:
+    def parts(self, tokens: int) -> list["Group"]:
         """Halved until each part has no more than this, or is a single answer."""
         count = len(self.answers)
-        if count == 1 or (self.size <= tokens and count <= (answers or count)):
+        if count == 1 or self.size <= tokens:
             return [self]
         halves = (
             replace(self, answers=self.answers[half], advantages=self.advantages[half])
             for half in (slice(count // 2), slice(count // 2, None))
         )
-        return [part for half in halves for part in half.parts(tokens, answers)]
+        return [part for half in halves for part in half.parts(tokens)]
 
 
 class GuidedObjective(Objective):
