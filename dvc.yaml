@@ -1,4 +1,4 @@
-# Fournée last added to this file for 629259d4, and keeps your edits.
+# Fournée last added to this file for e7d88316, and keeps your edits.
 # The pipeline of every experiment: `dvc dag` draws it. Settings belong in params.yaml.
 # No stage depends on that file. The settings stage writes one identity file for each later stage,
 # holding only what can change that stage's result. Add stages of your own if you like.
@@ -83,8 +83,11 @@ stages:
       cmd: exec sh .dvc/stage.sh evaluate '${key}'
       deps:
         - .fournee/experiments/${key}/identity/evaluate.json
+        - prepared/${key}/rows
         - prepared/${key}/tokens
         - outputs/${key}/model
+      outs:
+        - outputs/${key}/answers.json
       metrics:
         - outputs/${key}/metrics.json
   generate:
@@ -123,6 +126,7 @@ stages:
         - outputs/${key}/train.json
         - outputs/${key}/history.json
         - outputs/${key}/metrics.json
+        - outputs/${key}/answers.json
         - outputs/${key}/generations.json
         - outputs/${key}/export/checks.json
       outs:

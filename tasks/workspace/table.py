@@ -55,9 +55,10 @@ STAGES = {
         metrics=(EACH.summary,),
     ),
     "evaluate": Stage(
-        1,
+        2,
         ("train",),
-        deps=(EACH.tokens, EACH.model),
+        deps=(EACH.rows, EACH.tokens, EACH.model),
+        outs=(EACH.answers,),
         metrics=(EACH.metrics,),
         rereads=("train",),
     ),
@@ -76,7 +77,7 @@ STAGES = {
         rereads=("generate",),
     ),
     "report": Stage(
-        1,
+        2,
         ("dry_run", "evaluate", "generate", "export"),
         deps=(
             EACH.identities,
@@ -85,6 +86,7 @@ STAGES = {
             EACH.summary,
             EACH.history,
             EACH.metrics,
+            EACH.answers,
             EACH.generations,
             EACH.export / "checks.json",
         ),
