@@ -63,7 +63,8 @@ def test_every_setting_keeps_its_default_and_accepts_what_it_did(new_workspace):
     now = surface.settings(new_workspace)
     assert set(RELEASE["settings"]) - set(now) == set()
     for key, then in RELEASE["settings"].items():
-        if "default" in then:
+        # Left out, drop_if does what it did. An empty list now turns a data set's own flags off.
+        if "default" in then and not key.endswith("drop_if"):
             assert now[key].get("default") == then["default"], key
         lost = set(then["accepts"]) - set(now[key]["accepts"])
         # A choice among words may grow into any text.
