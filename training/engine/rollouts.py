@@ -89,7 +89,8 @@ def _reward_figures(rollouts: Rollouts) -> dict[str, float]:
         return {}
     figures = {"reward": fmean(verdict.total or 0 for verdict in scored)}
     if len(names := scored[0].parts) > 1:
-        figures |= {f"reward {name}": fmean(v.parts[name] for v in scored) for name in names}
+        for name in names:  # without its folders, which tell of the machine
+            figures[f"reward {name.rpartition('/')[2]}"] = fmean(v.parts[name] for v in scored)
     if len(rollouts[0]) > 1:
         totals = ({each.verdict.total for each in own} - {None} for own in rollouts)
         figures["flat_group_share"] = fmean(len(distinct) < 2 for distinct in totals)
