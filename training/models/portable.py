@@ -45,7 +45,8 @@ def _config(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rope(parameters: dict[str, Any], family: str) -> dict[str, Any]:
-    scaling = dict(parameters.get("full_attention") or parameters)
+    by_layer = family.startswith(("gemma3", "olmo3"))
+    scaling = dict(parameters["full_attention"] if by_layer else parameters)
     if "rope_theta" not in scaling:
         return {}  # nested in a way that only families newer than transformers 4 have
     old = {key: scaling.pop(key) for key in _NEOX_NAMES if key in scaling}
