@@ -18,7 +18,8 @@ from tests.workspaces import Workspace, make_workspace
 # It has all that training pins: a date, a thinking mode and a default system prompt.
 TEMPLATE = (
     "{{ bos_token }}{{ date_string if date_string is defined else strftime_now('%Y') }}"
-    "{{ '?' if enable_thinking else '!' }}" + CHATML
+    "{{ '?' if enable_thinking else '!' }}{{ tools | tojson if tools is not none else '' }}"
+    + CHATML
 )
 SETTINGS = {
     "data": {

@@ -18,7 +18,7 @@ from ..errors import UserError
 from ..models.portable import make_portable
 from . import llama_cpp
 from .exporter import Server, Source
-from .llama_server import llama_server
+from .llama_server import llama_server, refuse_unfit_template
 from .sentencepiece_file import sentencepiece_file
 
 log = logging.getLogger(__name__)
@@ -35,9 +35,10 @@ class GgufExporter:
 
     def refuse_unfit(self, source: Source, question: str, ids: list[int]) -> None:
         llama_cpp.require_llama_cpp()
-        if source.kind == "chat":
-            question = source.text_of([{"role": "user", "content": question}])
         with _staged(source, source.folder) as staged:
+            if source.kind == "chat":
+                refuse_unfit_template(staged / "chat_template.jinja")
+                question = source.text_of([{"role": "user", "content": question}])
             converted, final = staged / "converted.gguf", staged / "final.gguf"
             llama_cpp.convert(staged, converted, "--vocab-only", "--outtype=f16")
             llama_cpp.quantize(converted, final, "f16", _tokenizer_metadata(source))
@@ -102,8 +103,12 @@ def _staged(source: Source, within: Path) -> Iterator[Path]:
 
 
 def _keeping_its_defaults(template: str) -> str:
-    read = [name for name in _IMPOSED if re.search(rf"\b{name}\b", template)]
-    return "".join(f"{{% set {name} = not_given %}}\n" for name in read) + template
+    """Makes llama-server's variables those of transformers."""
+    read = set(re.findall(r"\w+", template))
+    lines = [f"{{% set {name} = not_given %}}\n" for name in _IMPOSED if name in read]
+    if "tools" in read:
+        lines.append("{% if tools is not defined %}{% set tools = none %}{% endif %}\n")
+    return "".join(lines) + template
 
 
 def _tokenizer_metadata(source: Source) -> dict[str, str]:

@@ -3,17 +3,19 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request
 
 from ..data.store import Kind
+from ..errors import UserError
 from ..generation.cases import Prompt
 from ..generation.results import Answer
-from .llama_cpp import SERVER, program
+from .llama_cpp import DO_WITHOUT, SERVER, program
 from .loopback import Running, ServerError, direct, running
 
 _TIMEOUT_SECONDS = 3600  # a large model on a small CPU
@@ -21,13 +23,30 @@ _TIMEOUT_SECONDS = 3600  # a large model on a small CPU
 
 @contextmanager
 def llama_server(file: Path, kind: Kind, context: int) -> Iterator["LlamaServer"]:
-    """The user's LLAMA_ variables are left out, as they could replace what is being tested."""
-    environment = {name: text for name, text in os.environ.items() if not name.startswith("LLAMA_")}
-    options = f"--ctx-size {context} --parallel 1 --cache-ram 0 --special --offline --no-webui"
+    options = f"--ctx-size {context} --parallel 1 --cache-ram 0 --special"
     if threads := os.environ.get("OMP_NUM_THREADS"):
         options += f" --threads {threads}"
-    with running([program(SERVER), "--model", file, *options.split()], 0, environment) as server:
+    with _started("--model", file, *options.split()) as server:
         yield LlamaServer(server, kind)
+
+
+def refuse_unfit_template(file: Path) -> None:
+    """llama.cpp knows only part of Jinja. Its server tries a template even if it has no model."""
+    try:
+        with _started("--chat-template-file", file):
+            pass
+    except ServerError as error:
+        cause = re.search(r"(?i)error: (.+)", str(error))
+        raise UserError(
+            f"llama.cpp cannot run this model's chat template ({cause[1] if cause else error}). "
+            f"Set data.template to another, or {DO_WITHOUT}"
+        ) from None
+
+
+def _started(*options: str | Path) -> AbstractContextManager[Running]:
+    """The user's LLAMA_ variables are left out, as they could replace what is being tested."""
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("LLAMA_")}
+    return running([program(SERVER), *options, "--offline", "--no-webui"], 0, environment)
 
 
 class LlamaServer:

@@ -170,6 +170,16 @@ def test_a_tokenizer_that_llama_cpp_does_not_know_is_refused_at_the_dry_run(tmp_
         run_stages(finished_workspace(tmp_path_factory), ["dry_run"], ["export.gguf=q8_0"])
 
 
+@needs_llama_cpp
+def test_a_template_that_llama_cpp_cannot_run_is_refused_at_the_dry_run(exported):
+    template = exported.layout().tokenizer / "chat_template.jinja"
+    text = template.read_text("utf-8")
+    template.unlink()
+    template.write_text("{% set _ = range(*[1, 2]) %}" + text, "utf-8")
+    with pytest.raises(UserError, match=r"cannot run this model's chat template \(.*Spread"):
+        run_stages(exported, ["dry_run"], ["export.gguf=q8_0"])
+
+
 def test_a_file_that_was_asked_for_and_never_tested_stops_the_push(tmp_path_factory, hub):
     with pytest.raises(GateError, match="no q8_0 file was made and tested"):
         run_stages(finished_workspace(tmp_path_factory), ["push"], ONE)
