@@ -175,10 +175,7 @@ def _write_results(sweep: Sweep, study: Study) -> SweepResults:
     results = SweepResults.of(sweep.name, sweep.design.objective, trials)
     if finished := [trial.experiment for trial in results.trials if trial.state == "finished"]:
         answers = {name: read_answers(Layout(sweep.root, name)) for name in finished}
-        findings = {name: found and found.tuned for name, found in answers.items()}
-        results = results.model_copy(
-            update={"tied": not_beaten(findings.pop(finished[0]), findings)}
-        )
+        results = results.model_copy(update={"tied": not_beaten(answers.pop(finished[0]), answers)})
     results.write(sweep.folder / "sweep.json")
     write_atomically(sweep.page, sweep_page(results))
     return results

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from ...training.evaluation.inputs import check_inputs
 from ...training.evaluation.judge import Judge
 from ...training.evaluation.measures import Evaluation
 from ...training.evaluation.metrics import JUDGE, Split
+from ...training.evaluation.preferences import agreement, log_probs
 from ...training.evaluation.questions import read_benchmarks
 from ...training.generation.cached_model import CachedModel
 from ...training.scoring.built_in import BUILT_IN, suited_metric
@@ -36,11 +38,18 @@ def held_out_split(job: Job) -> Split:
     return "test" if len(TokenStore(job.layout.tokens / "test")) else "validation"
 
 
+def _learnt_from(job: Job) -> str:
+    data_has = TokenStore(job.layout.tokens / "train").learn_from
+    as_answers = data_has != "prompts" and job.settings.train.objective == "sft"
+    return "answers" if as_answers else data_has
+
+
 def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
     settings, rounds = job.settings.evaluate, job.settings.rounds
     asked_for = bool(settings.metrics or settings.judge)
     # A round of rejection sampling holds out the model's own answers, which prove nothing.
     may_choose = settings.metrics is None and not (rounds and rounds.after)
+    may_choose &= _learnt_from(job) in ("answers", "prompts")  # preferences have their accuracy
     most = (settings.rows or _MOST_ROWS) if asked_for or may_choose else 0
     encode, max_length = encoder(job, tokenizer), job.settings.data.max_length
     asked = exercises(job.layout.rows, held_out_split(job), encode, max_length, most)
@@ -81,16 +90,20 @@ def answers_beside_base(job: Job, tuned: CachedModel) -> Answers:
         log.warning("No data is held out, so no loss is measured. Set data.test_size.")
     evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
 
-    base = cached_base(job, tokenizer)
-    before = evaluation.measure(base, held_out)
+    base, cap = cached_base(job, tokenizer), job.settings.evaluate.tokens
+    before, theirs = evaluation.measure(base, held_out), log_probs(base, held_out, cap)
     general = probe.ask_base(base) if probe else []
     base.unload()
-    answers = evaluation.pair(evaluation.measure(tuned, held_out), before, split)
+    after, ours = evaluation.measure(tuned, held_out), log_probs(tuned, held_out, cap)
+    if ours is not None and theirs is not None:
+        agreeing = partial(agreement, held_out, job.settings.train, base=theirs, cap=cap)
+        before = before.model_copy(update={"agreement": agreeing(theirs)})
+        after = after.model_copy(update={"agreement": agreeing(ours)})
+    more: dict[str, Any] = {"learnt_answers": _learnt_from(job) == "answers"}
     if probe and general:
-        drift = {"general": probe.measure(tuned, general), "general_kind": probe.kind}
-        answers = answers.model_copy(update=drift)
+        more |= {"general": probe.measure(tuned, general), "general_kind": probe.kind}
     tuned.unload()
-    return answers
+    return evaluation.pair(after, before, split).model_copy(update=more)
 
 
 def scored(job: Job, answers: Answers, path: Path) -> Answers:

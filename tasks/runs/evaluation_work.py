@@ -1,20 +1,24 @@
-"""The most work that the evaluate and generate stages can do, for a forecast of their time."""
+"""The work that the evaluate and generate stages have to do, for a forecast of their time."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
 
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.examples import examples_of
 from ...training.evaluation.drift import ANSWER_TOKENS, SHOWN
-from ...training.generation.cached_model import BATCH_SIZE
+from ...training.evaluation.measures import Evaluation
+from ...training.generation.cached_model import BATCH_SIZE, CachedModel
 from ..workspace.job import Job
+from .cached_models import cached_base
 from .evaluation import drift_probe, evaluation_of, held_out_split
 from .examination import examination_of
 
 
 class Work(NamedTuple):
-    """Over both models, with nothing cached. It leaves out harness tasks, a judge and rounds."""
+    """Over both models. It leaves out harness tasks, a judge and rounds."""
 
     read_tokens: int = 0
     """Passed through a model in batches, with no gradient: losses, benchmarks and prompts."""
@@ -23,34 +27,79 @@ class Work(NamedTuple):
     """Forward passes that each write one token for a batch of answers."""
 
 
-def evaluation_work(job: Job) -> dict[str, Work]:
-    """By stage."""
-    tokenizer, cap = load_tokenizer(job.layout.tokenizer), job.settings.evaluate.tokens
-    evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
-    examination, tests = examination_of(job, tokenizer), job.settings.generate
-    held_out = examples_of(TokenStore(job.layout.tokens / held_out_split(job)))
+class _NotCached(Exception):
+    pass
 
-    read = min(cap, int(held_out.sizes.sum()))
-    for benchmark in evaluation.benchmarks:
-        items = min(len(benchmark.questions), job.settings.evaluate.items or math.inf)
-        sample = range(0, len(benchmark.questions), math.ceil(len(benchmark.questions) / 20))
-        texts = ["".join(option) for place in sample for option in benchmark.texts(place)]
-        read += min(cap, round(sum(map(len, tokenizer(texts)["input_ids"])) * items / len(sample)))
-    asked = [exercise.ids(examination.encode) for exercise in evaluation.exercises]
-    parts = 2 * [Work(read), _writing(asked, evaluation.max_new_tokens, BATCH_SIZE)]
-    if probe:
-        parts += 2 * [Work(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))]
-        parts += [
-            _writing(ids, ANSWER_TOKENS, BATCH_SIZE) for ids in (probe.ids, probe.ids[:SHOWN])
+
+def evaluation_work(job: Job, most: bool = False) -> dict[str, Work]:
+    """By stage. The trained model is expected to answer as briefly as the data does, and the base
+    to run to the limit. With `most` both do, and nothing is cached."""
+    tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
+    evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
+    examination, base = examination_of(job, tokenizer), cached_base(job, tokenizer)
+    held_out = TokenStore(job.layout.tokens / held_out_split(job))
+
+    def lengths(references: list[str | None], limit: int) -> list[int]:
+        return [
+            min(limit, len(tokenizer.encode(text)) + 1) if text and not most else limit
+            for text in references
         ]
-    prompts = [examination.encode(case.prompt) for case in examination.cases]
-    testing = 2 * [_writing(prompts, tests.max_new_tokens, tests.batch_size)]
+
+    def of_base(ask: Callable[[CachedModel], object], *work: Work) -> list[Work]:
+        return list(work) if most or not _is_cached(base, ask) else []
+
+    asked = [exercise.ids(examination.encode) for exercise in evaluation.exercises]
+    reading, limit = Work(_read_tokens(evaluation, held_out, tokenizer)), evaluation.max_new_tokens
+    parts = [reading, _writing(asked, lengths([e.written for e in evaluation.exercises], limit))]
+    parts += of_base(
+        lambda model: evaluation.measure(model, held_out),
+        reading,
+        _writing(asked, [limit] * len(asked)),
+    )
+    if probe:
+        reading = Work(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
+        parts += [reading, _writing(probe.ids[:SHOWN], [ANSWER_TOKENS] * SHOWN)]
+        writing = _writing(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
+        parts += of_base(probe.ask_base, reading, writing)
+
+    cases, limit = examination.cases, tests.max_new_tokens
+    prompts = [examination.encode(case.prompt) for case in cases]
+    expected = lengths([case.reference or case.test.exact for case in cases], limit)
+    testing = [_writing(prompts, expected, tests.batch_size)]
+    testing += of_base(
+        examination.put_to, _writing(prompts, [limit] * len(cases), tests.batch_size)
+    )
     return {"evaluate": _total(parts), "generate": _total(testing)}
 
 
-def _writing(prompts: list[list[int]], length: int, batch_size: int) -> Work:
-    batches = math.ceil(len(prompts) / batch_size)
-    return Work(sum(map(len, prompts)), len(prompts) * length, batches * length)
+def _is_cached(model: CachedModel, ask: Callable[[CachedModel], object]) -> bool:
+    def refuse() -> NoReturn:
+        raise _NotCached
+
+    try:
+        ask(replace(model, load=refuse))
+    except _NotCached:
+        return False
+    return True
+
+
+def _read_tokens(evaluation: Evaluation, held_out: TokenStore, tokenizer: Any) -> int:
+    cap, learn_from = evaluation.settings.tokens, held_out.learn_from
+    read = 0 if learn_from == "prompts" else min(cap, int(examples_of(held_out).sizes.sum()))
+    if learn_from in ("pairs", "labels"):  # a labelled answer is read beside another row's
+        read += min(cap, int(held_out.lengths.sum())) * (2 if learn_from == "labels" else 1)
+    for benchmark in evaluation.benchmarks:
+        items = min(len(benchmark.questions), evaluation.settings.items or math.inf)
+        sample = range(0, len(benchmark.questions), math.ceil(len(benchmark.questions) / 20))
+        texts = ["".join(option) for place in sample for option in benchmark.texts(place)]
+        read += min(cap, round(sum(map(len, tokenizer(texts)["input_ids"])) * items / len(sample)))
+    return read
+
+
+def _writing(prompts: list[list[int]], lengths: list[int], batch_size: int = BATCH_SIZE) -> Work:
+    """A batch lasts as long as its longest answer."""
+    steps = sum(max(lengths[n : n + batch_size]) for n in range(0, len(lengths), batch_size))
+    return Work(sum(map(len, prompts)), sum(lengths), steps)
 
 
 def _total(parts: list[Work]) -> Work:

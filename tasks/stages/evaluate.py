@@ -8,7 +8,7 @@ from ...training.checkpoints.folder import list_checkpoints
 from ...training.data.tokenizer import load_tokenizer
 from ...training.errors import UserError
 from ...training.evaluation.answers import Answers
-from ...training.evaluation.conclusion import conclude, drift_limit, forgets, in_words
+from ...training.evaluation.conclusion import conclude, drift_limit, forgets
 from ...training.evaluation.metrics import Metrics
 from ...training.records import RunSummary
 from ...training.units import number
@@ -77,8 +77,7 @@ def _tell(job: Job, metrics: Metrics) -> None:
             "evaluate.metrics names none, so %s was chosen to suit the data.", metrics.chosen_metric
         )
     if conclusion := conclude(metrics, job.settings):
-        findings = (in_words(*finding) for finding in conclusion.findings.items())
-        log.info("%s. %s", conclusion.headline, " ".join(findings))
+        log.info("%s", conclusion)
     limit = drift_limit(job.settings, RunSummary.read(job.layout.summary).method.parameters)
     if forgets(metrics, limit):
         log.warning(

@@ -6,7 +6,8 @@ from ...training.evaluation.answers import Answers
 from ...training.files import write_atomically
 from ...training.planning.plan import Plan
 from ...training.records import History
-from ...training.reporting.report import curves_table, report_page
+from ...training.reporting.curves import curves_table
+from ...training.reporting.report import report_page
 from ..runs.past_runs import read_answers
 from ..runs.results import read_results
 from ..workspace.job import Job

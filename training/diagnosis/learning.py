@@ -139,6 +139,8 @@ def _instability(run: PastRun) -> str | None:
     rollbacks = [event.step for event in run.history.events if event.kind == "rollback"]
     if rollbacks:
         return f"Training rolled back {len(rollbacks)} time(s), first at step {rollbacks[0]}."
+    if run.method.objective == "grpo":  # its loss stays near 0, whatever it learns
+        return None
     curve = Curve.of(run.history)
     if rise := curve.lasting_rise():
         return f"The loss climbed from {rise.low:.3g} to {rise.high:.3g} around step {rise.step}."

@@ -68,8 +68,9 @@ class PastRun:
 
     @property
     def learns_own_answers(self) -> bool:
-        """In a round of rejection sampling the reward shows progress, and the loss does not."""
-        return bool(self.settings.rounds and self.settings.rounds.after)
+        """Then the reward shows progress, and the loss does not."""
+        rounds = self.settings.rounds
+        return self.method.objective == "grpo" or bool(rounds and rounds.after)
 
     def results(self) -> dict[str, Any]:
         """None stands for what was not measured."""

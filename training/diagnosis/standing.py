@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..evaluation.answers import Findings, against
+from ..evaluation.answers import Answers, Findings, against
 from ..evaluation.conclusion import in_words
 from ..evaluation.intervals import Comparison
 from ..evaluation.metrics import label
@@ -20,7 +20,8 @@ class Standing:
 
 def between(ours: Findings, theirs: Findings) -> dict[str, Comparison]:
     """By label, all that both were scored on with the same rows. What says most comes first."""
-    found = {label(name): change for name, change in against(ours.tasks, theirs.tasks).items()}
+    tasks = against(ours.all_tasks, theirs.all_tasks)
+    found = {label(name): change for name, change in tasks.items()}
     losses = {LOSS: ours.loss_against(theirs), BITS: ours.loss_against(theirs, in_bits=True)}
     found |= {name: change for name, change in losses.items() if change}
     return found | against(ours.benchmarks, theirs.benchmarks)
@@ -50,12 +51,15 @@ def standing(runs: Sequence[PastRun]) -> Standing:
     return Standing(None, f"No winner: {leader} and {rival} cannot be told apart. {said}")
 
 
-def not_beaten(leader: Findings | None, others: Mapping[str, Findings | None]) -> list[str]:
-    """The others whose held-out loss is not higher than the leader's, beyond the interval."""
+def not_beaten(leader: Answers | None, others: Mapping[str, Answers | None]) -> list[str]:
+    """The others that are not worse beyond the interval, at what the leader was trained for."""
 
-    def is_beaten(other: Findings | None) -> bool:
-        found = between(leader, other) if leader and other else {}
-        change = found.get(LOSS) or found.get(BITS)
+    def is_beaten(other: Answers | None) -> bool:
+        if not (leader and other):
+            return False
+        found = between(leader.tuned, other.tuned)
+        by_loss = found.get(LOSS) or found.get(BITS)
+        change = by_loss if leader.learnt_answers else next(iter(found.values()), None)
         return change is not None and change.outcome == "better"
 
     return [name for name, other in others.items() if not is_beaten(other)]

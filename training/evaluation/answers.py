@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..stored import Record, StoredRecord
 from .intervals import Comparison, LossComparison, LossPart, mean_interval, paired, paired_losses
-from .metrics import Measures, Metrics, Score, Split, centred_tasks
+from .metrics import PREFERENCE, Measures, Metrics, Score, Split, centred_tasks
 
 RowScores = dict[str, float]
 """By each row's key, which is the same in any experiment that holds the row out."""
@@ -30,6 +30,13 @@ class ScoredTask(Record):
     rows: RowScores
 
 
+class Agreement(Record):
+    """With held-out pairs or labels: 1 for each that the model has right, and 0.5 for a tie."""
+
+    rows: RowScores
+    shorter_wins: float | None
+
+
 class Findings(Record):
     """One model's results."""
 
@@ -38,7 +45,12 @@ class Findings(Record):
     losses: list[LossPart] = []
     benchmarks: dict[str, RowScores] = {}
     replies: list[Reply] = []  # one for each asked row
-    tasks: dict[str, RowScores] = {}
+    tasks: dict[str, RowScores] = {}  # the scores of those replies
+    agreement: Agreement | None = None
+
+    @property
+    def all_tasks(self) -> dict[str, RowScores]:
+        return ({PREFERENCE: self.agreement.rows} if self.agreement else {}) | self.tasks
 
     def loss_against(self, other: "Findings", in_bits: bool = False) -> LossComparison | None:
         """None unless both read the same text and, for a loss a token, the same tokens."""
@@ -65,6 +77,7 @@ class Answers(StoredRecord):
     rows: list[AskedRow] = []
     max_new_tokens: int = 0
     chosen_metric: str | None = None
+    learnt_answers: bool = True
     base: Findings = Findings()
     tuned: Findings = Findings()
     general: list[GeneralAnswer] = []  # those that moved most come first
@@ -80,7 +93,10 @@ class Answers(StoredRecord):
             **{f"base_{key}": value for key, value in base.measures if key != "tokens"},
             split=self.split,
             tokens_agree=tuned.measures.tokens == base.measures.tokens,
-            tasks=against(tuned.tasks, base.tasks),
+            tasks=against(tuned.all_tasks, base.all_tasks),
+            learnt_answers=self.learnt_answers,
+            preference_accuracy=fmean(tuned.agreement.rows.values()) if tuned.agreement else None,
+            shorter_wins=tuned.agreement.shorter_wins if tuned.agreement else None,
             chosen_metric=self.chosen_metric,
             loss_change=tuned.loss_against(base),
             bits_change=tuned.loss_against(base, in_bits=True),

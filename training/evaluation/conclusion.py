@@ -18,13 +18,16 @@ class Conclusion:
     findings: dict[str, Comparison]
     """What it rests on, by label."""
 
+    def __str__(self) -> str:
+        return " ".join([f"{self.headline}.", *(in_words(*f) for f in self.findings.items())])
+
 
 def conclude(metrics: Metrics, settings: Experiment) -> Conclusion | None:
     """From the task metrics, or with none from the loss. None if nothing can tell."""
     if settings.rounds and settings.rounds.after:  # its held-out rows are its own answers
         return None
     findings: dict[str, Comparison] = {label(name): task for name, task in metrics.tasks.items()}
-    if not findings and metrics.loss_change:
+    if not findings and metrics.loss_change and metrics.learnt_answers:
         findings["Held-out loss"] = metrics.loss_change
     outcomes = {comparison.outcome for comparison in findings.values()}
     if {"better", "worse"} <= outcomes:

@@ -61,7 +61,10 @@ def _default_gates(
         yield Gate("finite_loss", finite, finding, publishing)
     if settings.beats_base is not False:
         binds, rounds = publishing or settings.beats_base is True, generations.rounds
-        yield _higher_reward(rounds, binds) if len(rounds) > 1 else _lower_loss(metrics, binds)
+        if len(rounds) > 1:
+            yield _higher_reward(rounds, binds)
+        else:
+            yield (_lower_loss if metrics.learnt_answers else _higher_scores)(metrics, binds)
     if settings.min_tests != 0:
         yield _enough_tests(settings, generations, publishing or settings.min_tests is not None)
 
@@ -72,6 +75,22 @@ def _lower_loss(metrics: Metrics, binds: bool) -> Gate:
         return Gate("beats_base", False, "no data was held out, so no loss was measured", binds)
     finding = f"held-out loss is {number(loss)}; the base model's is {number(base)}"
     return Gate("beats_base", loss <= base, finding, binds)
+
+
+def _higher_scores(metrics: Metrics, binds: bool) -> Gate:
+    """Of several scores, one may fall within its noise while another rises."""
+    tasks = metrics.tasks
+    if not tasks:
+        finding = "no held-out score was measured: set evaluate.metrics or evaluate.judge"
+        return Gate("beats_base", False, finding, binds)
+    holds = any(task.gain >= 0 for task in tasks.values())
+    falls = any(task.outcome == "worse" for task in tasks.values())
+    finding = "; ".join(
+        f"held-out {label(name).replace('Preference', 'preference')} is {number(task.value)}, and "
+        f"the base model's is {number(task.base)}"
+        for name, task in tasks.items()
+    )
+    return Gate("beats_base", holds and not falls, finding, binds)
 
 
 def _higher_reward(rounds: list[Round], binds: bool) -> Gate:

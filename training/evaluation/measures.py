@@ -67,6 +67,8 @@ class Evaluation:
 
     def _losses(self, model: CachedModel, held_out: TokenStore) -> list[LossPart]:
         cap = self.settings.tokens
+        if held_out.learn_from == "prompts":
+            return []
 
         def work() -> _Losses:
             sizes = token_bytes(model.tokenizer)

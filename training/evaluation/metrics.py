@@ -8,7 +8,7 @@ from ..stored import Record, StoredRecord
 from ..units import number
 from .intervals import Comparison, LossComparison
 
-JUDGE = "judge"
+JUDGE, PREFERENCE = "judge", "preference_accuracy"
 Split = Literal["test", "validation"]
 
 
@@ -48,6 +48,9 @@ class Metrics(Measures, StoredRecord):
     tokens_agree: bool = True  # False for another model, with a tokenizer of its own
     tasks: dict[str, Comparison] = {}  # the scores of generated answers, by metric
     chosen_metric: str | None = None  # the one that was picked for the data, where none is named
+    learnt_answers: bool = True  # False after preferences or rewards, which may raise the loss
+    preference_accuracy: float | None = None
+    shorter_wins: float | None = None  # the accuracy of always choosing the shorter answer
     loss_change: LossComparison | None = None
     bits_change: LossComparison | None = None
     score_changes: dict[str, Comparison] = {}
@@ -60,6 +63,10 @@ class Metrics(Measures, StoredRecord):
     def core_label(self) -> str:
         is_core = any(score.in_bundle for score in self.scores.values())
         return "CORE score" if is_core else "Centred score"
+
+    @property
+    def fallen_benchmarks(self) -> dict[str, Comparison]:
+        return {name: c for name, c in self.score_changes.items() if c.outcome == "worse"}
 
     def side_by_side(self) -> list[tuple[str, float | None, float]]:
         """Each figure that was measured: its name, the base model's value and the trained one's."""
@@ -105,7 +112,8 @@ class Metrics(Measures, StoredRecord):
 
 def label(metric: str) -> str:
     """For a reader. A user's file loses its folders, which tell of the machine."""
-    return "Model-judged wins" if metric == JUDGE else metric.rpartition("/")[2]
+    names = {JUDGE: "Model-judged wins", PREFERENCE: "Preference accuracy"}
+    return names.get(metric, metric.rpartition("/")[2])
 
 
 def perplexity(loss: float) -> float:

@@ -88,10 +88,12 @@ def _first_exchange(
     messages: list[dict[str, Any]], tokenizer: Any, max_new_tokens: int
 ) -> Case | None:
     roles = [turn["role"] for turn in messages]
-    answer = roles.index("assistant") if "assistant" in roles else 0
+    answer = roles.index("assistant") if "assistant" in roles else len(roles)
     if not answer or roles[answer - 1] != "user" or "tool" in roles[:answer]:
         return None
     turns = [{"role": turn["role"], "content": turn["content"]} for turn in messages[:answer]]
+    if answer == len(roles):
+        return Case(GenerationTest.model_validate({"prompt": turns}), must_stop=False)
     reference = messages[answer]["content"]
     written = messages[answer].get("reasoning_content", "") + reference
     is_short = 0 < len(tokenizer.encode(written, add_special_tokens=False)) <= max_new_tokens / 2

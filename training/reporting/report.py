@@ -1,12 +1,7 @@
-"""A run's report: one page that needs nothing else, and its curves as a table."""
+"""A run's report: one page that needs nothing else."""
 
-import csv
-import io
-import math
 from collections.abc import Iterator
 from importlib.metadata import version
-
-from markupsafe import Markup
 
 from ..diagnosis.doctor import diagnose
 from ..diagnosis.past_run import PastRun
@@ -14,11 +9,11 @@ from ..evaluation.answers import Answers, AskedRow, Reply
 from ..evaluation.conclusion import Conclusion, conclude
 from ..evaluation.intervals import paired
 from ..evaluation.metrics import label
-from ..generation.results import Outcome, Round
+from ..generation.results import Outcome
 from ..planning.plan import Plan
 from ..records import History, RunSummary
 from ..units import change, count, duration, money, percent, size
-from .charts import Series, line_chart
+from .curves import rounds_chart, training_charts
 from .page import render, spelled
 from .results import Results
 
@@ -26,7 +21,6 @@ _MOST_TESTS = 50
 _MOST_EVENTS = 100
 _EXAMPLES = 3  # at each end
 _SHOWCASE_CHARACTERS = 400
-_LOG_SCALE_RATIO = 300  # past this, a linear axis would show most of the run as a flat line
 
 
 def report_page(run: Results, history: History, plan: Plan, answers: Answers) -> str:
@@ -52,25 +46,11 @@ def report_page(run: Results, history: History, plan: Plan, answers: Answers) ->
             PastRun(run.name, run.settings, history, run.summary, run.metrics, answers=answers)
         ),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
-        loss_chart=_loss_chart(history),
-        small_charts=_small_charts(history),
-        reward_chart=_reward_chart(run.generations.rounds),
+        charts=training_charts(history, run.summary.method.objective),
+        reward_chart=rounds_chart(run.generations.rounds),
         settings={key: spelled(value) for key, value in run.chosen_settings().items()},
         version=version("fournee"),
     )
-
-
-def curves_table(history: History) -> str:
-    """CSV for `dvc plots`, with one row a step."""
-    steps = {record.step: record for record in history.steps}
-    validations = {record.step: record.loss for record in history.validations}
-    text = io.StringIO()
-    table = csv.writer(text, lineterminator="\n")
-    table.writerow(["step", "loss", "validation_loss", "lr"])
-    for step in sorted(steps.keys() | validations.keys()):
-        record = steps.get(step)
-        table.writerow([step, record and record.loss, validations.get(step), record and record.lr])
-    return text.getvalue()
 
 
 def _decision(run: Results, conclusion: Conclusion | None) -> tuple[str, str]:
@@ -88,6 +68,8 @@ def _decision(run: Results, conclusion: Conclusion | None) -> tuple[str, str]:
         return "Do not publish yet", "bad"
     if outcome == "unclear":
         return "It passes its gates, but its gain is not proven", "warn"
+    if run.metrics.fallen_benchmarks:
+        return "It passes its gates, but a benchmark fell", "warn"
     return "Ready to publish", "good"
 
 
@@ -116,45 +98,6 @@ def _showcase(tests: list[Outcome]) -> Outcome | None:
         if is_short and test.tuned.passed and not (test.base.passed or test.seen_in_training):
             return test
     return None
-
-
-def _loss_chart(history: History) -> Markup:
-    training = Series("training", [(record.step, record.loss) for record in history.steps])
-    points = [(record.step, record.loss) for record in history.validations]
-    validation = Series("validation", points, dots=len(points) <= 40)
-    losses = [loss for _, loss in (*training.points, *points) if 0 < loss < math.inf]
-    log_y = bool(losses) and max(losses) > _LOG_SCALE_RATIO * min(losses)
-    return line_chart("Loss (log scale)" if log_y else "Loss", [training, validation], log_y=log_y)
-
-
-def _small_charts(history: History) -> list[Markup]:
-    steps = history.steps
-    curves = {
-        "Learning rate": [(s.step, s.lr) for s in steps],
-        "Gradient norm": [(s.step, s.grad_norm) for s in steps],
-        "Tokens a second": [(s.step, s.tokens / s.seconds) for s in steps if s.seconds],
-    }
-    charts = [
-        line_chart(title, [Series(title, points)], from_zero=True)
-        for title, points in curves.items()
-    ]
-    for key in dict.fromkeys(key for r in (*steps, *history.validations) for key in r.figures):
-        series = [
-            Series(name, [(r.step, r.figures[key]) for r in records if key in r.figures], dots)
-            for name, records, dots in (
-                ("training", steps, False),
-                ("validation", history.validations, True),
-            )
-        ]
-        charts.append(line_chart(key.replace("_", " ").capitalize(), series))
-    return charts
-
-
-def _reward_chart(rounds: list[Round]) -> Markup:
-    valid = [(r.number, r.mean_reward) for r in rounds if r.mean_reward is not None]
-    kept = [(r.number, r.kept_reward) for r in rounds if r.kept_reward is not None]
-    series = [Series("valid answers", valid, dots=True), Series("kept answers", kept, dots=True)]
-    return line_chart("Mean reward", series, "rounds of training")
 
 
 def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[tuple[str, ...]]:

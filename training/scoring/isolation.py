@@ -44,9 +44,9 @@ class IsolatedFunction:
         self._ask((self._name, self._setting), failure, max(_LOADING_SECONDS, self._seconds))
 
     def _ask(self, arguments: tuple[Any, ...], failure: str, seconds: float) -> Any:
-        problem = (
-            f"it did not return within {seconds:g} s. Fix it, or raise evaluate.metric_seconds"
-        )
+        is_reward = self._setting == "train.rewards"
+        limit = "train.reward_seconds" if is_reward else "evaluate.metric_seconds"
+        problem = f"it did not return within {seconds:g} s. Fix it, or raise {limit}"
         try:
             self._pipe.send((arguments, failure, seconds))
             if self._pipe.poll(seconds):

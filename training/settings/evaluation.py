@@ -209,8 +209,8 @@ class GateSettings(Section):
 
     beats_base: bool | None = setting(
         None,
-        "Held-out loss must be no higher than the starting model's (after `rounds`, mean reward "
-        "no lower). On by default.",
+        "Held-out loss must be no higher than the starting model's (after preferences, rewards or "
+        "`rounds`, the scores no lower). On by default.",
     )
     min_tests: float | None = setting(
         None,
@@ -226,7 +226,8 @@ class GateSettings(Section):
         None, "The lowest CORE score or, with no bundle, mean centred score.", le=1
     )
     min_scores: dict[str, float] = setting(
-        {}, "The lowest score of each metric or benchmark, or of `judge`, by name."
+        {},
+        "By name, the lowest score of a metric, a benchmark, `judge` or `preference_accuracy`.",
     )
     min_gains: dict[str, float] = setting(
         {},
@@ -244,7 +245,8 @@ class GateSettings(Section):
         if evaluate.core:
             return  # its tasks are known only once the folder is read
         known = [benchmark.label for benchmark in evaluate.benchmarks] + evaluate.harness
-        known += (evaluate.metrics or []) + ["judge"] * bool(evaluate.judge)
+        known += [*(evaluate.metrics or []), "preference_accuracy"]
+        known += ["judge"] * bool(evaluate.judge)
         for key, allowed in (("min_scores", known), ("min_gains", [*known, "loss"])):
             for name in getattr(self, key):
                 if name not in allowed:

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,15 @@ from typer.testing import CliRunner
 
 from fournee.cli.app import app
 from fournee.tasks.runs.evaluation import check_evaluation
+from fournee.tasks.runs.evaluation_work import evaluation_work
+from fournee.tasks.runs.results import read_results
 from fournee.tasks.stages.evaluate import choose_checkpoint
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.errors import UserError
-from tests.finished import ANSWER, SETTINGS, TRAINING, finished_workspace, run_stages
+from fournee.training.evaluation.intervals import Comparison
+from fournee.training.evaluation.metrics import Metrics
+from fournee.training.generation import sampling
+from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, finished_workspace, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer
 
 METRICS = "outputs/tiny/metrics.json"
@@ -166,3 +172,49 @@ def test_any_model_is_scored_on_the_same_rows_and_tests_with_its_own_tokenizer(w
     said = CliRunner().invoke(app, ["evaluate", "tiny", "--model", "shelf"]).stdout
     assert "Worse than tiny" in said and "Held-out loss" not in said
     assert workspace.read(METRICS) == before
+
+
+def test_pairs_are_judged_by_preference_accuracy_and_not_by_their_loss(workspace):
+    pairs = ({"prompt": f"sel {n}", "chosen": "pain", "rejected": "eau et sel"} for n in range(60))
+    (workspace.root / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    data = {"source": "pairs.jsonl", "test_size": 12}
+    gates = {"beats_base": True, "min_scores": {"preference_accuracy": 0.9}}
+    workspace.write_params(tiny={"data": data, "gates": gates})
+    job = run_stages(workspace, TRAINING + RESULTS)
+    metrics = workspace.read(METRICS)
+    assert (metrics["preference_accuracy"], metrics["shorter_wins"]) == (1, 1)
+    assert list(metrics["tasks"]) == ["preference_accuracy"]
+    assert metrics["tasks"]["preference_accuracy"]["base"] == 0.5
+    assert "length alone could explain this" in report(workspace)
+    risen = Metrics.read(job.layout.metrics).model_copy(update={"loss": 99.0})
+    assert not replace(read_results(job), metrics=risen).verdict.blocking
+
+
+def test_a_benchmark_that_fell_is_on_the_first_screen(workspace):
+    fell = Comparison(value=0.3, base=0.6, low=-0.4, high=-0.2, items=200)
+    metrics = Metrics.read(workspace.layout().metrics)
+    metrics.model_copy(update={"score_changes": {"quiz": fell}}).write(workspace.layout().metrics)
+    run_stages(workspace, ["report"])
+    assert "quiz fell from 0.6000 to 0.3000" in report(workspace)
+    assert "Ready to" not in report(workspace)
+
+
+def test_the_forecast_s_work_bounds_what_is_written_and_leaves_out_a_cached_base(
+    workspace, monkeypatch
+):
+    job, written = workspace.job(), []
+    cached = evaluation_work(job)
+    shutil.rmtree(job.layout.shared_answers)
+    shutil.rmtree(job.layout.state / "answers")
+    expected, most = evaluation_work(job), evaluation_work(job, most=True)
+
+    def answer_of(request, tokenizer, real=sampling.answer_of):
+        written.append(len(request.ids))
+        return real(request, tokenizer)
+
+    monkeypatch.setattr(sampling, "answer_of", answer_of)
+    for stage in ("evaluate", "generate"):
+        written.clear()
+        run_stages(workspace, [stage])
+        assert cached[stage].new_tokens < sum(written) <= most[stage].new_tokens
+        assert expected[stage].new_tokens == pytest.approx(sum(written), rel=0.15)
