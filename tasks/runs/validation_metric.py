@@ -16,11 +16,15 @@ from .cached_models import encoder
 _ROWS, _LONGEST_ANSWER, _BATCH = 128, 512, 32
 
 
-def validation_metric(job: Job) -> Callable[[Any], float] | None:
+def validation_metric(job: Job, sharded: bool = False) -> Callable[[Any], float] | None:
     """A model's mean score on validation rows. The test rows stay unseen by the choice."""
     settings = job.settings
     if not (name := settings.train.best_by):
         return None
+    if sharded:
+        raise UserError("train.best_by generates answers, which a sharded model cannot. Remove it.")
+    if settings.validation.every == "never":
+        raise UserError("train.best_by scores each validation. Set validation.every, or remove it.")
     tokenizer = load_tokenizer(job.layout.tokenizer)
     encode = encoder(job, tokenizer)
     asked = exercises(job.layout.rows, "validation", encode, settings.data.max_length, _ROWS)
