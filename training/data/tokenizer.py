@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import UserError
 from ..hub import hub_errors
 from ..settings.data import DataSettings
+from ..tokenizer_files import read_tokenizer
 from .chat import pinning
 from .chat.dialect import learn
 from .chat.template import Template
@@ -39,14 +40,10 @@ def leave_torch_unloaded() -> None:
 
 def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
     """The tokenizer in a folder or, given a Hub id, in that repository."""
-    from transformers import AutoTokenizer
-
     name = os.path.expanduser(folder)  # noqa: PTH111 (a Hub id is no path)
     try:
         with hub_errors(f"The model {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=False
-            )
+            tokenizer = read_tokenizer(name, revision)
     except (OSError, ValueError, TypeError, KeyError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"{name} has no tokenizer that can be loaded ({reason}).") from error
