@@ -83,7 +83,7 @@ def _write(
             append(folder / SKIPPED, saved(outcome))
         else:
             row, content, _ = outcome
-            tally.forms.add(outcome, settings)
+            tally.forms.add(row, settings)
             line = line_of(row, content)
             whole, prompt = xxh3_64_intdigest(content), row.prompt
             hashes = (whole, whole if prompt is None else prompt_hash(prompt))

@@ -11,6 +11,7 @@ from ..errors import UserError
 from ..settings.data import DataSettings, Limit, Source
 from .cleaning import Filtered, Kept, clean_rows
 from .reading.records import BadRow
+from .row import Row
 from .sources import list_files, remote_errors
 from .store import Kind, LearnFrom
 
@@ -66,14 +67,14 @@ class Forms:
     has_single_answers: bool = False
     has_bad_answers: bool = False
 
-    def add(self, kept: Kept, settings: DataSettings) -> None:
-        row = kept.row
-        if self.kind not in (None, kept.shape.kind):
+    def add(self, row: Row, settings: DataSettings) -> None:
+        kind: Kind = "chat" if row.messages else "text"
+        if self.kind not in (None, kind):
             raise UserError(
                 f"{row.where}: chats and plain text cannot be trained on together. Narrow "
                 "data.source, or turn one into the other with data.format."
             )
-        self.kind = kept.shape.kind
+        self.kind = kind
         self.has_pairs |= row.rejected is not None
         self.has_single_answers |= row.rejected is None
         self.has_bad_answers |= row.label is False

@@ -130,7 +130,7 @@ class Preview:
                         self.dropped["duplicate"] += 1
                     else:
                         seen.update([content] if self.settings.deduplicate else [])
-                        self._forms.add(outcome, self.settings)
+                        self._forms.add(outcome.row, self.settings)
                         rows.append(outcome.row)
                 self.shapes[source.location] = mark.shape
                 if rows:

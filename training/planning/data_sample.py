@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from pyarrow import parquet
 
 from ..data.cleaning import Kept, clean_rows
 from ..data.encoding import Encoded, Encoder
-from ..data.rows import Row
+from ..data.intake import Forms
+from ..data.row import Row
 from ..data.sources import DataFile, list_files, remote_errors
 from ..data.store import Kind
 from ..data.tokenizer import fit_tokenizer
@@ -29,19 +30,28 @@ class _Head:
     total_rows: float  # in the whole source
 
 
+class _MeanRow(NamedTuple):
+    tokens: float
+    samples: float
+
+
 def sampled_size(data: DataSettings, tokenizer: Any | None) -> DataSize:
     """`tokenizer` is None when it is yet to be trained."""
     heads = [_read_head(source) for split, source in data.sources() if split == "train"]
-    is_text = not heads[0].rows[0].messages
-    lengths = [_mean_tokens(head.rows, data, tokenizer, is_text) for head in heads]
-    rows = sum(head.total_rows for head in heads)
-    length = sum(h.total_rows * each for h, each in zip(heads, lengths, strict=True)) / rows
+    forms = Forms()
+    for row in (row for head in heads for row in head.rows):
+        forms.add(row, data)
+    is_text, learn_from = forms.kind == "text", forms.learn_from(data)
+    means = [_mean_row(head.rows, data, tokenizer, is_text) for head in heads]
+    counts = [head.total_rows for head in heads]
+    rows, length = sum(counts), fmean([mean.tokens for mean in means], counts)
+    samples = 1 if learn_from == "pairs" else fmean([mean.samples for mean in means], counts)
     counted = "by its tokenizer" if tokenizer else f"at {_CHARACTERS_A_TOKEN:g} characters each"
     origin = (
         f"The data has about {rows * length:,.0f} tokens in {rows:,.0f} row(s), counted {counted} "
         f"from the first {sum(len(head.rows) for head in heads):,}."
     )
-    return DataSize.of_rows(data, rows, length, is_text, origin)
+    return DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples)
 
 
 def _read_head(source: Source) -> _Head:
@@ -78,10 +88,11 @@ def _weights(files: list[DataFile]) -> list[float]:
     return [size / max(1, sum(sizes)) for size in sizes]
 
 
-def _mean_tokens(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: bool) -> float:
+def _mean_row(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: bool) -> _MeanRow:
     characters = fmean(row.characters for row in rows)
     if tokenizer is None:
-        return max(2.0, characters / _CHARACTERS_A_TOKEN)
+        sides = fmean(2 if row.rejected else 1 for row in rows)
+        return _MeanRow(max(2.0, sides * characters / _CHARACTERS_A_TOKEN), sides)
     kind: Kind = "text" if is_text else "chat"
     fit_tokenizer(tokenizer, data, kind)
     chosen = rows[:: 1 + len(rows) // _ROWS_TOKENIZED]
@@ -93,5 +104,6 @@ def _mean_tokens(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: b
     if not lengths:
         raise UserError("No sampled row can be tokenized. `fournee preview` shows why.")
     if is_text:
-        return characters * sum(map(sum, lengths)) / sum(row.characters for row in chosen)
-    return fmean(sum(min(length, data.max_length) for length in row) for row in lengths)
+        return _MeanRow(characters * sum(map(sum, lengths)) / sum(r.characters for r in chosen), 1)
+    tokens = fmean(sum(min(length, data.max_length) for length in row) for row in lengths)
+    return _MeanRow(tokens, fmean(map(len, lengths)))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ..data.store import LearnFrom
 from ..settings.data import DataSettings
 
 _USUAL_HELD_OUT_SHARE = 0.05
@@ -11,24 +12,37 @@ _MOST_HELD_OUT_ROWS = 1000
 
 @dataclass(frozen=True)
 class DataSize:
-    samples: int  # in one pass: chats, or blocks of text
+    samples: int  # in one pass: chats, pairs, or blocks of text
     tokens: int
     validation_tokens: float
     origin: str  # a sentence on how this is known
+    learn_from: LearnFrom = "answers"
 
     @classmethod
     def of_rows(
-        cls, data: DataSettings, rows: float, row_tokens: float, is_text: bool, origin: str
+        cls,
+        data: DataSettings,
+        rows: float,
+        row_tokens: float,
+        is_text: bool,
+        origin: str,
+        learn_from: LearnFrom | None = None,
+        row_samples: float = 1,
     ) -> "DataSize":
-        """What is left of `rows` after the limits, truncation and the held-out splits."""
-        length = row_tokens if is_text else min(row_tokens, data.max_length)
+        """What is left of `rows` after the limits, truncation and the held-out splits.
+
+        A row gives `row_samples` samples on average. A pair is one, with both sides' tokens.
+        """
+        learn_from = learn_from or data.learn_from or "answers"
+        longest = data.max_length * (2 if learn_from == "pairs" else row_samples)
+        length = row_tokens if is_text else min(row_tokens, longest)
         rows = min(rows, data.limit.rows or rows)
         validation, test = (
             _held_out(size, rows) for size in (data.validation_size, data.test_size)
         )
         tokens = min((rows - validation - test) * length, data.limit.tokens or math.inf)
-        samples = max(1, round(tokens / (data.max_length if is_text else length)))
-        return cls(samples, max(samples, round(tokens)), validation * length, origin)
+        samples = max(1, round(tokens / (data.max_length if is_text else length / row_samples)))
+        return cls(samples, max(samples, round(tokens)), validation * length, origin, learn_from)
 
 
 def _held_out(size: float | None, rows: float) -> float:
