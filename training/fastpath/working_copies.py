@@ -7,13 +7,10 @@ Shapes are named by suffix: T tokens, I a layer's inputs, O its outputs.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from ..models.layers import swapped
 
 _COPIES: dict[Tensor, Tensor] = {}  # by weight
 _WEIGHTS: dict[torch.UntypedStorage, Tensor] = {}  # by the memory of its copy
@@ -40,10 +37,15 @@ def working_copies(linears: Sequence[nn.Linear], dtype: torch.dtype) -> Iterator
     }
     _COPIES.update(copies)
     _WEIGHTS.update({copy.untyped_storage(): weight for weight, copy in copies.items()})
+    # The compiler would know a stand-in for `forward` by its identity, and start anew each step.
+    for linear in linears:
+        vars(linear)["copy_OI"], linear.__class__ = copies[linear.weight], _LinearWithCopy
     try:
-        with swapped({each: partial(_forward, each, copies[each.weight]) for each in linears}):
-            yield
+        yield
     finally:
+        for linear in linears:
+            linear.__class__ = nn.Linear
+            del vars(linear)["copy_OI"]
         for weight in copies:
             del _WEIGHTS[_COPIES.pop(weight).untyped_storage()]
 
@@ -69,13 +71,16 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-def _forward(linear: nn.Linear, copy_OI: Tensor, input: Tensor) -> Tensor:
-    x, training = input.to(copy_OI.dtype), torch.is_grad_enabled()
-    # Where `x` needs no gradient, a compiler would drop `_backward`, and the weight's with it.
-    if not (training and x.requires_grad):
-        return nn.functional.linear(x, linear.weight if training else copy_OI, linear.bias)
-    output = _linear(x, linear.weight, copy_OI)
-    return output if linear.bias is None else output + linear.bias.to(output.dtype)
+class _LinearWithCopy(nn.Linear):
+    copy_OI: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, training = input.to(self.copy_OI.dtype), torch.is_grad_enabled()
+        # Where `x` needs no gradient, a compiler would drop `_backward`, and the weight's with it.
+        if not (training and x.requires_grad):
+            return nn.functional.linear(x, self.weight if training else self.copy_OI, self.bias)
+        output = _linear(x, self.weight, self.copy_OI)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
 def multiply(x: Tensor, weight_OI: Tensor, copy_OI: Tensor) -> Tensor:
