@@ -66,12 +66,13 @@ class Head:
         """If the backward pass is known to bring one `slope` for all of them, the gradients are
         worked out while a chunk's logits are at hand. Otherwise it computes the logits again."""
         device, weight_VW = hidden_TW.device.type, linear.weight
+        bias_V = getattr(linear, "original_module", linear).bias  # peft wraps a head to train rows
         autocast = torch.is_autocast_enabled(device)
         hidden_TW = hidden_TW.to(torch.get_autocast_dtype(device) if autocast else weight_VW.dtype)
         slope = slope if torch.is_grad_enabled() else None
         with torch.autocast(device, enabled=False):
             log_probs_T: Any = _LogProbs.apply(
-                hidden_TW, weight_VW, linear.bias, targets_T, self, copy_of(weight_VW), slope
+                hidden_TW, weight_VW, bias_V, targets_T, self, copy_of(weight_VW), slope
             )
         return log_probs_T
 
