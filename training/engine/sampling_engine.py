@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.tokenizer import load_tokenizer
 from ..errors import Stopped, UserError
+from ..generation.sampler.requests import Request
 from ..generation.sampling import answer_of, requests_for, write
 from ..objectives.grpo import GRPO
 from ..objectives.sampled import Group
@@ -86,7 +87,7 @@ class SamplingEngine(GuidedEngine):
     def __init__(self, module: GuidedModelWithLoss, *parts: Any, **more: Any) -> None:
         super().__init__(module, *parts, **more)
         recipe = self.settings.recipe
-        self.objective = module.objective
+        self.objective, self._compiles = module.objective, module.compiled
         self.rewards = Rewards(recipe.reward_weights, recipe.reward_seconds)
 
     def draw(
@@ -145,10 +146,7 @@ class SamplingEngine(GuidedEngine):
         requests = requests_for(model, self.tokenizer, asked, length, seed)
         places = range(world.rank, len(indices), world.size)
         mine = {place: requests[place * each :][:each] for place in places}
-        with self.precision.products(), self.precision.autocast():
-            own = [request for group in mine.values() for request in group]
-            rows = _ROWS_AT_ONCE[world.device.type]
-            write(model, own, temperature, rows, compiled=self.module.compiled)
+        self._write(model, [request for group in mine.values() for request in group], temperature)
 
         found = {}
         for place, group in mine.items():
@@ -160,6 +158,18 @@ class SamplingEngine(GuidedEngine):
                 ]
         everyone = {place: group for part in world.gather(found) for place, group in part.items()}
         return [everyone[place] for place in range(len(indices))]
+
+    def _write(self, model: Any, requests: list[Request], temperature: float) -> None:
+        precision, rows = self.precision, _ROWS_AT_ONCE[self.world.device.type]
+        with self.module.weights_cast(precision.dtype), precision.products(), precision.autocast():
+            if self._compiles:
+                try:
+                    return write(model, requests, temperature, rows, compiled=True)
+                except RuntimeError as error:  # which is how torch's compiler fails
+                    cause = " ".join(str(error).split())[:300].rstrip(".")
+                    log.warning("Sampling is not compiled, which is slower: %s.", cause)
+                    self._compiles = False
+            return write(model, requests, temperature, rows)
 
     def _report_failures(
         self, rollouts: Rollouts, step: int, tell: Callable[[Event], None]
