@@ -10,15 +10,16 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunView:
     """A run as training starts or resumes."""
 
     model: "nn.Module"  # its parameters are DTensors when sharded
     method: Method
-    total_steps: int
+    total_steps: int  # live: a budget can change it
     history: History  # live: it grows as training goes on, and shrinks at a rollback
     earlier_seconds: float  # spent on this run before this process
+    seconds_left: float | None = None  # live, as of the step's start; only the pipeline knows it
 
 
 class Callback:

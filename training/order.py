@@ -16,6 +16,7 @@ class SampleOrder:
     limit: int | None = None  # samples in the whole run; the last step may be short
     doublings: tuple[int, ...] = ()  # steps after which the batch doubles
     max_batch_size: int | None = None
+    inherited: tuple[int, int] = (0, 0)  # the steps and samples of a run that this one extends
 
     def batch_size_at(self, step: int) -> int:
         grown = self.batch_size << sum(doubling < step for doubling in self.doublings)
@@ -23,15 +24,18 @@ class SampleOrder:
 
     def samples_until(self, step: int) -> int:
         """How many samples steps 1 to `step` hold."""
-        seen, done = 0, 0
-        for end in [*(doubling for doubling in self.doublings if doubling < step), step]:
+        done, seen = self.inherited
+        if step < done:
+            return min(seen, replace(self, inherited=(0, 0)).samples_until(step))
+        for end in [*(doubling for doubling in self.doublings if done < doubling < step), step]:
             seen += (end - done) * self.batch_size_at(end)
             done = end
         return seen if self.limit is None else min(seen, self.limit)
 
     def steps_for(self, samples: int) -> int:
         """The fewest steps that hold this many samples."""
-        done = max((end for end in self.doublings if self.samples_until(end) < samples), default=0)
+        ends = (*self.doublings, self.inherited[0])
+        done = max((end for end in ends if self.samples_until(end) < samples), default=0)
         return done + -(-(samples - self.samples_until(done)) // self.batch_size_at(done + 1))
 
     def passes_until(self, step: int) -> float:

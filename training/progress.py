@@ -50,6 +50,8 @@ class Progress:
         self, label: str, total: float | None, unit: str = "rows", done: float = 0
     ) -> None:
         self.label, self.total, self.unit, self.done = label, total, unit, done
+        self.seconds_left: float | None = None
+        """Set by work that knows better than its recent rate."""
         self._note = ""
         self._shown = os.environ.get("RANK", "0") == "0"
         self._live = self._shown and sys.stderr.isatty()
@@ -80,8 +82,8 @@ class Progress:
 
     def snapshot(self) -> Snapshot:
         (start, before), (end, after) = self._marks[0], self._marks[-1]
-        left = None
-        if self.total and after > before:
+        left = self.seconds_left
+        if left is None and self.total and after > before:
             left = max(0.0, self.total - self.done) * (end - start) / (after - before)
         return Snapshot(
             label=self.label,

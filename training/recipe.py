@@ -4,6 +4,8 @@
 # pyright: reportIncompatibleVariableOverride=false, reportGeneralTypeIssues=false
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 from .errors import UserError
 from .order import SampleOrder
@@ -21,6 +23,19 @@ class Recipe(TrainSettings):
     batch_size: int
     lr: float
     betas: tuple[float, float]
+
+    @property
+    def start(self) -> int:
+        """The steps that an extension inherits."""
+        return self.after.step if self.after else 0
+
+
+class Span(NamedTuple):
+    """A schedule begins after step `start`, warms up for `warmup` steps, and ends at `horizon`."""
+
+    start: int
+    warmup: int
+    horizon: int
 
 
 def objective_name(train: TrainSettings, data_has: str) -> str:
@@ -71,12 +86,26 @@ def settle(
 
 def order_of(recipe: Recipe, samples: int) -> SampleOrder:
     limit = max(1, round(recipe.passes * samples)) if recipe.passes else None
-    growth = recipe.growth
-    if not growth:
-        return SampleOrder(samples, recipe.batch_size, recipe.seed, limit)
+    inherited = recipe.start, round(recipe.after.passes * samples) if recipe.after else 0
+    order = SampleOrder(samples, recipe.batch_size, recipe.seed, limit, inherited=inherited)
+    if not (growth := recipe.growth):
+        return order
     count = math.ceil(math.log2(growth.max_batch_size / recipe.batch_size))
     fixed = () if growth.on_plateau else tuple(growth.patience * (n + 1) for n in range(count))
-    return SampleOrder(samples, recipe.batch_size, recipe.seed, limit, fixed, growth.max_batch_size)
+    return replace(order, doublings=fixed, max_batch_size=growth.max_batch_size)
+
+
+def span_of(recipe: Recipe, total_steps: int) -> Span:
+    """An extension begins a new schedule over the added steps, unless the old one has more."""
+    start, horizon = recipe.start, recipe.horizon or total_steps
+    if not start or (recipe.horizon or 0) > start:
+        warmup = recipe.warmup * horizon if recipe.warmup < 1 else recipe.warmup
+        return Span(0, round(warmup), horizon)
+    if recipe.schedule in ("constant", "plateau"):
+        return Span(0, 0, total_steps)
+    added = total_steps - start
+    warmup = recipe.warmup * added if recipe.warmup < 1 else min(recipe.warmup, added / 10)
+    return Span(start, round(warmup), total_steps)
 
 
 def count_steps(recipe: Recipe, samples: int, tokens: int, parameters: int) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .callbacks import Callback
 from .checkpoints.folder import holding_run
-from .checkpoints.origin import WEIGHTS, Origin, may_be_random, starting_weights
+from .checkpoints.origin import STEP_COUNT, WEIGHTS, Origin, may_be_random, starting_weights
 from .checkpoints.state import RunState
 from .data.store import TokenStore
 from .engine.assembly import Engine, RunSettings
@@ -26,6 +26,7 @@ from .engine.loop import Run, StopCheck
 from .engine.model_with_loss import CustomModelWithLoss, ModelWithLoss
 from .engine.narrator import Narrator
 from .engine.optimizers import OptimizerChoice
+from .engine.pace import Budget, Forecast, Pace
 from .engine.preferences import examples_for, turn_off_dropout
 from .engine.recorder import Recorder
 from .engine.reference import References
@@ -65,6 +66,8 @@ class Launch:
     started: float | None  # by time.monotonic(); loading is billed too
     steps: int | None  # a budget's length, or the one that a started run keeps
     references: Path  # shared by the runs that start from this model
+    forecast: Forecast | None = None
+    budget: Budget | None = None
 
 
 class Trainer:
@@ -136,7 +139,7 @@ class Trainer:
 
         weights, untrained = world.follow(world.leads and starting_weights(model, self._folder))
         if _launch:
-            self._origin = Origin(_launch.origin | {"the step count": self.total_steps}, settled)
+            self._origin = Origin(_launch.origin | {STEP_COUNT: self.total_steps}, settled)
         else:
             facts = asked.identity("train") | {
                 "validation": settings.validation.identity("train"),
@@ -190,7 +193,9 @@ class Trainer:
         checkpointer = Checkpointer(
             recorder, saving, self._origin, launch.rebuild if launch else None
         )
-        return Run(engine, state, steps, batches, recorder, validator, checkpointer)
+        forecast, budget = (launch.forecast, launch.budget) if launch else (None, None)
+        pace = Pace(state, steps, settings.recipe.start, forecast, budget)
+        return Run(engine, state, pace, batches, recorder, validator, checkpointer)
 
     def save(self, folder: str | Path, tokenizer: Any = None) -> None:
         """Write the whole model, also when it is sharded. Every process must call this."""
@@ -234,5 +239,7 @@ def _refuse_what_cannot_apply(settings: RunSettings, validates: bool) -> None:
             raise UserError(
                 f"hardware.{key} is for the pipeline. Launch this program with torchrun."
             )
+    if settings.recipe.after:
+        raise UserError("after is for the pipeline: see `fournee extend`.")
     if settings.recipe.schedule == "plateau" and not validates:
         raise UserError("schedule='plateau' watches the validation loss: pass validation_data.")

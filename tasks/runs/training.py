@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,29 @@ from safetensors import SafetensorError
 
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run
+from ...training.checkpoints.origin import FINGERPRINT
 from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.digests import digest_of
 from ...training.engine.assembly import Engine
+from ...training.engine.examples import Examples
 from ...training.engine.precision import Precision
 from ...training.engine.preferences import examples_for
 from ...training.errors import UserError
 from ...training.models.export import finished, save
 from ...training.models.loading import build_skeleton, build_trainable
 from ...training.parallel.world import World
-from ...training.recipe import objective_name, settle
+from ...training.recipe import Recipe, objective_name, settle
 from ...training.records import Placement
 from ...training.settings.train import LEARNS_FROM
 from ...training.stored import StoredRecord
 from ...training.trainer import Launch, Trainer
 from ..workspace.job import Job
 from ..workspace.resolved import Identity
+from .inheritance import inherit
 from .mirror import mirrored
+from .pacing import budget_of, forecast_of
 from .past_runs import run_folder
 
 log = logging.getLogger(__name__)
@@ -55,6 +60,14 @@ def model_at(job: Job, checkpoint: Path) -> Any:
     return model.to(device).eval()
 
 
+def settled_on(job: Job, store: TokenStore) -> tuple[Recipe, Examples]:
+    """The run's recipe, and the training data as its objective takes it."""
+    train, data_has = job.settings.train, store.learn_from
+    learn_from = LEARNS_FROM.get(objective_name(train, data_has), "answers")
+    examples = examples_for(store, learn_from, train.seed)
+    return settle(train, job.settings.model, examples.mean_size, data_has), examples
+
+
 def _starting_model(job: Job, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Any:
     settings, max_length = job.settings, TokenStore(job.layout.tokens / "train").max_length
     seed = settings.train.seed
@@ -71,11 +84,7 @@ class OpenRun:
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
-        settings = job.settings
-        data_has = self.store.learn_from
-        learn_from = LEARNS_FROM.get(objective_name(settings.train, data_has), "answers")
-        mean_size = examples_for(self.store, learn_from, settings.train.seed).mean_size
-        self.recipe = settle(settings.train, settings.model, mean_size, data_has)
+        self.recipe, _ = settled_on(job, self.store)
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
 
     def fixed_length(self) -> Length | None:
@@ -91,35 +100,38 @@ class OpenRun:
         layout = self.job.layout
         return self.folder / layout.length.name, layout.state / f"length-{self.folder.name}.json"
 
-    def trainer(
-        self, steps: int | None, started: float | None, callbacks: Sequence[Callback | str]
-    ) -> Trainer:
-        settings = self.job.settings
+    def trainer(self, steps: int, started: float, callbacks: Sequence[Callback | str]) -> Trainer:
+        forecast = self.world.follow(self.world.leads and forecast_of(self.job.layout, self.folder))
+        pacing = {"forecast": forecast, "budget": budget_of(self.job.settings)}
+        return self._trainer(replace(self._launch(steps, started), **pacing), callbacks=callbacks)
+
+    def trial_trainer(self, steps: int | None) -> Trainer:
+        """For the dry run, whose steps are a run's first ones, even if this one extends another."""
+        return self._trainer(self._launch(steps, None), callbacks=[], after=None)
+
+    def _launch(self, steps: int | None, started: float | None) -> Launch:
         build = partial(_starting_model, self.job, self.tokenizer, self.world.device, self.dtype)
+        origin, references = self._origin(), self._references()
+        return Launch(self.placement, self.world, origin, build, started, steps, references)
+
+    def _trainer(self, launch: Launch, **changes: Any) -> Trainer:
+        settings = self.job.settings
         sharded = self.placement.strategy in ("hybrid", "full")
         if sharded and not self.world.leads:  # the leader sends each device its own rows
             model = build_skeleton(
                 settings.model, len(self.tokenizer), self.store.max_length, self.dtype
             )
         else:
-            model = build()
+            model = launch.rebuild()
         self.wait_for_leader()
         trainer = Trainer(
             model,
             self.store,
             TokenStore(self.job.layout.tokens / "validation"),
             folder=self.folder,
-            _launch=Launch(
-                self.placement,
-                self.world,
-                self._origin(),
-                build,
-                started,
-                steps,
-                self._references(),
-            ),
+            _launch=launch,
             **{key: dict(getattr(settings, key)) for key in _SECTIONS},
-            **dict(self.recipe) | {"objective": settings.train.objective, "callbacks": callbacks},
+            **dict(self.recipe) | {"objective": settings.train.objective} | changes,
         )
         if why := trainer.engine.method.padded_because:
             log.info("This model takes the slower padded path: %s.", why)
@@ -157,7 +169,7 @@ class OpenRun:
             origin.pop(movable, None)
         return origin | {
             "the tokenized data": self.store.digest[:12],
-            "the run's fingerprint": self.folder.name,
+            FINGERPRINT: self.folder.name,
         }
 
 
@@ -170,6 +182,7 @@ def open_run(job: Job, placement: Placement) -> Iterator[OpenRun]:
         if world.leads:
             held.enter_context(holding_run(opened.folder))
             opened.mirror += held.enter_context(mirrored(job, opened.folder))
+            inherit(job, opened.folder)
         opened.wait_for_leader()
         yield opened
         opened.wait_for_leader()

@@ -28,6 +28,7 @@ from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
+from ..runs.inheritance import refuse_nothing_added, tell_schedule
 from ..runs.kept_export import kept_export
 from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
@@ -65,7 +66,7 @@ def _dry_run(job: Job, placement: Placement, import_seconds: float) -> None:
 def _measure(opened: OpenRun, import_seconds: float) -> Profile:
     started, recipe = time.monotonic() - import_seconds, opened.recipe
     budgeted, scratch = bool(recipe.hours or recipe.dollars), opened.folder / ".rehearsal"
-    trainer = opened.trainer(_STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else None, None, [])
+    trainer = opened.trial_trainer(_STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else None)
     loading_seconds = time.monotonic() - started
 
     # These steps are the run's own first ones, unless its schedule is not known yet, it has
@@ -120,12 +121,14 @@ def _plan(opened: OpenRun, profile: Profile) -> None:
         steps = count_steps(
             opened.recipe, profile.samples, profile.tokens, profile.method.parameters
         )
+    refuse_nothing_added(opened.recipe, steps)
+    tell_schedule(opened.recipe, steps)
     plan = forecast(settings, profile, steps)
     log.info("%s", in_brief(plan))
     if fixed and plan.dollars > (opened.recipe.dollars or math.inf):
         log.warning(
-            "The run keeps the %d steps with which it started, which at this price cost more than "
-            "train.dollars. cost.cap would stop it in time.",
+            "The %d steps with which the run started cost more than train.dollars at this price. "
+            "It will end sooner, inside its budget.",
             steps,
         )
     for warning in plan.warnings:

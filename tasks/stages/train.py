@@ -87,7 +87,7 @@ def _export(opened: OpenRun, trainer: Trainer, summary: RunSummary) -> None:
     on_disk = size_on_disk(opened.folder) + (0 if unsaved else size_on_disk(layout.model))
     with_export = {
         "seconds": seconds,
-        "dollars": settings.cost.dollars(seconds),
+        "dollars": summary.dollars + settings.cost.dollars(seconds),
         "disk_bytes": max(summary.disk_bytes, on_disk),
         "peak_memory_bytes": max(summary.peak_memory_bytes, peak_memory(opened.world.device)),
     }

@@ -13,10 +13,13 @@ from ..errors import UserError
 from ..parallel import shards
 from ..recipe import Recipe
 from ..records import Event
-from ..settings.train import TrainSettings
+from ..settings.train import EXTENDABLE, TrainSettings
 from .state import STATE_FILE, RunState
 
 WEIGHTS = "the starting weights"
+FINGERPRINT, STEP_COUNT = "the run's fingerprint", "the step count"
+
+_NEW_IN_AN_EXTENSION = EXTENDABLE | {"train.after", "validation.tokens", FINGERPRINT, STEP_COUNT}
 
 _VALUES_A_TENSOR = 4096
 _first_seen: WeakKeyDictionary[nn.Module, dict[Path, str]] = WeakKeyDictionary()
@@ -33,7 +36,10 @@ class Origin:
         state = RunState.read(checkpoint / STATE_FILE)
         theirs, ours = self._spelt_out(state.origin), self._spelt_out(self.facts)
         then, now = theirs.pop(WEIGHTS, None), ours.pop(WEIGHTS, None)  # older ones lack it
-        for key in sorted(theirs.keys() | ours.keys()):
+        keys = theirs.keys() | ours.keys()
+        if (after := ours.get("train.after")) and after["run"] == theirs.get(FINGERPRINT):
+            keys -= _NEW_IN_AN_EXTENSION
+        for key in sorted(keys):
             if theirs.get(key) != ours.get(key):
                 was, became = (side.get(key, "its default") for side in (theirs, ours))
                 raise UserError(

@@ -5,9 +5,16 @@ from typing import Any
 from pydantic import ConfigDict
 
 from ..records import History
-from ..stored import StoredRecord
+from ..stored import Record, StoredRecord
 
 STATE_FILE = "state.json"
+
+
+class Resize(Record):
+    """After `step`, a budget gave the run another length."""
+
+    step: int
+    total_steps: int
 
 
 class RunState(StoredRecord):
@@ -21,6 +28,7 @@ class RunState(StoredRecord):
     best_step: int | None = None
     best_loss: float | None = None
     doublings: list[int] = []  # steps after which a plateau doubled the batch
+    resizes: list[Resize] = []
 
     bad_steps: int = 0  # the latest steps that, in a row, spiked or were not finite
     skipped: list[int] = []
@@ -30,3 +38,5 @@ class RunState(StoredRecord):
     seconds: float = 0.0
     saving_seconds: float = 0.0
     peak_disk_bytes: int = 0
+    price: float | None = None  # an hour's, in a run that is sized in dollars
+    surcharge: float = 0.0  # what its earlier hours cost beyond that price

@@ -18,7 +18,7 @@ from ..parallel.wrapping import named_tensors
 from ..records import Event, History, ValidationRecord
 from ..settings.interval import Interval
 from . import spikes
-from .journal import read_journal
+from .journal import read_journal, seconds_spent
 from .recorder import Recorder
 
 
@@ -36,6 +36,7 @@ class Checkpointer:
         self.engine, self.state, self.folder = engine, recorder.state, recorder.folder
         self.recorder, self.every, self.rebuild = recorder, every, rebuild
         self.origin, self.active = origin, every != Interval()
+        self.start = settings.recipe.start
         self.saver = Saver(
             self.folder,
             engine.model,
@@ -80,9 +81,16 @@ class Checkpointer:
         if path:
             news += self.origin.check(path)
             vars(self.state).update(self.saver.load(path))  # in place, as others hold it
-            self.recorder.earlier_seconds = self.state.seconds
+            self.state.origin = self.origin.facts  # an extension's first is another run's
             message = f"Going on from step {self.state.step}."
             news.append(Event(step=self.state.step, kind="resumed", message=message, level="info"))
+        if self.state.step < self.start:
+            raise UserError(
+                f"This run goes on from step {self.start} of another, and has no intact checkpoint "
+                "from there on. Give its `fournee extend` command again."
+            )
+        spent = 0.0 if named else seconds_spent(self.folder)
+        self.recorder.earlier_seconds = max(self.state.seconds, spent)
         self.state.history.events.extend([e for e in heard if e not in self.state.history.events])
         self.recorder.restart_journal()
         return news
@@ -90,6 +98,7 @@ class Checkpointer:
     def roll_back(self) -> None:
         now = self.state
         offending = spikes.offending_steps(now, self.engine.settings.repair)
+        offending = range(max(offending.start, self.start + 1), offending.stop)
         self._finish_saving()
         kept = [disk.step_of(path) for path in disk.list_checkpoints(self.folder)]
         can_go_back = self.rebuild is not None or min(kept, default=now.step) < offending.start
@@ -97,12 +106,15 @@ class Checkpointer:
             raise spikes.divergence(now, "no checkpoint from before that is left")
         path, damaged = self.saver.newest_intact(before=offending.start)
         then = self.saver.load(path) if path else self._start_over()
+        if then.step < self.start:
+            raise spikes.divergence(now, "no checkpoint from before that is left")
         for spoilt in disk.list_checkpoints(self.folder) if self.engine.world.leads else []:
             if disk.step_of(spoilt) >= offending.start:
                 disk.discard(spoilt)
 
         now.step, now.best_step, now.best_loss = then.step, then.best_step, then.best_loss
         now.doublings, now.loss_scale, now.bad_steps = then.doublings, then.loss_scale, 0
+        now.resizes = then.resizes
         now.history.steps[:] = then.history.steps
         now.history.validations[:] = then.history.validations
         now.skipped = sorted({*now.skipped, *offending})

@@ -10,6 +10,7 @@ from . import spikes
 from .assembly import Engine
 from .batches import Batches
 from .checkpointer import Checkpointer
+from .pace import Pace
 from .recorder import Recorder
 from .schedule import batch_should_double, rate_factor
 from .validator import Validator
@@ -24,11 +25,15 @@ class Run:
 
     engine: Engine
     state: RunState
-    total_steps: int
+    pace: Pace
     batches: Batches
     recorder: Recorder
     validator: Validator
     checkpointer: Checkpointer
+
+    @property
+    def total_steps(self) -> int:
+        return self.pace.total_steps
 
     def train(
         self, should_stop: StopCheck, *, until: int | None = None, resume: Path | None = None
@@ -36,11 +41,13 @@ class Run:
         """Go on from the last checkpoint to the end, or to step `until`, which is not saved."""
         state = self.state
         news = self.checkpointer.resume(resume)
-        with self.recorder.training(self.total_steps), self.checkpointer.saving():
+        self.pace.reprice(self.recorder.earlier_seconds)
+        with self.recorder.training(self.pace), self.checkpointer.saving():
             self.recorder.record(*news)
             if self.validator.active and not state.history.validations:
                 self.validator.validate()
             while state.step < (until or self.total_steps):
+                self._keep_to_budget()
                 self._step(state.step + 1)
                 if spikes.has_diverged(state, self.engine.settings.repair, self.total_steps):
                     self.checkpointer.roll_back()
@@ -48,10 +55,16 @@ class Run:
                     last = state.step == self.total_steps
                     self._validate_and_save(last, None if last else should_stop(self))
 
+    def _keep_to_budget(self) -> None:
+        pace, world = self.pace, self.engine.world
+        if pace.budget and (resize := world.follow(pace.refit(self.recorder.seconds))):
+            self.recorder.record(pace.resize(resize))
+
     def _step(self, step: int) -> None:
         engine, state, recipe = self.engine, self.state, self.engine.settings.recipe
         self.recorder.begin_step(step, self.batches.order)
-        factor = rate_factor(recipe, step, self.total_steps, state.history.validations)
+        position = self.pace.position(step)
+        factor = rate_factor(recipe, position, self.pace.planned, state.history.validations)
         work = None if step in state.skipped else self.batches.gradients(step)
         if work and work.gradients.finite:
             engine.update(work.gradients, factor)

@@ -17,12 +17,15 @@ class Narrator(Callback):
         self._label, self._until = label, until
 
     def on_train_start(self, run: RunView) -> None:
-        done, total = len(run.history.steps), self._until or run.total_steps
+        self._run, done, total = run, len(run.history.steps), self._until or run.total_steps
         self._progress = Progress(self._label, total if done < total else None, "steps", done)
         self._progress.__enter__()
 
     def on_step_end(self, record: StepRecord) -> None:
         note = f"loss {record.loss:.4f}" if math.isfinite(record.loss) else "loss not finite"
+        left = self._run.seconds_left
+        self._progress.total = self._until or self._run.total_steps
+        self._progress.seconds_left = left and max(0.0, left - record.seconds)
         self._progress.advance(record.step - self._progress.done, note)
 
     def on_validation(self, record: ValidationRecord) -> None:

@@ -16,6 +16,7 @@ from ..records import Event, RunSummary, StepRecord, ValidationRecord
 from .assembly import Engine
 from .journal import Entry, add_to_history, append_to_journal, restart_journal
 from .loader import StepBatch
+from .pace import Pace
 from .stepper import Gradients
 
 log = logging.getLogger(__name__)
@@ -51,18 +52,19 @@ class Recorder:
         for entry in entries:
             add_to_history(self.state.history, entry)
             if self.engine.world.leads:
-                append_to_journal(self.folder, entry)
+                append_to_journal(self.folder, entry, self.seconds)
             self._tell(_HOOKS[type(entry)], entry)
 
     def restart_journal(self) -> None:
         self.engine.world.follow()  # every device has read the old one
         if self.engine.world.leads:
-            restart_journal(self.folder, self.state.history)
+            restart_journal(self.folder, self.state.history, self.seconds)
 
     @contextmanager
-    def training(self, total_steps: int) -> Generator[None]:
-        engine = self.engine
-        view = RunView(engine.model, engine.method, total_steps, self.state.history, self.seconds)
+    def training(self, pace: Pace) -> Generator[None]:
+        engine, history = self.engine, self.state.history
+        view = RunView(engine.model, engine.method, pace.total_steps, history, self.seconds)
+        self._view, self._pace = view, pace
         self._tell("on_train_start", view)
         try:
             yield
@@ -74,6 +76,8 @@ class Recorder:
         self._step, self._passes = step, (order.passes_until(step - 1), order.passes_until(step))
         for number in range(*map(math.ceil, self._passes)):
             self._tell("on_pass_start", number + 1)
+        self._view.total_steps = self._pace.total_steps
+        self._view.seconds_left = self._pace.seconds_left()
         self._tell("on_step_start", step)
         self._began = time.perf_counter()
 
@@ -107,7 +111,7 @@ class Recorder:
         self._tell("on_checkpoint", step, folder)
 
     def summary(self, exported_step: int) -> RunSummary:
-        """Every device must call this together. The cost is left to the caller."""
+        """Every device must call this together. The caller adds the cost at today's price."""
         state, history, method = self.state, self.state.history, self.engine.method
         training = sum(step.seconds for step in history.steps)
         tokens = sum(step.tokens for step in history.steps)
@@ -120,7 +124,7 @@ class Recorder:
             seconds=self.seconds,
             peak_memory_bytes=int(world.max([memory])[0]),
             disk_bytes=state.peak_disk_bytes,
-            dollars=0.0,
+            dollars=state.surcharge,
             steps=state.step,
             tokens_per_second=tokens / training,
             mfu=flops / training / method.peak_flops if method.peak_flops else None,

@@ -4,17 +4,17 @@ import math
 from statistics import fmean
 
 from ..checkpoints.state import RunState
-from ..recipe import Recipe
+from ..recipe import Recipe, span_of
 from ..records import ValidationRecord
 from ..settings.train import GrowthSettings
 
 
 def rate_factor(
-    recipe: Recipe, step: int, total_steps: int, validations: list[ValidationRecord]
+    recipe: Recipe, step: float, total_steps: int, validations: list[ValidationRecord]
 ) -> float:
     """The share of the peak rate that `step` uses."""
-    horizon = recipe.horizon or total_steps
-    warmup = round(recipe.warmup * horizon if recipe.warmup < 1 else recipe.warmup)
+    start, warmup, horizon = span_of(recipe, total_steps)
+    step, horizon = step - start, horizon - start
     if step <= warmup:
         return step / warmup
     final = recipe.final_lr / recipe.lr if recipe.lr else 0.0

@@ -10,6 +10,12 @@ from .interval import Every
 from .section import Section, setting
 
 LENGTHS = ("steps", "passes", "tokens", "tokens_per_parameter", "hours", "dollars")
+SCHEDULE = ("lr", "schedule", "warmup", "final_lr", "horizon", "power", "decay_share", "patience")
+
+EXTENDABLE = frozenset(
+    {"validation.every", *(f"train.{key}" for key in (*LENGTHS, *SCHEDULE, "export"))}
+)
+"""What an extension may change, of the settings that decide the weights."""
 
 LEARNS_FROM: dict[str | None, Literal["pairs", "labels"]] = {
     **dict.fromkeys(("dpo", "ipo", "simpo", "orpo"), "pairs"),
@@ -37,6 +43,14 @@ class MuonSettings(Section):
         None, "The rate of the embeddings. By default 0.3 with `model.depth`, else `head_lr`.", ge=0
     )
     head_lr: float = setting(0.004, "The rate of the head, the norms and the biases.", ge=0)
+
+
+class AfterSettings(Section):
+    """The end of the finished run that this one goes on from. `fournee extend` fills it in."""
+
+    run: str = setting(..., "That run's fingerprint.", pattern=r"^[0-9a-f]{12}$")
+    step: int = setting(..., "Its last step.", ge=1)
+    passes: float = setting(..., "How far it came through the data.", gt=0)
 
 
 class TrainSettings(Section):
@@ -74,6 +88,9 @@ class TrainSettings(Section):
     hours: float | None = setting(None, "The longest run that ends within this time.", gt=0)
     dollars: float | None = setting(
         None, "The longest run that costs no more than this at `cost.per_hour`.", gt=0
+    )
+    after: AfterSettings | None = setting(
+        None, "The finished run that this one extends. The length counts that run too."
     )
 
     batch_size: int | None = setting(

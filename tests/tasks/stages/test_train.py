@@ -1,5 +1,7 @@
 """The dry run and the train stage, called in this process."""
 
+import json
+import math
 import os
 import shutil
 import signal
@@ -11,9 +13,11 @@ from fournee.tasks.runs.training import Length
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training import FourneeError, Trainer
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
+from fournee.training.engine import reference
 from fournee.training.engine.journal import read_journal
 from fournee.training.errors import Paused, Stopped
-from fournee.training.records import History
+from fournee.training.records import History, Profile
+from tests.tiny import chats
 from tests.workspaces import make_workspace
 
 LONGER = {"train": {"steps": 12, "batch_size": 36}, "checkpoint": {"every": 100}}
@@ -144,6 +148,33 @@ def test_a_budgeted_run_keeps_its_length_through_new_prices(workspace, monkeypat
 
     shutil.rmtree(job.layout.checkpoints)
     assert Length.read(priced(3).layout.length).steps == 6
+
+
+def write_pairs(path):
+    rows = (
+        {
+            "prompt": chat[-2]["content"],
+            "chosen": chat[-1]["content"],
+            "rejected": "No. " * (1 + n % 5),
+        }
+        for n, chat in enumerate(chats())
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"source": path.name}
+
+
+def test_a_file_of_pairs_gives_dpo_and_other_betas_share_its_reference(workspace, monkeypatch):
+    pairs = write_pairs(workspace.root / "pairs.jsonl")
+    job = after_dry_run(workspace, "polite", data=pairs, train={"batch_size": 8})
+    assert Profile.read(run_folder(job.layout) / "rehearsal.json").method.objective == "dpo"
+    train.run(job)
+    history = History.read(job.layout.history)
+    assert history.steps[0].loss == pytest.approx(math.log(2), abs=1e-5)
+    assert history.validations[-1].figures["accuracy"] == 1
+
+    monkeypatch.setattr(reference, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
+    train.run(after_dry_run(workspace, "firm", data=pairs, train={"batch_size": 8, "beta": 1}))
+    assert workspace.weights("firm") != workspace.weights("polite")
 
 
 def test_an_objective_in_a_users_file_is_trained_and_an_edit_makes_a_new_run(workspace):
