@@ -10,9 +10,17 @@ from typing import NamedTuple
 from .errors import UserError
 from .order import SampleOrder
 from .settings.model import ModelSettings
-from .settings.train import LEARNS_FROM, LENGTHS, MuonSettings, TrainSettings, ValidationSettings
+from .settings.train import (
+    GUIDED,
+    LEARNS_FROM,
+    LENGTHS,
+    MuonSettings,
+    TrainSettings,
+    ValidationSettings,
+)
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
+_FEWEST_VALIDATION_PROMPTS = 32
 _USUAL_FOR = {"simpo": {"beta": 2.5, "gamma": 1.375}, "orpo": {"sft_weight": 1.0}}
 
 
@@ -39,7 +47,7 @@ class Span(NamedTuple):
 
 
 def objective_name(train: TrainSettings, data_has: str) -> str:
-    return train.objective or {"pairs": "dpo", "labels": "kto"}.get(data_has, "sft")
+    return train.asked_objective or {"pairs": "dpo", "labels": "kto"}.get(data_has, "sft")
 
 
 def settle(
@@ -53,13 +61,13 @@ def settle(
     if optimizer != "muon" and train.muon != MuonSettings():
         raise UserError(f"train.muon does nothing for {optimizer}. Set train.optimizer: muon.")
     by_tokens = train.batch_tokens and max(1, round(train.batch_tokens / mean_length))
-    batch_size = train.batch_size or by_tokens or 16
+    batch_size = train.batch_size or by_tokens or (8 if objective == "grpo" else 16)
     if train.growth and train.growth.max_batch_size < batch_size:
         raise UserError(
             f"train.growth.max_batch_size is below the first batch of {batch_size}. Raise it."
         )
     adamw_lr = 1e-3 if new else 2e-4 if model and model.lora else 2e-5
-    if objective in LEARNS_FROM:
+    if objective in (*LEARNS_FROM, *GUIDED) and not (new and objective == "distill"):
         adamw_lr = 1e-5 if model and model.lora else 1e-6
     usual_lr = {"muon": 0.02, "sgd": 0.1 * batch_size / 256}.get(optimizer, adamw_lr)
     lr = usual_lr if train.lr is None else train.lr
@@ -76,7 +84,10 @@ def settle(
     }
     if all(getattr(train, key) is None for key in LENGTHS):
         length = {"tokens_per_parameter": CHINCHILLA_TOKENS_PER_PARAMETER} if new else {"passes": 1}
-        settled |= length
+        settled |= {"passes": 1} if train.samples_answers else length
+    if train.samples_answers and not train.sampling.group_size:
+        usual_group = {"group_size": 8 if objective == "grpo" else 1}
+        settled["sampling"] = train.sampling.model_copy(update=usual_group)
     if objective in LEARNS_FROM:
         usual = {"beta": 0.1, "sft_weight": 0.0} | _USUAL_FOR.get(objective, {})
         settled |= {key: value for key, value in usual.items() if getattr(train, key) is None}
@@ -131,4 +142,7 @@ def validation_tokens(
     if validation.tokens:
         return validation.tokens
     batches = 2 if recipe.hours or recipe.dollars else 0.04 * steps
-    return int(min(max(batches * recipe.batch_size * mean_length, 1024), 1_000_000))
+    samples = batches * recipe.batch_size
+    if recipe.samples_answers:  # a held-out prompt gets one answer, and a reward is noisy
+        samples = max(samples * (recipe.sampling.group_size or 1), _FEWEST_VALIDATION_PROMPTS)
+    return int(min(max(samples * mean_length, 1024), 1_000_000))

@@ -21,6 +21,14 @@ class Placement(Record):
     reason: str = ""
 
 
+class ShownAnswer(Record):
+    """An answer that the model sampled in training."""
+
+    prompt: str
+    text: str
+    reward: float | None
+
+
 class StepRecord(Record):
     """One optimizer step, summed over all devices. Steps count from 1."""
 
@@ -37,6 +45,7 @@ class StepRecord(Record):
     wait_seconds: float
     memory_bytes: int  # the peak so far on one device
     figures: dict[str, float] = {}  # what the objective measures beside its loss
+    answers: list[ShownAnswer] = []  # for a few of the steps that sample
 
 
 class ValidationRecord(Record):

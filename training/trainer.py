@@ -21,6 +21,7 @@ from .engine.assembly import Engine, RunSettings
 from .engine.batches import Batches
 from .engine.checkpointer import Checkpointer
 from .engine.examples import Examples, Indexable, Items
+from .engine.guided import GuidedModelWithLoss
 from .engine.language import LanguageModelWithLoss
 from .engine.loop import Run, StopCheck
 from .engine.model_with_loss import CustomModelWithLoss, ModelWithLoss
@@ -28,15 +29,18 @@ from .engine.narrator import Narrator
 from .engine.optimizers import OptimizerChoice
 from .engine.pace import Budget, Forecast, Pace
 from .engine.preferences import examples_for, turn_off_dropout
+from .engine.prompts import Prompts
 from .engine.recorder import Recorder
 from .engine.reference import References
-from .engine.validator import Validator
+from .engine.sampling_engine import GuidedEngine, SamplingEngine
+from .engine.validator import Score, Validator
 from .errors import UserError
 from .models.export import save
 from .models.shape import ModelShape
 from .objectives.choice import instance_of, objective_of
 from .objectives.preference import PreferenceObjective
 from .objectives.protocol import Objective
+from .objectives.sampled import GuidedObjective
 from .parallel.world import World
 from .planning.placement import place
 from .recipe import Recipe, count_steps, objective_name, settle
@@ -66,6 +70,7 @@ class Launch:
     started: float | None  # by time.monotonic(); loading is billed too
     steps: int | None  # a budget's length, or the one that a started run keeps
     references: Path  # shared by the runs that start from this model
+    score: Score | None  # `train.best_by`
     forecast: Forecast | None = None
     budget: Budget | None = None
 
@@ -110,8 +115,10 @@ class Trainer:
         asked = section_of(TrainSettings, train)
         data_has = data.learn_from if isinstance(data, TokenStore) and not objective else "answers"
         learn_from = LEARNS_FROM.get(objective_name(asked, data_has), "answers")
-        examples = examples_for(data, learn_from, asked.seed)
-        held_out = None if validation_data is None else examples_for(validation_data, learn_from)
+        examples = _examples(data, asked, learn_from, asked.seed)
+        held_out = (
+            None if validation_data is None else _examples(validation_data, asked, learn_from)
+        )
         settled = partial(settle, model=None, mean_length=examples.mean_size, data_has=data_has)
         settings = RunSettings(
             settled(asked),
@@ -132,9 +139,9 @@ class Trainer:
             placement, world = _launch.placement, _launch.world
         else:
             _refuse_what_cannot_apply(settings, validation_data is not None)
-            placement = place(settings.hardware, shape, recipe, int(sizes.max(initial=1)))
+            placement = place(settings.hardware, shape, recipe, examples.longest)
             world = World.join(placement, settings.hardware.timeout_seconds)
-        if world.leads and data_has != "answers" and not asked.objective:
+        if world.leads and data_has != "answers" and not asked.asked_objective:
             log.info("The data has %s, so the objective is %s.", data_has, recipe.objective)
 
         weights, untrained = world.follow(world.leads and starting_weights(model, self._folder))
@@ -148,8 +155,12 @@ class Trainer:
                 WEIGHTS: weights,
             }
             self._origin = Origin(facts, settled, world.follow(may_be_random(model)))
+        kind: Any = Engine
+        if isinstance(module, GuidedModelWithLoss):
+            guided = SamplingEngine if recipe.samples_answers else GuidedEngine
+            kind = partial(guided, untrained=untrained)
         parts = module, examples, held_out, settings, placement, world
-        self.engine = Engine(*parts, optimizer=optimizer, folder=self._folder)
+        self.engine: Engine = kind(*parts, optimizer=optimizer, folder=self._folder)
         kept = _launch.references if _launch else self._folder and self._folder / "reference"
         self.references = References(self.engine, self.total_steps, kept, weights, untrained)
         self.history = History()
@@ -171,7 +182,10 @@ class Trainer:
             self.references.fill(self.total_steps)
             run = self.new_run(self.engine.world.follow(folder), Narrator())
             try:
-                run.train(_should_stop, resume=Path(resume) if resume else None)
+                run.train(
+                    lambda run: getattr(run.engine, "stop", None) or _should_stop(run),
+                    resume=Path(resume) if resume else None,
+                )
             finally:
                 self.history = run.state.history
             summary = run.recorder.summary(run.checkpointer.restore_best())
@@ -189,7 +203,7 @@ class Trainer:
         recorder = Recorder(engine, state, folder, [narrator, *self._callbacks])
         recorder.started = (launch and launch.started) or recorder.started
         batches = Batches(recorder, steps)
-        validator = Validator(recorder, validating, steps)
+        validator = Validator(recorder, validating, steps, launch.score if launch else None)
         checkpointer = Checkpointer(
             recorder, saving, self._origin, launch.rebuild if launch else None
         )
@@ -214,6 +228,19 @@ def as_callback(given: Callback | str) -> Callback:
     return instance_of(given, Callback, "train.callbacks") if isinstance(given, str) else given
 
 
+def _examples(
+    data: Any, asked: TrainSettings, learn_from: Any, seed: int | None = None
+) -> Examples:
+    if isinstance(data, TokenStore) and asked.samples_answers:
+        return Prompts(data, asked.sampling.max_new_tokens)
+    if isinstance(data, TokenStore) and data.learn_from == "prompts":
+        raise UserError(
+            "The data was read as prompts, which need train.rewards or train.teacher. To learn its "
+            "answers, remove data.learn_from."
+        )
+    return examples_for(data, learn_from, seed)
+
+
 def _with_loss(
     model: nn.Module, examples: Examples, loss: Any, collate: Any, given: Any, recipe: Recipe
 ) -> ModelWithLoss:
@@ -228,8 +255,12 @@ def _with_loss(
             "Pass loss=, a function of the model and a batch. Only a transformers causal model "
             "with data from load_tokens needs none."
         )
-    if isinstance(named, PreferenceObjective):
+    if isinstance(named, PreferenceObjective | GuidedObjective):
         turn_off_dropout(model)
+    if isinstance(named, GuidedObjective):
+        if given:
+            raise UserError(f"Pass an objective of your own or {named.name}'s settings, not both.")
+        return GuidedModelWithLoss(model, named)
     return LanguageModelWithLoss(model, given or named, recipe.neftune)
 
 
@@ -241,5 +272,8 @@ def _refuse_what_cannot_apply(settings: RunSettings, validates: bool) -> None:
             )
     if settings.recipe.after:
         raise UserError("after is for the pipeline: see `fournee extend`.")
+    for key in ("replay", "best_by"):
+        if getattr(settings.recipe, key):
+            raise UserError(f"{key} needs a workspace's data. Set train.{key} in params.yaml.")
     if settings.recipe.schedule == "plateau" and not validates:
         raise UserError("schedule='plateau' watches the validation loss: pass validation_data.")

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ import torch
 from safetensors import SafetensorError
 
 from ...training.callbacks import Callback
-from ...training.checkpoints.folder import find_damage, holding_run
+from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
 from ...training.checkpoints.origin import FINGERPRINT
-from ...training.checkpoints.tensors import load_weights
+from ...training.checkpoints.tensors import load_weights, saved_weight_names
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
 from ...training.digests import digest_of
@@ -23,8 +24,9 @@ from ...training.engine.examples import Examples
 from ...training.engine.precision import Precision
 from ...training.engine.preferences import examples_for
 from ...training.errors import UserError
-from ...training.models.export import finished, save
+from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable
+from ...training.models.lora import targets_of
 from ...training.parallel.world import World
 from ...training.recipe import Recipe, objective_name, settle
 from ...training.records import Placement
@@ -37,6 +39,8 @@ from .inheritance import inherit
 from .mirror import mirrored
 from .pacing import budget_of, forecast_of
 from .past_runs import run_folder
+from .replay import with_replay
+from .validation_metric import validation_metric
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,8 @@ def model_at(job: Job, checkpoint: Path) -> Any:
     if damage := find_damage(checkpoint):
         raise UserError(f"{checkpoint} is not a usable checkpoint: {damage}. Name another step-N.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = _starting_model(job, load_tokenizer(job.layout.tokenizer), device, torch.float32)
+    tokenizer = load_tokenizer(job.layout.tokenizer)
+    model = _starting_model(job, tokenizer, device, torch.float32, [checkpoint])
     load_weights(checkpoint, model)
     return model.to(device).eval()
 
@@ -68,10 +73,16 @@ def settled_on(job: Job, store: TokenStore) -> tuple[Recipe, Examples]:
     return settle(train, job.settings.model, examples.mean_size, data_has), examples
 
 
-def _starting_model(job: Job, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _starting_model(
+    job: Job, tokenizer: Any, device: torch.device, dtype: torch.dtype, checkpoints: Sequence[Path]
+) -> Any:
+    """It trains the weights that `checkpoints` hold, whatever a new run would choose."""
     settings, max_length = job.settings, TokenStore(job.layout.tokens / "train").max_length
-    seed = settings.train.seed
-    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype)
+    seed, saved = settings.train.seed, set[str]()
+    for checkpoint in checkpoints:
+        with suppress(OSError, SafetensorError, ValueError, KeyError):  # the resume tells of damage
+            saved |= saved_weight_names(checkpoint)
+    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype, saved)
 
 
 class OpenRun:
@@ -81,6 +92,7 @@ class OpenRun:
         self.job, self.placement, self.world = job, placement, world
         self.wait_for_leader = world.side_channel(_LONGEST_WAIT_SECONDS).follow
         self.folder = run_folder(job.layout)
+        self.sharded = placement.strategy in ("hybrid", "full")
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
@@ -110,23 +122,32 @@ class OpenRun:
         return self._trainer(self._launch(steps, None), callbacks=[], after=None)
 
     def _launch(self, steps: int | None, started: float | None) -> Launch:
-        build = partial(_starting_model, self.job, self.tokenizer, self.world.device, self.dtype)
-        origin, references = self._origin(), self._references()
-        return Launch(self.placement, self.world, origin, build, started, steps, references)
+        job, world = self.job, self.world
+        saves = [job.resume] if job.resume else list_checkpoints(self.folder)
+        return Launch(
+            self.placement,
+            world,
+            self._origin(),
+            partial(_starting_model, job, self.tokenizer, world.device, self.dtype, saves),
+            started,
+            steps,
+            self._references(),
+            validation_metric(job, self.sharded),
+        )
 
     def _trainer(self, launch: Launch, **changes: Any) -> Trainer:
-        settings = self.job.settings
-        sharded = self.placement.strategy in ("hybrid", "full")
-        if sharded and not self.world.leads:  # the leader sends each device its own rows
-            model = build_skeleton(
-                settings.model, len(self.tokenizer), self.store.max_length, self.dtype
-            )
-        else:
-            model = launch.rebuild()
-        self.wait_for_leader()
+        settings, data = self.job.settings, self.store
+        if settings.train.replay:  # first, since it may load the base model
+            data = with_replay(self.job, examples_for(self.store, "answers"))
+        # The leader of a sharded run sends each device its own rows.
+        model = None if self.sharded and not self.world.leads else launch.rebuild()
+        targets = self.wait_for_leader(model and targets_of(model))
+        if model is None:
+            sizes = len(self.tokenizer), self.store.max_length
+            model = build_skeleton(settings.model, *sizes, self.dtype, targets)
         trainer = Trainer(
             model,
-            self.store,
+            data,
             TokenStore(self.job.layout.tokens / "validation"),
             folder=self.folder,
             _launch=launch,
@@ -138,12 +159,19 @@ class OpenRun:
         return trainer
 
     def export(self, engine: Engine, folder: Path) -> None:
-        """In bf16 if that is all that the forward pass ever saw of the weights."""
-        dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
         engine.optimizers.forget()
         if model := engine.whole_model():
+            samples = chain(TokenStore(self.job.layout.tokens / "validation"), self.store)
             try:
-                save(finished(model, self.job.settings.model, dtype), self.tokenizer, folder)
+                export_trained(
+                    model,
+                    self.tokenizer,
+                    self.job.settings.model,
+                    folder,
+                    dtype=self.dtype,
+                    device=self.world.device,
+                    samples=samples,
+                )
             except (OSError, SafetensorError) as error:
                 raise UserError(
                     f"The model could not be written to {folder} ({error}). Free some disk space, "

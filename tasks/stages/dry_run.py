@@ -13,7 +13,6 @@ from ...training.engine.assembly import conditions
 from ...training.engine.narrator import Narrator
 from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
-from ...training.evaluation.inputs import check_inputs
 from ...training.files import size_on_disk
 from ...training.planning.forecast import (
     forecast,
@@ -28,6 +27,7 @@ from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
+from ..runs.evaluation import check_evaluation
 from ..runs.inheritance import refuse_nothing_added, tell_schedule
 from ..runs.kept_export import kept_export
 from ..runs.shipping import refuse_unshippable
@@ -42,7 +42,7 @@ _STEPS_BEFORE_BUDGET_IS_KNOWN = 1000  # only gives the timed steps a gentle sche
 
 def run(job: Job) -> None:
     import_seconds = time.monotonic() - job.started
-    check_inputs(job.settings)
+    check_evaluation(job)
     if "RANK" not in os.environ:  # a compute node may have no network; its launcher has checked
         check_push_access(job.settings.push)
     refuse_unshippable(job)

@@ -15,6 +15,7 @@ from .cutting import Limits
 from .examples import Listed
 from .loader import Loader, StepBatch
 from .recorder import Recorder, Work
+from .sampling_engine import SamplingEngine
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 1000
@@ -52,10 +53,12 @@ class Batches:
     def _draw(self, step: int) -> Callable[[Limits], StepBatch]:
         """The step's examples are fixed here. They may be cut into micro-batches several times."""
         engine, source = self.engine, getattr(self.engine.module, "objective", None)
+        if isinstance(engine, SamplingEngine):
+            return engine.draw(step, self.total_steps, self.order.draws(step)[1], self.tell)
         if not (isinstance(source, Objective) and isinstance(source, BatchSource)):
             return partial(engine.loader.step, step, self.total_steps, self.order)
         draws = zip(*self.order.draws(step), strict=True)
         drawn = [engine.examples.get(int(index), int(number)) for number, index in draws]
         made = Listed(source.examples(step, drawn, engine.model), source.sequences)
-        loader = Loader(made, engine.loader.collate, engine.world)
+        loader = Loader(made, engine.loader.collate, engine.world, divide=engine.loader.divide)
         return partial(loader.prepare, np.arange(len(made)))

@@ -131,7 +131,8 @@ class Checkpointer:
         last, best = self.state.step, self.state.best_step
         if best is None or best == last:
             return last
-        for validation in sorted(self.state.history.validations, key=_loss_or_worst):
+        by_loss = sorted(self.state.history.validations, key=_loss_or_worst)
+        for validation in sorted(by_loss, key=lambda v: v.step != best):  # a metric may have chosen
             path = disk.checkpoint_path(self.folder, validation.step)
             if validation.step == last or not self.saver.damage_of(path):
                 if validation.step != last:

@@ -26,6 +26,11 @@ class Examples(ABC):
     def mean_size(self) -> float:
         return float(self.sizes.mean()) if len(self) else 1.0
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that cannot be split between micro-batches."""
+        return int(self.sizes.max(initial=1))
+
     def in_step(self, indices: np.ndarray) -> Self:
         """The examples as they are when these make up a step."""
         return self
@@ -57,14 +62,25 @@ class Listed(Examples):
 
 
 class Chats(Examples):
-    """Samples that each stand alone. Of pairs or labelled answers, only the good ones."""
+    """Rows that each stand alone. Of pairs or labelled answers, only the good ones.
+
+    A chat that needs several contexts is one example, so that its history is computed once.
+    """
 
     def __init__(self, store: TokenStore) -> None:
         self.store, self.good = store, np.flatnonzero(store.labels)
-        self.sizes = store.lengths[self.good]
+        firsts = np.flatnonzero(np.diff(store.rows[self.good], prepend=-1))
+        self._starts = np.append(firsts, len(self.good))
+        self.sizes = np.add.reduceat(store.lengths[self.good], firsts)
 
-    def get(self, index: int, pass_number: int = 0) -> Sample:
-        return self.store[int(self.good[index])]
+    @property
+    def longest(self) -> int:
+        return int(self.store.lengths[self.good].max(initial=1))
+
+    def get(self, index: int, pass_number: int = 0) -> Sample | list[Sample]:
+        places = self.good[self._starts[index] : self._starts[index + 1]]
+        samples = [self.store[int(place)] for place in places]
+        return samples[0] if len(samples) == 1 else samples
 
 
 class Blocks(Examples):

@@ -1,8 +1,8 @@
 """Prepares each step's micro-batches ahead of the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import torch
 
 from ..order import SampleOrder
 from ..parallel.world import World
-from .cutting import Limits, cut
+from ..records import ShownAnswer
+from .cutting import Limits
 from .examples import Examples
 from .model_with_loss import Batch, map_tensors
+from .parts import Divide, Parts
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class StepBatch:
     micro_batches: list[MicroBatch]
     samples: int
     tokens: int
+    figures: Mapping[str, float] = field(default_factory=dict)  # of the answers that it sampled
+    answers: Sequence[ShownAnswer] = ()
 
 
 class Loader:
@@ -40,9 +44,10 @@ class Loader:
         world: World,
         workers: int = 0,
         prefetch: int = 1,
+        divide: Divide = Parts.unrelated,
     ) -> None:
         self.examples, self.collate, self.world = examples, collate, world
-        self.depth = workers * prefetch
+        self.depth, self.divide = workers * prefetch, divide
         self._pool = ThreadPoolExecutor(workers, "loader") if workers else None
         self._ahead: dict[tuple[int, SampleOrder, Limits], Future[StepBatch]] = {}
 
@@ -63,14 +68,15 @@ class Loader:
         examples = self.examples.in_step(indices)
         sizes = examples.sizes[indices].tolist()
         passes = np.zeros_like(indices) if passes is None else passes
+        parts = self.divide(lambda at: examples.get(int(indices[at]), int(passes[at])), sizes)
         micro_batches = []
-        for places in cut(sizes, self.world.size, limits)[self.world.rank]:
-            chosen = places or [int(np.argmin(sizes))]
-            batch = self.collate([examples.get(int(indices[p]), int(passes[p])) for p in chosen])
+        for places in parts.share_out(self.world.size, limits)[self.world.rank]:
+            chosen = places or [int(np.argmin(parts.sizes))]
+            batch = self.collate([parts.get(place) for place in chosen])
             if self.world.device.type == "cuda":
                 with torch.cuda.device(self.world.device):  # or a thread would open the first GPU
                     batch = map_tensors(batch, torch.Tensor.pin_memory)
-            micro_batches.append(MicroBatch(batch, [sizes[place] for place in places]))
+            micro_batches.append(MicroBatch(batch, parts.costs(places)))
         return StepBatch(micro_batches, len(indices), sum(sizes))
 
     def _prepare_step(self, step: int, order: SampleOrder, limits: Limits) -> StepBatch:

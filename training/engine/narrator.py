@@ -23,13 +23,17 @@ class Narrator(Callback):
 
     def on_step_end(self, record: StepRecord) -> None:
         note = f"loss {record.loss:.4f}" if math.isfinite(record.loss) else "loss not finite"
+        if "reward" in record.figures:  # the loss is then near 0 by construction
+            note = f"reward {record.figures['reward']:.3f}"
         left = self._run.seconds_left
         self._progress.total = self._until or self._run.total_steps
         self._progress.seconds_left = left and max(0.0, left - record.seconds)
         self._progress.advance(record.step - self._progress.done, note)
 
     def on_validation(self, record: ValidationRecord) -> None:
-        log.info("Step %d: validation loss %.4f.", record.step, record.loss)
+        what = "reward" if "reward" in record.figures else "loss"
+        value = record.figures.get(what, record.loss)
+        log.info("Step %d: validation %s %.4f.", record.step, what, value)
 
     def on_event(self, event: Event) -> None:
         log.log(_LEVELS[event.level], "%s", event.message)

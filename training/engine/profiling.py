@@ -10,7 +10,7 @@ from ..checkpoints.folder import checkpoint_path
 from ..errors import Stopped, TransientError
 from ..files import size_on_disk
 from ..memory import peak_memory
-from ..records import Profile
+from ..records import Profile, StepRecord
 from .loop import Run, StopCheck
 
 _MOST_STEPS = 20
@@ -41,6 +41,7 @@ def take_profile(
     validation_seconds, validation_warm_up = _time_validation(run)
 
     _try_longest_batch(run)
+    tokens, flops = _work_in_a_pass(run, done)
     save_seconds, read_seconds = _write_and_read_checkpoint(run)
     return Profile(
         method=engine.method,
@@ -54,8 +55,8 @@ def take_profile(
         checkpoint_bytes=size_on_disk(checkpoint_path(run.recorder.folder, run.state.step)),
         export_bytes=0,
         samples=len(engine.examples),
-        tokens=int(engine.examples.sizes.sum()),
-        flops=_flops_in_a_pass(run),
+        tokens=tokens,
+        flops=flops,
     )
 
 
@@ -66,6 +67,8 @@ def _train(
     ends: list[tuple[float, float]] = []
 
     def watch(run: Run) -> Stopped | None:
+        if not ends:  # the first step has made the optimizer's state
+            run.engine.raise_budget(run.state.step, run.recorder.record)
         ends.append((run.recorder.seconds, run.state.history.steps[-1].seconds))
         return should_stop(run)
 
@@ -125,6 +128,15 @@ def _write_and_read_checkpoint(run: Run) -> tuple[float, float]:
     run.engine.module.zero_grad()
     saver.load(path)
     return seconds, time.perf_counter() - written
+
+
+def _work_in_a_pass(run: Run, done: list[StepRecord]) -> tuple[int, float]:
+    """Tokens and FLOPs. How long sampled answers are is only known from the steps so far."""
+    examples = run.engine.examples
+    if not run.engine.settings.recipe.samples_answers:
+        return int(examples.sizes.sum()), _flops_in_a_pass(run)
+    times = len(examples) / sum(step.samples for step in done)
+    return round(times * sum(s.tokens for s in done)), times * sum(s.flops for s in done)
 
 
 def _flops_in_a_pass(run: Run) -> float:

@@ -97,7 +97,8 @@ class Recorder:
             seconds=time.perf_counter() - self._began,
             wait_seconds=waited,
             memory_bytes=peak_memory(self.engine.world.device),
-            figures=dict(gradients.figures),
+            figures={**batch.figures, **gradients.figures},
+            answers=list(batch.answers),
         )
         self.record(record)
         if work and not gradients.finite:

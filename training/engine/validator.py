@@ -2,6 +2,9 @@
 
 import math
 import time
+from collections.abc import Callable
+
+from torch import nn
 
 from ..recipe import validation_tokens
 from ..records import Event, ValidationRecord
@@ -10,9 +13,14 @@ from .preferences import Preferences
 from .recorder import Recorder
 from .validation import subset
 
+Score = Callable[[nn.Module], float]
+"""Chooses the best step in place of the loss. Higher is better."""
+
 
 class Validator:
-    def __init__(self, recorder: Recorder, every: Interval, total_steps: int) -> None:
+    def __init__(
+        self, recorder: Recorder, every: Interval, total_steps: int, score: Score | None = None
+    ) -> None:
         engine, settings = recorder.engine, recorder.engine.settings
         self.engine, self.state, self.recorder, self.every = engine, recorder.state, recorder, every
         self.active = bool(engine.held_out) and every != Interval()
@@ -20,7 +28,7 @@ class Validator:
         self.tokens = validation_tokens(
             settings.validation, settings.recipe, total_steps, mean_size
         )
-        self._validated_at = time.monotonic()
+        self._score, self._validated_at = score, time.monotonic()
 
     def due(self) -> bool:
         return self.every.due(self.state.step, time.monotonic() - self._validated_at)
@@ -36,6 +44,7 @@ class Validator:
         assert held_out is not None
         indices = subset(held_out, min(self.tokens, most_tokens))
         means = self.engine.validate(indices)
+        figures = means.figures | self._scored()
         by_example = isinstance(held_out, Preferences)  # whose weight is no count of tokens
         seconds = time.perf_counter() - began
         return ValidationRecord(
@@ -43,15 +52,24 @@ class Validator:
             loss=means.loss,
             tokens=round(held_out.sizes[indices].sum() if by_example else means.weight),
             seconds=seconds,
-            figures=means.figures,
+            figures=figures,
         )
 
     def keep_if_best(self, record: ValidationRecord) -> bool:
         state = self.state
         to_beat = math.inf if state.best_loss is None else state.best_loss
-        if is_best := self.engine.settings.recipe.export == "best" and record.loss < to_beat:
-            state.best_step, state.best_loss = record.step, record.loss
+        loss = -record.figures["metric"] if self._score else record.loss
+        wins = loss <= to_beat if self._score else loss < to_beat  # scores often tie
+        if is_best := self.engine.settings.recipe.export == "best" and wins:
+            state.best_step, state.best_loss = record.step, loss
         return is_best
+
+    def _scored(self) -> dict[str, float]:
+        if not self._score:
+            return {}
+        engine = self.engine
+        with engine.precision.autocast():  # on every device, so that none times out waiting
+            return {"metric": engine.world.follow(self._score(engine.model))}
 
     def report_at_pause(self) -> None:
         """Kept out of the history's validations, which choose the best step and the rate."""

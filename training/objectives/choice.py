@@ -5,7 +5,9 @@ from typing import TypeVar
 from ..errors import UserError
 from ..recipe import Recipe
 from ..user_code import explaining, load_user_code
+from .distill import Distill
 from .dpo import DPO
+from .grpo import GRPO
 from .ipo import IPO
 from .kto import KTO
 from .orpo import ORPO
@@ -14,13 +16,13 @@ from .sft import SFT
 from .simpo import SimPO
 
 _T = TypeVar("_T")
-_PREFERENCES = {kind.name: kind for kind in (DPO, IPO, SimPO, ORPO, KTO)}
+_BY_NAME = {kind.name: kind for kind in (DPO, IPO, SimPO, ORPO, KTO, GRPO, Distill)}
 
 
 def objective_of(recipe: Recipe) -> Objective:
     if misfit := recipe.misfit():
         raise UserError(f"train.{misfit}.")
-    if kind := _PREFERENCES.get(recipe.objective):
+    if kind := _BY_NAME.get(recipe.objective):
         return kind(recipe)
     if recipe.objective == SFT.name:
         return SFT()

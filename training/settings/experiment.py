@@ -76,6 +76,7 @@ class Experiment(Section):
     @model_validator(mode="after")
     def _read_data_for_the_objective(self) -> Self:
         needs = {"sft": "answers", **LEARNS_FROM}.get(self.train.objective)
+        needs = "prompts" if self.train.samples_answers else needs
         if needs and self.data.learn_from not in (None, needs):
             raise ValueError(
                 f"data.learn_from is {self.data.learn_from}, and the objective learns from "

@@ -1,12 +1,15 @@
 """The length of a run, its batch, its optimizer and its schedule."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from ..errors import did_you_mean
 from ..user_code import user_file
+from .evaluation import MetricName
 from .interval import Every
+from .sampling import DistillSettings, GrpoSettings, SamplingSettings
 from .section import Section, setting
 
 LENGTHS = ("steps", "passes", "tokens", "tokens_per_parameter", "hours", "dollars")
@@ -22,6 +25,9 @@ LEARNS_FROM: dict[str | None, Literal["pairs", "labels"]] = {
     "kto": "labels",
 }
 """The objectives that learn from more than answers."""
+
+GUIDED = ("grpo", "distill")
+"""The objectives that learn from rewards or from a teacher."""
 
 
 class GrowthSettings(Section):
@@ -61,8 +67,9 @@ class TrainSettings(Section):
 
     objective: str | None = setting(
         None,
-        "What is minimised: sft, dpo, ipo, simpo, orpo, kto, or your own as `file.py:Class`. By "
-        "default dpo for pairs, kto for good and bad labels, and otherwise sft.",
+        "What is minimised: sft, dpo, ipo, simpo, orpo, kto, grpo, distill, or your own as "
+        "`file.py:Class`. By default grpo with `rewards`, distill with `teacher`, dpo for pairs, "
+        "kto for good and bad labels, and otherwise sft.",
     )
     beta: float | None = setting(
         None,
@@ -80,6 +87,18 @@ class TrainSettings(Section):
         0.0, "The share of preferences that are taken to be wrong.", ge=0, lt=0.5
     )
     bad_weight: float = setting(1.0, "In kto, what a bad answer weighs beside a good one.", gt=0)
+    rewards: list[str] | dict[str, float] = setting(
+        [],
+        "What grpo raises: built-in metrics and `file.py:function`s. A list is summed, and a "
+        "mapping gives each a weight.",
+    )
+    reward_seconds: float = setting(
+        10.0, "A reward that takes longer on one answer has failed on it.", gt=0, affects=()
+    )
+    teacher: str | None = setting(None, "The Hub id or folder of the model that distill imitates.")
+    sampling: SamplingSettings = setting(SamplingSettings(), "How grpo and distill sample.")
+    grpo: GrpoSettings = setting(GrpoSettings(), "More settings for `objective: grpo`.")
+    distill: DistillSettings = setting(DistillSettings(), "More settings for `objective: distill`.")
 
     steps: int | None = setting(None, "Length in optimizer steps.", ge=1)
     passes: float | None = setting(None, "Length in passes over the training data.", gt=0)
@@ -94,7 +113,9 @@ class TrainSettings(Section):
     )
 
     batch_size: int | None = setting(
-        None, "Samples in one optimizer step, over all devices. By default, 16.", ge=1
+        None,
+        "Samples in one optimizer step, over all devices. By default 16, or 8 prompts for grpo.",
+        ge=1,
     )
     batch_tokens: int | None = setting(None, "The batch in tokens, in place of `batch_size`.", ge=1)
     growth: GrowthSettings | None = setting(None, "Let the batch grow.")
@@ -105,7 +126,8 @@ class TrainSettings(Section):
     lr: float | None = setting(
         None,
         "The peak learning rate. By default 2e-5; 2e-4 with LoRA; 1e-3 for a new model; 1e-6 for "
-        "preferences, or 1e-5 with LoRA; 0.02 with muon; 0.1 x batch / 256 with sgd.",
+        "preferences, grpo and distill, or 1e-5 with LoRA; 0.02 with muon; 0.1 x batch / 256 with "
+        "sgd.",
         ge=0,
     )
     betas: tuple[float, float] | None = setting(
@@ -142,11 +164,23 @@ class TrainSettings(Section):
         "with a scaler on an older one, and fp32 on a CPU.",
     )
     neftune: float = setting(0.0, "NEFTune's alpha: noise on the embeddings in training.", ge=0)
+    replay: float = setting(
+        0.0,
+        "The share of samples that are the base model's own answers to general prompts. It holds "
+        "drift down.",
+        ge=0,
+        le=0.9,
+    )
     seed: int = setting(
         42, "Decides new weights, the order of samples and dropout.", ge=0, lt=2**64
     )
     export: Literal["best", "last"] = setting(
         "best", "Export the weights with the lowest validation loss, or the last ones."
+    )
+    best_by: MetricName | None = setting(
+        None,
+        "Export the weights that score highest on this metric, over up to 128 validation rows. It "
+        "takes any name that `evaluate.metrics` takes.",
     )
     callbacks: list[str] = setting(
         [], "Observers, each as `module:Class` or `file.py:Class`.", affects=()
@@ -167,40 +201,80 @@ class TrainSettings(Section):
             raise ValueError(f"final_lr ({self.final_lr:g}) is above lr ({self.lr:g}); lower it")
         if self.betas and not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("each of betas must be at least 0 and below 1")
+        if self.best_by and self.export == "last":
+            raise ValueError("best_by chooses the weights to export, so it needs export: best")
         for key, schedule in _SCHEDULE_OF.items():
             changed = getattr(self, key) != type(self).model_fields[key].default
             if changed and self.schedule != schedule:
                 raise ValueError(f"{key} needs schedule: {schedule}")
-        known = ["sft", *map(str, LEARNS_FROM)]
+        known = ["sft", *map(str, LEARNS_FROM), *GUIDED]
         if self.objective is not None and self.objective not in known and ":" not in self.objective:
             raise ValueError(
                 f"objective is {self.objective!r}, not one of {', '.join(known)} or "
                 f"file.py:Class.{did_you_mean(self.objective.lower(), known)}".rstrip(".")
             )
-        if self.objective and (misfit := self.misfit()):
+        if self.asked_objective and (misfit := self.misfit()):
             raise ValueError(misfit)
         return self
 
+    @property
+    def asked_objective(self) -> str | None:
+        """None leaves it to the data."""
+        return self.objective or ("grpo" if self.rewards else "distill" if self.teacher else None)
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the model writes the answers that it learns from, so that prompts are enough."""
+        return self.asked_objective in GUIDED and self.distill.answers == "student"
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return self.rewards if isinstance(self.rewards, dict) else dict.fromkeys(self.rewards, 1.0)
+
     def misfit(self) -> str | None:
         """What is wrong, if a setting was given that the objective has no use for."""
+        objective = self.asked_objective
         for key, objectives in _OBJECTIVES_OF.items():
             changed = getattr(self, key) != type(self).model_fields[key].default
-            if changed and self.objective not in objectives:
-                return f"{key} does nothing for {self.objective}: drop it, or change the objective"
+            if changed and objective not in objectives:
+                return f"{key} does nothing for {objective}: drop it, or change the objective"
         if self.neftune and self.objective in LEARNS_FROM:
             return f"neftune would add noise to the margins of {self.objective}: drop it"
+        return self._guided_misfit() if objective in GUIDED else None
+
+    def _guided_misfit(self) -> str | None:
+        objective, sampling = self.asked_objective, self.sampling
+        if objective == "grpo" and not self.rewards:
+            return 'rewards is empty, and grpo needs one, as in [final_number, "reward.py:reward"]'
+        if objective == "grpo" and sampling.group_size == 1:
+            return "sampling.group_size is 1, and grpo compares the answers of a group: raise it"
+        if objective == "distill" and not self.teacher:
+            return "teacher is not set, and distill needs one: name a Hub id or a folder"
+        if self.neftune:
+            return f"neftune would add noise to the logits that {objective} compares: drop it"
+        if not self.samples_answers:
+            unused = sampling != SamplingSettings(temperature=sampling.temperature)
+            return "sampling has only a temperature with distill.answers: data" if unused else None
+        if self.tokens or self.tokens_per_parameter or self.batch_tokens:
+            return "steps, passes and batch_size count prompts here, as tokens are not known ahead"
         return None
 
     def local_files(self) -> dict[str, list[str]]:
-        file = user_file(self.objective or "")
-        return {"train": [file]} if file else {}
+        named = self.objective, self.best_by, *self.rewards
+        files = [file for name in named if (file := user_file(name or ""))]
+        files += [self.teacher] if self.teacher and Path(self.teacher).is_dir() else []
+        return {"train": files} if files else {}
 
 
 _SCHEDULE_OF = {"power": "polynomial", "decay_share": "flat-decay", "patience": "plateau"}
 _OBJECTIVES_OF = {
     **dict.fromkeys(("beta", "sft_weight", "label_smoothing"), tuple(LEARNS_FROM)),
+    "replay": ("sft",),
     "gamma": ("simpo",),
     "bad_weight": ("kto",),
+    **dict.fromkeys(("rewards", "reward_seconds", "grpo"), ("grpo",)),
+    **dict.fromkeys(("teacher", "distill"), ("distill",)),
+    "sampling": GUIDED,
 }
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.runs.training import Length
@@ -16,6 +17,7 @@ from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from fournee.training.engine import reference
 from fournee.training.engine.journal import read_journal
 from fournee.training.errors import Paused, Stopped
+from fournee.training.models import merging
 from fournee.training.records import History, Profile
 from tests.tiny import chats
 from tests.workspaces import make_workspace
@@ -186,3 +188,18 @@ def test_an_objective_in_a_users_file_is_trained_and_an_edit_makes_a_new_run(wor
     (folder, loss), (other_folder, tenfold) = run_with("1"), run_with("10")
     assert folder != other_folder
     assert tenfold == pytest.approx(10 * loss)
+
+
+def test_lora_keeps_its_adapter_and_a_wrong_merge_fails_the_stage(workspace, monkeypatch):
+    tied = {"config": {"tie_word_embeddings": True}, "lora": {"targets": ["embed_tokens"]}}
+    weights = workspace.root / "model/model.safetensors"
+    save_file({k: v for k, v in load_file(weights).items() if k != "lm_head.weight"}, weights)
+    job = after_dry_run(workspace, "adapted", model=tied)
+    with monkeypatch.context() as broken:
+        broken.setattr(merging, "_untie_adapted_embeddings", lambda model: None)
+        with pytest.raises(FourneeError, match="Loaded again, the export has a loss of"):
+            train.run(job)
+    assert not job.layout.model.exists()
+
+    train.run(job)
+    assert (job.layout.model / "adapter/adapter_model.safetensors").exists()
