@@ -89,7 +89,9 @@ class Engine:
             raise
         self.optimizers = build_optimizers(module.model, recipe, optimizer)
         self.stepper = Stepper(module, self.parallel, self.optimizers, self.precision)
-        self.loader = Loader(examples, module.collate, world, hardware.workers, hardware.prefetch)
+        self.loader = Loader(
+            examples, module.collate, world, hardware.workers, hardware.prefetch, module.divide
+        )
         as_run = hardware.model_copy(update={"compile": "on" if module.compiled else "off"})
         self.fitting = Fitting(
             world.follow(first_limits(shape, recipe, as_run, placement, self.precision)),

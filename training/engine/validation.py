@@ -52,7 +52,7 @@ def held_out_losses(
             means = mean_loss(module, examples, part, limits, precision, world, progress.advance)
             spelled = 0
             if token_bytes is not None:
-                samples = (examples.get(int(index)) for index in part)
+                samples = (s for n in part for s in module.objective.sequences(examples.get(n)))
                 spelled = sum(int(token_bytes[s.ids[1:][s.mask[1:]]].sum()) for s in samples)
             found.append(HeldOut(means.loss * means.weight, int(means.weight), spelled))
     return found
@@ -82,13 +82,17 @@ def mean_loss(
     advance: Callable[[int], None] = lambda tokens: None,
 ) -> Means:
     was_training = module.training
-    loader, tally = Loader(examples, module.eval().collate, world), Tally(world)
+    loader = Loader(examples, module.eval().collate, world, divide=module.divide)
+    tally = Tally(world)
     with module.weights_cast(precision.dtype):
         for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-            micros = loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits).micro_batches
-            micros = surveyed(module, micros, precision, world)
-            for micro, loss in zip(micros, forward_only(module, micros, precision), strict=True):
+            step = loader.prepare(indices[start:][:_EXAMPLES_AT_ONCE], limits)
+            micros = surveyed(module, step.micro_batches, precision, world)
+            # What they share makes micro-batches smaller than their examples.
+            done = np.linspace(0, step.tokens // world.size, len(micros) + 1, dtype=int)
+            losses = forward_only(module, micros, precision)
+            for micro, loss, tokens in zip(micros, losses, np.diff(done).tolist(), strict=True):
                 tally.add(loss, micro)
-                advance(sum(micro.sizes))
+                advance(tokens)
     module.train(was_training)
     return tally.read()[0]

@@ -37,11 +37,10 @@ def assert_matches_reference(model, store, hardware=None, tolerance=2e-5, callba
         model,
         store,
         steps=1,
-        batch_size=12,
         clip=0,
         hardware=hardware,
         callbacks=[*callbacks, seen],
-        **settings,
+        **{"batch_size": 12, **settings},
     ).train()
     assert summary.final_loss == pytest.approx(expected.item(), rel=tolerance)
     assert seen.by_name.keys() == wanted.keys()

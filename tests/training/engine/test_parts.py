@@ -1,11 +1,14 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fournee.training.data.store import Sample
+from fournee.training import Trainer
+from fournee.training.data.store import Sample, write_store
 from fournee.training.engine.cutting import Limits
 from fournee.training.engine.parts import Parts
 from fournee.training.fastpath.packing import pack
+from tests.training.engine.references import assert_matches_reference, lively, tree_samples
 
 
 def spelled(*runs):
@@ -51,3 +54,17 @@ def test_a_start_that_fills_the_budget_is_still_shared_until_memory_runs_out():
         counts.append(len(packs))
         limits = limits.tightened(parts.costs(first), False, 7 / 8)
     assert (counts, len(packs), limits.tokens) == ([1, 2], 4, 150)
+
+
+@pytest.mark.parametrize("hardware", [{"micro_batch_tokens": 70}, {"fast_path": False}])
+def test_a_chat_of_several_contexts_may_be_cut_and_keeps_its_gradients(hardware, tmp_path):
+    store = write_store(tmp_path, tree_samples(), "chat", 64, rows=[0] * 9 + [1, 2, 2])
+    assert_matches_reference(lively(), store, {"device": "cpu", **hardware}, batch_size=3)
+
+
+def test_a_step_draws_all_the_contexts_of_a_chat_and_computes_its_history_once(tmp_path):
+    samples = [spelled((chat, 40), (turn, 10)) for chat in range(4) for turn in (5, 6, 7)]
+    store = write_store(tmp_path, samples, "chat", 64, rows=np.repeat(range(4), 3))
+    trainer = Trainer(lively(), store, batch_size=2, hardware={"micro_batch_tokens": 90})
+    step = trainer.engine.loader.prepare(np.array([3, 0]), trainer.engine.fitting.limits)
+    assert [micro.batch.tokens for micro in step.micro_batches] == [40 + 3 * 9] * 2
