@@ -25,6 +25,7 @@ from fournee.training import FourneeError
 from fournee.training.models.shape import shape_of
 from fournee.training.telemetry import turn_telemetry_off
 
+_SHORT = ("Fournée", "TRL, tuned")
 _QUIET_ENOUGH = 0.05
 _LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-2}
 
@@ -39,7 +40,7 @@ class Round:
 def main() -> None:
     options = parse_options()
     turn_telemetry_off()
-    names = list(ABLATIONS if options.ablate else CONTENDERS)
+    names = list(ABLATIONS if options.ablate else _SHORT if options.short else CONTENDERS)
     model = model_settings(options.model, options.random_weights)
     on_cpu = options.device == "cpu"
     workload = Workload(
@@ -48,12 +49,13 @@ def main() -> None:
         batch_size=options.batch_size or (8 if on_cpu else 64),
         warmup=1 if on_cpu else 3,
         steps=options.steps or (1 if on_cpu else 6),
+        lora=options.lora,
     )
     with TemporaryDirectory(prefix="fournee-speed-") as temporary:
         folder, rounds, peak = Path(temporary), [], 0.0
         store = tokenize(options, model, folder)
         shape, load = shape_of(model), machine.OtherLoad()
-        for number in range(options.rounds):
+        for number in range(options.rounds or (1 if options.short else 3)):
             samples = draw_round(store, workload, number, folder)
             lengths = samples.lengths[workload.warmup * workload.batch_size :]
             outcomes = {}
@@ -97,7 +99,7 @@ def report(rounds: list[Round], peak: float, other_load: float, tolerance: float
             f"| {name} | {tokens.sum() / seconds[name].sum():,.0f} "
             f"({speeds.min():,.0f} to {speeds.max():,.0f}) "
             f"| {lead[name]:.2f}x ({leads.min():.2f} to {leads.max():.2f}) "
-            f"| {memory[name] / 2**30:.1f} |"
+            f"| {memory[name] / 2**30:.2f} |"
         )
     if other_load > _QUIET_ENOUGH:
         print(f"Other work took {other_load:.0%} of the machine. Do not trust these figures.")
@@ -106,11 +108,15 @@ def report(rounds: list[Round], peak: float, other_load: float, tolerance: float
     masked, possible = sum(each.masked_flops for each in rounds), seconds[ours].sum() * peak
     gap = max(float(np.abs(losses[name] / losses[ours] - 1).max()) for name in runs)
     figures = {"tokens_per_second": tokens.sum() / seconds[ours].sum()}
+    _, default, tuned, with_allocator, *_ = CONTENDERS
+    if tuned in runs:
+        figures |= {
+            "vs_trl_tuned": lead[tuned],
+            "memory_vs_trl_tuned": memory[ours] / memory[tuned],
+        }
     if runs.keys() == CONTENDERS.keys():
-        _, default, tuned, with_allocator, *_ = CONTENDERS
         figures |= {
             "vs_trl_default": lead[default],
-            "vs_trl_tuned": lead[tuned],
             "vs_trl_tuned_with_allocator": lead[with_allocator],
             "vs_fastest_trl": min(lead[name] for name in runs if name != ours),
             "memory_vs_trl_default": memory[ours] / memory[default],
@@ -138,7 +144,9 @@ def parse_options() -> argparse.Namespace:
     add("--max-length", type=int, default=1024)
     add("--batch-size", type=int, help="by default 8 on a CPU and 64 on a GPU")
     add("--steps", type=int, help="timed steps in a round; by default 1 on a CPU and 6 on a GPU")
-    add("--rounds", type=int, default=3, help="each has other samples")
+    add("--rounds", type=int, help="each has other samples; by default 3")
+    add("--lora", action="store_true", help="every contender trains the same adapter")
+    add("--short", action="store_true", help="only against tuned TRL, and by default one round")
     add("--ablate", action="store_true", help="compare with Fournée less one optimisation")
     return parser.parse_args()
 

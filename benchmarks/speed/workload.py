@@ -13,8 +13,9 @@ from fournee.training.data.gathering import gather_rows
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.data.tokenizer import load_tokenizer, save_tokenizer
 from fournee.training.models.loading import build_model
+from fournee.training.models.lora import add_adapter
 from fournee.training.settings.data import DataSettings, TokenizerSettings
-from fournee.training.settings.model import ModelSettings
+from fournee.training.settings.model import LoraSettings, ModelSettings
 from fournee.training.stored import StoredRecord
 
 
@@ -26,11 +27,15 @@ class Workload(StoredRecord):
     batch_size: int
     warmup: int
     steps: int
+    lora: bool = False
     lr: float = 2e-5
 
     def build(self, folder: Path) -> tuple[Any, Any, TokenStore]:
         tokenizer = load_tokenizer(folder / "tokenizer")
-        return build_model(self.model, tokenizer), tokenizer, TokenStore(folder / "samples")
+        model = build_model(self.model, tokenizer)
+        if self.lora:  # dropout would set the losses apart
+            model = add_adapter(model, LoraSettings(dropout=0.0))
+        return model, tokenizer, TokenStore(folder / "samples")
 
 
 def model_settings(name: str, random_weights: bool) -> ModelSettings:
