@@ -1,6 +1,9 @@
 """A workspace: the folder with params.yaml, dvc.yaml, prefect.yaml and .dvc/."""
 
+import logging
 import os
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from ...training.errors import UserError
@@ -9,8 +12,28 @@ from ..config.launched import FILE, Launched
 from ..config.schema import SCHEMA_FILE, schema_text
 from .upgrade import SHIPPED, pipeline_text, upgrade
 
+log = logging.getLogger(__name__)
+
 _COPIED = "params.yaml prefect.yaml .dvcignore .dvc/config .dvc/.gitignore .dvc/stage.sh"
 _UNTRACKED = "/.fournee/ /checkpoints/ /outputs/ /prepared/ /sweeps/ /dvc_plots/"
+_TRACKED_HEADING = "# With these small files, a clone knows what has been done."
+_TRACKED = f"""\
+{_TRACKED_HEADING}
+!/.fournee/
+/.fournee/*
+!/.fournee/experiments/
+/.fournee/experiments/*/*
+!/.fournee/experiments/*/aliases.json
+!/.fournee/experiments/*/identity/
+!/.fournee/experiments/*/origin.json
+!/.fournee/experiments/*/settings.json
+!/outputs/
+/outputs/*
+!/outputs/*/
+/outputs/*/*
+!/outputs/*/push.json
+/set-aside/
+"""
 
 
 def enter_workspace() -> Path:
@@ -24,20 +47,27 @@ def enter_workspace() -> Path:
             raise UserError(f"{root} has params.yaml but no {needed}. `fournee init` adds it.")
     os.chdir(root)
     upgrade(root)
+    with suppress(OSError):  # a workspace that may only be read can still be looked at
+        _track_state(root / ".gitignore")
     return root
 
 
-def create_workspace(root: Path) -> tuple[list[str], list[str]]:
+def create_workspace(root: Path, with_git: bool = False) -> tuple[list[str], list[str]]:
     """Write the files that `root` lacks. Returns those written, and those of the user's kept."""
-    files = _starter_files(root)
     try:
-        kept = [place for place in files if os.path.lexists(root / place)]
-        if "dvc.yaml" in kept and b".dvc/stage.sh" not in (root / "dvc.yaml").read_bytes():
+        if (root / "dvc.yaml").exists() and b".dvc/stage.sh" not in (
+            root / "dvc.yaml"
+        ).read_bytes():
             raise UserError(f"{root} has a DVC pipeline of its own. Name another folder.")
+        if with_git and not _is_in_git(root):
+            _start_repository(root)
+        files = _starter_files(root)
+        kept = [place for place in files if os.path.lexists(root / place)]
         written = [place for place in files if place not in kept]
         for place in written:
             write_atomically(root / place, files[place])
         _ignore_in_git(root / ".gitignore")
+        _track_state(root / ".gitignore")
         upgrade(root)
     except OSError as error:
         raise UserError(f"{root} cannot hold a workspace: {error.strerror}.") from None
@@ -49,15 +79,41 @@ def _starter_files(root: Path) -> dict[str, bytes]:
     files = {place: (SHIPPED / place).read_bytes() for place in (*_COPIED.split(), *demo)}
     made = {"dvc.yaml": pipeline_text(), FILE: Launched().as_yaml(), SCHEMA_FILE: schema_text()}
     files |= {place: text.encode() for place, text in made.items()}
-    if not any((path / ".git").exists() for path in (root, *root.parents)):
+    if not _is_in_git(root):
         files[".dvc/config.local"] = b"[core]\n    no_scm = true\n"
     return files
 
 
+def _is_in_git(root: Path) -> bool:
+    return any((path / ".git").exists() for path in (root, *root.parents))
+
+
+def _start_repository(root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        subprocess.run(["git", "init", "--quiet"], cwd=root, capture_output=True, check=True)
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        log.warning("`git init` is missing or failed, so this workspace does without git.")
+    else:
+        log.info("Made a git repository.")
+
+
 def _ignore_in_git(path: Path) -> None:
+    present = path.read_bytes().split() if path.exists() else []
+    _append(
+        path, "".join(f"{line}\n" for line in _UNTRACKED.split() if line.encode() not in present)
+    )
+
+
+def _track_state(path: Path) -> None:
+    """Added once, so a user who keeps the heading can delete the lines under it."""
     present = path.read_bytes() if path.exists() else b""
-    missing = [line for line in _UNTRACKED.split() if line.encode() not in present.split()]
-    if missing:
-        gap = "\n" if present and not present.endswith(b"\n") else ""
+    if b"/.fournee/" in present.split() and _TRACKED_HEADING.encode() not in present:
+        _append(path, _TRACKED)
+
+
+def _append(path: Path, lines: str) -> None:
+    if lines:
+        is_open = path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
         with path.open("a", encoding="utf-8") as file:
-            file.write(gap + "".join(f"{line}\n" for line in missing))
+            file.write("\n" * is_open + lines)
