@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.outputs import Outputs, link_adapter
 from ..tasks.workspace.request import Request, read_request
 from ..tasks.workspace.table import stages_until
 from ..training.locks import holding
@@ -28,7 +29,10 @@ def _is_fresh(request: Request, stages: Sequence[str], staleness: Staleness) -> 
         origin = ["origin"] if resolution.parent else []
         if resolution.changed_stages(layout) or staleness.of(layout.name, [*origin, *stages]):
             return False
+        if not all(map(Outputs(layout).is_intact, stages)):  # DVC goes by sizes and times
+            return False
         resolution.write(layout)  # settings that change no result may still differ
+        link_adapter(layout)
     if not resolution.parent:
         return True
     parent = read_request(layout.root, resolution.parent)

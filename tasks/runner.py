@@ -18,8 +18,11 @@ from .config.params import check_name
 from .logs import log_to_console, log_to_file
 from .stopping import deferring_stop, stopping_at_once
 from .workspace.attempt import Attempt
+from .workspace.history import keep_run
 from .workspace.inputs import unchanged_inputs
+from .workspace.job import Job
 from .workspace.layout import Layout
+from .workspace.outputs import link_adapter, note_what_is_left
 from .workspace.resolved import load_job
 from .workspace.spending import on_the_bill
 from .workspace.table import FLOW_VARIABLE, PREPARATIONS, STAGES
@@ -78,20 +81,32 @@ def _run(stage: str, layout: Layout) -> None:
             _load(stage).run(layout)
         else:
             job = load_job(layout.root, layout.name)
-            with on_the_bill(job, stage), _watching(stage, layout):
+            with on_the_bill(job, stage), _watching(stage, job):
                 _load(stage).run(job)
     except OSError as error:
         raise _full_disk(error, stage) from error
 
 
 @contextmanager
-def _watching(stage: str, layout: Layout) -> Iterator[None]:
+def _watching(stage: str, job: Job) -> Iterator[None]:
     """What every stage owes the workspace. Of several ranks, the first sees to it."""
     if os.environ.get("RANK", "0") != "0":
         yield
         return
-    with unchanged_inputs(layout, stage):
-        yield
+    layout = job.layout
+    if stage in ("dry_run", "train") and "RANK" not in os.environ:
+        from .runs.earlier_work import account_for_earlier_work
+
+        account_for_earlier_work(job, stage)
+    try:
+        with unchanged_inputs(layout, stage):
+            yield
+    finally:
+        note_what_is_left(layout, stage)
+        link_adapter(layout)
+        if stage in ("dry_run", "report"):  # a parent's new export can end the run at any time
+            with suppress(OSError):
+                keep_run(layout)
 
 
 def _full_disk(error: OSError, stage: str) -> UserError:

@@ -1,6 +1,7 @@
 """Removing an experiment: its files, its record, and what DVC's cache holds for it alone."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,16 +14,21 @@ from ...tasks.config.launched import editing_launched
 from ...tasks.config.params import Params, check_name
 from ...tasks.workspace.attempt import is_running
 from ...tasks.workspace.layout import Layout
+from ...tasks.workspace.outputs import Outputs
 from ...tasks.workspace.sharing import STORE, sweep_store
 from ...training.errors import UserError
 from ...training.locks import holding, is_held
 from .repro import open_repo
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Removal:
     layout: Layout
     folders: list[Path]
+    links: list[Path]
+    """Those of its folders that the user has linked elsewhere. What they lead to is kept."""
     stays_in_params: bool
 
     @property
@@ -35,8 +41,9 @@ def plan_removal(root: Path, name: str) -> Removal:
     check_name(name)
     layout, params = Layout(root, name), Params.read(root)
     owned = (layout.outputs, layout.checkpoints, layout.prepared, layout.state)
-    folders = [folder for folder in owned if folder.exists()]
-    if not folders:
+    folders = [folder for folder in owned if folder.exists() and not folder.is_symlink()]
+    links = [folder for folder in owned if folder.is_symlink()]
+    if not (folders or links):
         params.require(name)
     if is_running(layout) or is_held(layout.lock("run")):
         raise UserError(f"{name} is running. Stop it first.")
@@ -44,7 +51,7 @@ def plan_removal(root: Path, name: str) -> Removal:
         other for other in params.names if other != name and _needs(params, other, name)
     ]:
         raise UserError(f"{name} is needed by {', '.join(needing)}. Remove or change that first.")
-    return Removal(layout, folders, name in params.experiments)
+    return Removal(layout, folders, links, name in params.experiments)
 
 
 def remove(removal: Removal) -> int:
@@ -52,10 +59,13 @@ def remove(removal: Removal) -> int:
     layout, root = removal.layout, removal.layout.root
     with holding(layout.lock("run")), open_repo(root) as repo, repo.lock:
         cache, store = Path(repo.cache.local_cache_dir), root / STORE
+        Outputs(layout).make_safe_for_dvc()
         before = _bytes_under([*removal.folders, cache, store])
+        for link in removal.links:
+            log.warning("%s was a link. The files in %s are kept.", link, link.resolve())
+            link.unlink()
         for folder in removal.folders:
-            shutil.rmtree(folder.resolve())
-            folder.unlink(missing_ok=True)  # if it was a link to another disk
+            shutil.rmtree(folder)
         _forget_in_dvc(root / "dvc.lock", cache, layout.name)
         sweep_store(root)
         with editing_launched(root) as launched:

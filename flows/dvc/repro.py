@@ -9,18 +9,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
 from ...tasks.stopping import StopRequest, deferring_stop
 from ...tasks.workspace.attempt import last_attempt
 from ...tasks.workspace.layout import Layout
-from ...tasks.workspace.table import FLOW_VARIABLE, OVERRIDES_VARIABLE, RESUME_VARIABLE
+from ...tasks.workspace.outputs import link_adapter
+from ...tasks.workspace.table import (
+    FLOW_VARIABLE,
+    OVERRIDES_VARIABLE,
+    PREPARATIONS,
+    RESUME_VARIABLE,
+)
 from ...training.errors import FourneeError, Stopped, TransientError, UserError
 from ...training.locks import holding
 from ...training.telemetry import turn_telemetry_off
 from .debris import clear_debris
+from .project import record, stages_of
 
 if TYPE_CHECKING:
     from dvc.repo import Repo
@@ -46,9 +53,6 @@ class Staleness:
 
     def __init__(self, root: Path) -> None:
         self._repo = open_repo(root)
-        from dvc.dvcfile import ProjectFile
-
-        self._pipeline = ProjectFile(self._repo, str(root / "dvc.yaml"))
 
     def __enter__(self) -> Self:
         return self
@@ -57,16 +61,23 @@ class Staleness:
         self._repo.close()
 
     def of(self, name: str, stages: Sequence[str]) -> list[str]:
-        return [stage for stage in stages if self._is_stale(f"{stage}@{name}")]
-
-    def _is_stale(self, address: str) -> bool:
         from dvc.exceptions import DvcException
 
         try:
-            stage = self._pipeline.stages[address]
-            return stage.changed_stage() or any(file.status() for file in stage.deps + stage.outs)
-        except (DvcException, KeyError, OSError, ValueError):
-            return True  # running it mends the fault, or explains it
+            known = stages_of(self._repo, name)
+        except (DvcException, OSError, ValueError):
+            return list(stages)  # running them mends the fault, or explains it
+        return [stage for stage in stages if _is_stale(known, f"{stage}@{name}")]
+
+
+def _is_stale(known: Any, address: str) -> bool:
+    from dvc.exceptions import DvcException
+
+    try:
+        stage = known[address]
+        return stage.changed_stage() or any(file.status() for file in stage.deps + stage.outs)
+    except (DvcException, KeyError, OSError, ValueError):
+        return True
 
 
 def reproduce(
@@ -105,22 +116,25 @@ def _call_dvc(
 ) -> None:
     from dvc.exceptions import DvcException
     from dvc.lock import LockError
-    from dvc.repo.reproduce import reproduce as dvc_reproduce
+    from dvc.repo import lock_repo
     from dvc.stage.exceptions import StageCmdFailedError
 
     waiting = False
     while not stop.requested:
         try:
-            with open_repo(layout.root) as repo:
-                target = f"{layout.root / 'dvc.yaml'}:{stage}@{layout.name}"
-                dvc_reproduce(repo, target, single_item=True, force=force, run_env=variables)
+            with open_repo(layout.root) as repo, lock_repo(repo):
+                known = stages_of(repo, layout.name, as_before=stage not in PREPARATIONS)
+                ran = known[f"{stage}@{layout.name}"].reproduce(force=force, run_env=variables)
+                if ran:
+                    record(ran)
+            link_adapter(layout)  # the model may have come from the cache
             return
+        except StageCmdFailedError:  # the stage's own ending
+            raise
         except DvcException as error:
-            if isinstance(error.__cause__, StageCmdFailedError):  # the stage's own ending
-                raise
             if clear_debris(layout.root):
                 continue
-            if not isinstance(error.__cause__ or error, LockError):
+            if not isinstance(error, LockError):
                 raise
         if not waiting:
             log.info("Waiting for another DVC command that uses the files of %s.", layout.name)
@@ -138,11 +152,9 @@ def _tell_stage(stage: str, name: str) -> bool:
     return False
 
 
-def _explain(error: BaseException | None, layout: Layout, stage: str) -> FourneeError:
-    from dvc.exceptions import ReproductionError
+def _explain(cause: BaseException | None, layout: Layout, stage: str) -> FourneeError:
     from dvc.stage.exceptions import StageCmdFailedError
 
-    cause = error.__cause__ if isinstance(error, ReproductionError) else error
     if not isinstance(cause, StageCmdFailedError):
         return UserError(f"DVC failed at the {stage} stage: {str(cause).strip().rstrip('.')}.")
     attempt = last_attempt(layout)

@@ -30,6 +30,15 @@ def keep(draft: Path, step: int) -> None:
     draft.rename(kept)
 
 
+def keep_files(files: dict[str, Path], run_folder: Path, step: int) -> None:
+    """Give a run's folder its export from elsewhere. The keys are paths under `outputs/NAME`."""
+    draft = run_folder / ".draft-export"
+    shutil.rmtree(draft, ignore_errors=True)
+    for name, path in files.items():
+        _link(path, draft / name)
+    keep(draft, step)
+
+
 def restore(run_folder: Path, layout: Layout) -> bool:
     """Give the train stage its outputs, if the run's folder has them intact."""
     kept = kept_export(run_folder)
@@ -38,12 +47,15 @@ def restore(run_folder: Path, layout: Layout) -> bool:
     if damage := find_damage(kept):
         log.warning("The run's export is damaged (%s). It is now %s.", damage, put_aside(kept))
         return False
-    outputs = layout.model.parent
     for name in Manifest.of(kept).files:
-        (outputs / name).parent.mkdir(parents=True, exist_ok=True)
-        (outputs / name).unlink(missing_ok=True)
-        try:
-            os.link(kept / name, outputs / name)
-        except OSError:
-            shutil.copyfile(kept / name, outputs / name)
+        _link(kept / name, layout.outputs / name)
     return True
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

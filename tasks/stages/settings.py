@@ -4,8 +4,8 @@ import json
 import os
 
 from ..config.params import Params
-from ..workspace.cache import discard_overwritten
 from ..workspace.layout import Layout
+from ..workspace.outputs import Outputs
 from ..workspace.resolution import remember, resolve
 from ..workspace.table import FLOW_VARIABLE, OVERRIDES_VARIABLE
 from .origin import build_origin
@@ -16,6 +16,6 @@ def run(layout: Layout) -> None:
     resolution = resolve(layout.root, Params.read(layout.root), layout.name, overrides)
     remember(layout.root, resolution)
     resolution.write(layout)
-    discard_overwritten(layout.root)
+    Outputs(layout).make_safe_for_dvc()
     if resolution.parent and FLOW_VARIABLE not in os.environ:
         build_origin(layout, resolution.parent)

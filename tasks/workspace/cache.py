@@ -1,33 +1,40 @@
-"""Outputs are hard links into DVC's cache, so writing over one changes its cached copy too.
+"""DVC's cache, as files: a stage's own process reads it too, and importing DVC takes a second."""
 
-DVC trusts a cached file while it is read-only, which does not stop root. It would "restore" the
-damage, and the model would go on to be tested and published.
-"""
-
-import hashlib
-import logging
+import configparser
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-log = logging.getLogger(__name__)
+import yaml
+
+from .lockfile import Entry, parse
 
 
-def discard_overwritten(root: Path) -> None:
-    """Delete the cached files that no longer hold what they did. DVC then runs their stage."""
-    for path in (root / ".dvc/cache/files/md5").glob("??/" + "?" * 30):
-        with suppress(FileNotFoundError):  # another run may be doing the same
-            status = path.stat()
-            # Caching a file links and protects it, so only a later write makes these two equal.
-            if status.st_mtime_ns != status.st_ctime_ns:
-                continue
-            if _md5(path) == path.parent.name + path.name:
-                with suppress(PermissionError):
-                    path.chmod(status.st_mode)  # sets the times apart: it is not read again
-            else:
-                log.warning("An output was written over in place, so it will be made again.")
-                path.unlink()
+class Cache:
+    def __init__(self, root: Path) -> None:
+        config = configparser.ConfigParser(interpolation=None, strict=False)
+        with suppress(configparser.Error, UnicodeError):  # for DVC to report
+            config.read([root / ".dvc/config", root / ".dvc/config.local"])
+        named = config.get("cache", "dir", fallback="cache").strip("\"'")
+        self._folder = root / ".dvc" / Path(named).expanduser()
 
+    def file(self, digest: str) -> Path:
+        return self._folder / "files" / "md5" / digest[:2] / digest[2:]
 
-def _md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    def contents(self, output: Path, digest: str) -> dict[Path, str] | None:
+        """The digest of each file of an output. None for a folder whose listing is not here."""
+        if not digest.endswith(".dir"):
+            return {output: digest}
+        try:
+            listing = json.loads(self.file(digest).read_bytes())
+            return {output / entry["relpath"]: entry["md5"] for entry in listing}
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def results_of(self, name: str) -> Iterator[Entry]:
+        """Every result of the experiment that DVC could restore."""
+        for path in self._folder.glob("runs/*/*/*"):
+            with suppress(OSError, yaml.YAMLError, AttributeError, KeyError, TypeError):
+                if f"/{name}/".encode() in (content := path.read_bytes()):
+                    yield Entry.of(parse(content))

@@ -1,5 +1,6 @@
 """Where an experiment's files lie in a workspace."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ class Layout:
     """The content of the export that this experiment starts from, if there is one."""
     attempt = _At(f"{_STATE}/attempt.json")
     """The stage that ran last: how far it has come, or how it ended."""
+    aliases = _At(f"{_STATE}/aliases.json")
+    """The identities that it has had, each with its meaning."""
+    runs = _At(f"{_STATE}/runs")
+    """The settings and results of each fingerprint that was trained under this name."""
     log = _At(f"{_STATE}/stages.log")
 
     prepared = _At("prepared/{name}")
@@ -79,3 +84,9 @@ class Layout:
     def lock(self, purpose: str) -> Path:
         """Outside `state`, since a lock has to outlive the removal that it guards."""
         return self.root / ".fournee" / "locks" / f"{self.name}.{purpose}"
+
+
+def former_experiments(layout: Layout, present: Container[str]) -> list[Layout]:
+    """Those that have run in this workspace, and that its settings no longer name."""
+    names = sorted(state.name for state in layout.state.parent.glob("*/"))
+    return [Layout(layout.root, n) for n in names if n not in present and n != layout.name]

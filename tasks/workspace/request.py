@@ -8,14 +8,14 @@ from typing import Any
 
 from ...training.digests import digest_of
 from ...training.errors import UserError
-from ...training.settings.experiment import Experiment
 from ..config.ancestry import link_parents
 from ..config.launched import Variant, editing_launched
 from ..config.params import Params, check_name
 from .attempt import last_attempt
+from .changes import shaping_settings
 from .layout import Layout
 from .resolution import Resolution, remember, resolve
-from .table import SHAPE_THE_MODEL, STAGES
+from .table import STAGES
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def read_request(
         base = params.launched.get(name, Variant(extends=name))
         lasting = [override for override in overrides if not _is_passing(override)]
         variant = Variant(extends=base.extends, overrides=(*base.overrides, *lasting))
-        target = as_name or _derive_name(params, base.extends, _flatten(wanted))
+        target = as_name or _derive_name(params, base.extends, shaping_settings(wanted))
         _check_free(params, target, variant)
     if variant:
         params = replace(params, launched=params.launched | {target: variant})
@@ -101,18 +101,9 @@ def _is_passing(override: str) -> bool:
 
 def _shape(params: Params, name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     try:
-        return _flatten(params.load(name, overrides))
+        return shaping_settings(params.load(name, overrides))
     except UserError:  # a preset may leave its data for an override to name
         return {}
-
-
-def _flatten(settings: Experiment) -> dict[str, Any]:
-    return {
-        f"{section}.{key}": value
-        for stage in SHAPE_THE_MODEL
-        for section, values in settings.identity(stage).items()
-        for key, value in values.items()
-    }
 
 
 def _derive_name(params: Params, stem: str, shape: dict[str, Any]) -> str:

@@ -16,11 +16,13 @@ from ...training.stored import StoredRecord
 from ..config.ancestry import check_ancestry, link_parents
 from ..config.launched import editing_launched, read_launched
 from ..config.params import Params
+from .aliases import Alias, choose_aliases, remember_aliases
 from .contents import Contents, at_home
+from .history import keep_run
 from .inputs import files_read, is_not_weights
-from .layout import Layout
+from .layout import Layout, former_experiments
 from .resolved import Identity, Origin, Resolved, chain_digest
-from .table import STAGES
+from .table import SHAPE_THE_MODEL, STAGES
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Resolution:
     identities: dict[str, Identity]
     pins: dict[str, str]
     inputs: dict[str, dict[str, str]]
+    aliases: list[Alias]
 
     def changed_stages(self, layout: Layout) -> list[str]:
         """The stages whose identity file `write` would change."""
@@ -44,6 +47,9 @@ class Resolution:
         return chain_digest("train", self.identities.__getitem__, layout)
 
     def write(self, layout: Layout) -> None:
+        if self.changed_stages(layout):
+            keep_run(layout)
+        remember_aliases(layout, self.aliases)
         given = self.settings.model_dump(mode="json", exclude_unset=True)
         files: dict[Path, StoredRecord] = {
             layout.settings: Resolved(settings=given, parent=self.parent, inputs=self.inputs),
@@ -85,11 +91,22 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
         digests["tokenizer"][""] = "trained"
     settings = settings.model_copy(update={"data": data, "model": model, "tokenizer": tokenizer})
     identities = {stage: _identity(settings, stage, digests[stage]) for stage in STAGES}
+    offered = [
+        Alias(
+            stage=stage,
+            meaning=_identity(settings, stage, digests[stage] | inputs.get(stage, {})),
+            identity=identities[stage],
+        )
+        for stage in SHAPE_THE_MODEL
+    ]
+    layout = Layout(root, name)
+    aliases = choose_aliases(layout, former_experiments(layout, params.names), offered, model)
+    identities |= {alias.stage: alias.identity for alias in aliases}
     if parent := model.experiment:
         export = str(Layout(Path(), parent).model)
         model = model.model_copy(update={"name": export, "experiment": None})
     settings = settings.model_copy(update={"model": model})
-    return Resolution(settings, parent, identities, pins.used, inputs)
+    return Resolution(settings, parent, identities, pins.used, inputs, aliases)
 
 
 def remember(root: Path, resolution: Resolution) -> None:

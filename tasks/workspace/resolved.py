@@ -55,6 +55,11 @@ def stage_identity(layout: Layout, stage: str) -> str:
     return chain_digest(stage, lambda of: Identity.read(layout.identity(of)), layout)
 
 
+def fingerprint(layout: Layout) -> str:
+    """Names the run of the present identities, and the folder of its checkpoints."""
+    return stage_identity(layout, "train")[:12]
+
+
 def chain_digest(stage: str, identity_of: Callable[[str], Identity], layout: Layout) -> str:
     parts: list[object] = [identity_of(stage).model_dump(mode="json")]
     parts += [chain_digest(earlier, identity_of, layout) for earlier in STAGES[stage].after]

@@ -25,6 +25,14 @@ class Stage:
     rereads: tuple[str, ...] = ()
     """The earlier stages whose local files it opens again, such as the starting model."""
 
+    def cached_outputs(self, layout: Layout) -> list[Path]:
+        """The files and folders of one experiment that DVC keeps in its cache."""
+        return [
+            layout.root / str(path).replace(EACH.name, layout.name)
+            for path in (*self.outs, *self.metrics, *self.plots)
+            if self.options.get(path, {}).get("cache", True)
+        ]
+
 
 EACH = Layout(Path(), "${key}")
 """The paths of every experiment, as dvc.yaml spells them."""

@@ -1,0 +1,40 @@
+"""An experiment's results, each with what changed since the one before."""
+
+from datetime import datetime
+from pathlib import Path
+
+from ...training.evaluation.metrics import Metrics
+from ...training.records import RunSummary
+from ...training.stored import Record
+from ..workspace.changes import changes_between
+from ..workspace.history import finished_runs
+from ..workspace.layout import Layout
+from ..workspace.resolved import fingerprint
+
+
+class ResultLine(Record):
+    name: str  # NAME@K
+    current: bool
+    finished: datetime
+    steps: int
+    loss: float | None  # held out; None if the model was never evaluated
+    changes: list[str]
+
+
+def result_lines(root: Path, name: str) -> list[ResultLine]:
+    lines, previous = [], None
+    for number, run in finished_runs(root, name).items():
+        layout, result = run.layout, run.result
+        assert result
+        lines.append(
+            ResultLine(
+                name=f"{name}@{number}",
+                current=run.fingerprint == fingerprint(Layout(root, name)),
+                finished=result.finished,
+                steps=RunSummary.read(layout.summary).steps,
+                loss=Metrics.read(layout.metrics).loss if layout.metrics.exists() else None,
+                changes=changes_between(previous, layout) if previous else [],
+            )
+        )
+        previous = layout
+    return lines
