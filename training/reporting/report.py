@@ -6,7 +6,6 @@ from importlib.metadata import version
 from ..diagnosis.doctor import diagnose
 from ..diagnosis.past_run import PastRun
 from ..evaluation.answers import Answers, AskedRow, Reply
-from ..evaluation.conclusion import Conclusion, conclude
 from ..evaluation.intervals import paired
 from ..evaluation.metrics import label
 from ..generation.results import Outcome
@@ -27,13 +26,10 @@ def report_page(run: Results, history: History, plan: Plan, answers: Answers) ->
     tests = run.generations.tests
     if len(tests) > _MOST_TESTS:
         tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
-    conclusion = conclude(run.metrics, run.settings)
     return render(
         "report.html.jinja",
         run=run,
         plan=plan,
-        conclusion=conclusion,
-        decision=_decision(run, conclusion),
         answers=answers,
         examples=_examples(answers),
         tests_change=_tests_change(run.generations.tests),
@@ -51,26 +47,6 @@ def report_page(run: Results, history: History, plan: Plan, answers: Answers) ->
         settings={key: spelled(value) for key, value in run.chosen_settings().items()},
         version=version("fournee"),
     )
-
-
-def _decision(run: Results, conclusion: Conclusion | None) -> tuple[str, str]:
-    """Whether to ship, and the tone to say it in."""
-    outcome = conclusion.outcome if conclusion else "better"
-    if run.verdict.blocking:
-        return "Not fit to publish", "bad"
-    if run.rounds_left:
-        return f"Trained, with {run.rounds_left} round(s) to go", "warn"
-    if run.forgets:
-        return "Do not publish yet: it has lost general skills", "bad"
-    if run.verdict.failed:
-        return "Trained, but not ready to publish", "warn"
-    if outcome == "worse":
-        return "Do not publish yet", "bad"
-    if outcome == "unclear":
-        return "It passes its gates, but its gain is not proven", "warn"
-    if run.metrics.fallen_benchmarks:
-        return "It passes its gates, but a benchmark fell", "warn"
-    return "Ready to publish", "good"
 
 
 def _examples(answers: Answers) -> list[tuple[AskedRow, Reply, float, Reply, float]]:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..data.summary import DataSummary
-from ..evaluation.conclusion import drift_limit, forgets
+from ..evaluation.conclusion import Conclusion, conclude, drift_limit, forgets
 from ..evaluation.gates import Verdict, check_gates
 from ..evaluation.metrics import Metrics
 from ..exporting.gates import export_gates
@@ -56,6 +56,30 @@ class Results:
     @property
     def forgets(self) -> bool:
         return forgets(self.metrics, self.drift_limit)
+
+    @property
+    def conclusion(self) -> Conclusion | None:
+        return conclude(self.metrics, self.settings)
+
+    @property
+    def decision(self) -> tuple[str, str]:
+        """Whether to publish, and the tone to say it in."""
+        verdict, outcome = self.verdict, self.conclusion and self.conclusion.outcome
+        reasons = (
+            (verdict.blocking, "Not fit to publish", "bad"),
+            (self.rounds_left, f"Trained, with {self.rounds_left} round(s) to go", "warn"),
+            (self.forgets, "Do not publish yet: it has lost general skills", "bad"),
+            (outcome == "worse", "Do not publish yet", "bad"),
+            (verdict.failed, "Trained, but not ready to publish", "warn"),
+            (outcome == "unclear", "It passes its gates, but its gain is not proven", "warn"),
+            (self.metrics.fallen_benchmarks, "It passes its gates, but a benchmark fell", "warn"),
+        )
+        found = ((words, tone) for holds, words, tone in reasons if holds)
+        return next(found, ("Ready to publish", "good"))
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.conclusion or ''} {self.decision[0]}.".strip()
 
     @property
     def origin(self) -> str:

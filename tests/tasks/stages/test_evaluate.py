@@ -100,6 +100,8 @@ def test_with_no_metric_named_one_is_chosen_and_the_report_opens_with_its_verdic
     assert change["low"] < metrics["loss"] - metrics["base_loss"] < change["high"] < 0
     assert metrics["drift_range"][0] < metrics["drift"] < metrics["drift_range"][1]
     assert "Better than its base" in report(workspace)
+    said = read_results(workspace.job()).in_words
+    assert said.startswith("Better than its base. exact_match is 1") and "Ready to publish" in said
     assert "exact_match was chosen to suit the data" in report(workspace)
 
 
