@@ -12,6 +12,7 @@ from ...training.engine.examples import Examples
 from ...training.errors import UserError
 from ...training.evaluation.general_prompts import replay_prompts
 from ...training.locks import holding
+from ...training.recipe import settle
 from ..workspace.job import Job
 from .cached_models import cached_base
 from .evaluation import general_kind
@@ -47,9 +48,8 @@ def with_replay(job: Job, examples: Examples) -> Examples:
             "lower train.lr to keep closer to the base."
         )
     count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
-    met = (
-        train.steps * train.batch_size * train.replay if train.steps and train.batch_size else count
-    )
+    batch_size = settle(train, job.settings.model, examples.mean_size).batch_size
+    met = train.steps * batch_size * train.replay if train.steps else count
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
     # One set for any device, or a run that moved to another would go on with other data.
     base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))
