@@ -23,6 +23,7 @@ from ...training.evaluation.questions import read_benchmarks
 from ...training.generation.cached_model import CachedModel
 from ...training.scoring.built_in import BUILT_IN, suited_metric
 from ...training.scoring.metric import load_metric
+from ...training.settings.evaluation import EvaluateSettings
 from ..workspace.job import Job
 from .cached_models import cached_base, encoder
 
@@ -44,8 +45,21 @@ def _learnt_from(job: Job) -> str:
     return "answers" if as_answers else data_has
 
 
+def _settings_of(job: Job) -> EvaluateSettings:
+    """A run on rewards is scored as it was trained, unless `evaluate` says otherwise."""
+    settings, train = job.settings.evaluate, job.settings.train
+    if not train.rewards:
+        return settings
+    raised = [name for name, weight in train.reward_weights.items() if weight > 0]
+    as_trained = {
+        "metrics": raised if settings.metrics is None else settings.metrics,
+        "max_new_tokens": settings.max_new_tokens or train.sampling.max_new_tokens,
+    }
+    return settings.model_copy(update=as_trained)
+
+
 def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
-    settings, rounds = job.settings.evaluate, job.settings.rounds
+    settings, rounds = _settings_of(job), job.settings.rounds
     asked_for = bool(settings.metrics or settings.judge)
     # A round of rejection sampling holds out the model's own answers, which prove nothing.
     may_choose = settings.metrics is None and not (rounds and rounds.after)
@@ -109,7 +123,7 @@ def answers_beside_base(job: Job, tuned: CachedModel) -> Answers:
 def scored(job: Job, answers: Answers, path: Path) -> Answers:
     """`path` gets the answers first, so that they can be read when a metric fails on one."""
     answers.write(path)
-    settings, rows = job.settings.evaluate, answers.rows
+    settings, rows = _settings_of(job), answers.rows
     names = [answers.chosen_metric] if answers.chosen_metric else settings.metrics or []
     sides: list[Findings] = [answers.tuned, answers.base]
     tasks: list[dict[str, dict[str, float]]] = [{}, {}]

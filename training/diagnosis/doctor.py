@@ -1,6 +1,6 @@
 """Name the most important problem of a run, from its record alone."""
 
-from . import learning, preferences, speed
+from . import learning, preferences, rewards, speed
 from .past_run import Diagnosis, PastRun
 
 # A spoilt model matters more than a slow run, and a cause comes before its symptoms.
@@ -10,6 +10,7 @@ _CHECKS = (
     preferences.wrong_reference,
     preferences.collapsing_chosen,
     preferences.length_shortcut,
+    *rewards.CHECKS,
     learning.overfitting,
     learning.forgetting,
     learning.flat,

@@ -35,6 +35,7 @@ def report_page(run: Results, history: History, plan: Plan, answers: Answers) ->
         tests_change=_tests_change(run.generations.tests),
         label=label,
         tests=tests,
+        sampled_steps=[record for record in history.steps if record.answers],
         showcase=_showcase(run.generations.tests),
         events=history.events[-_MOST_EVENTS:],
         earlier_events=max(0, len(history.events) - _MOST_EVENTS),

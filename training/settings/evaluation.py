@@ -1,6 +1,7 @@
 """How a trained model is measured and tested, and what it must reach to be published."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
@@ -238,14 +239,17 @@ class GateSettings(Section):
         None, "The most drift from the base on general prompts. Unset, high drift only warns.", ge=0
     )
 
-    def refuse_unmeasured(self, evaluate: EvaluateSettings) -> None:
+    def refuse_unmeasured(self, evaluate: EvaluateSettings, rewards: Iterable[str] = ()) -> None:
         """Raise ValueError for a gate on something that `evaluate` will never measure."""
         if self.min_core is not None and not (evaluate.benchmarks or evaluate.core):
             raise ValueError("gates.min_core needs evaluate.benchmarks or evaluate.core")
         if evaluate.core:
             return  # its tasks are known only once the folder is read
         known = [benchmark.label for benchmark in evaluate.benchmarks] + evaluate.harness
-        known += [*(evaluate.metrics or []), "preference_accuracy"]
+        known += [
+            *(rewards if evaluate.metrics is None else evaluate.metrics),
+            "preference_accuracy",
+        ]
         known += ["judge"] * bool(evaluate.judge)
         for key, allowed in (("min_scores", known), ("min_gains", [*known, "loss"])):
             for name in getattr(self, key):

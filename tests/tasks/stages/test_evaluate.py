@@ -220,3 +220,18 @@ def test_the_forecast_s_work_bounds_what_is_written_and_leaves_out_a_cached_base
         run_stages(workspace, [stage])
         assert cached[stage].new_tokens < sum(written) <= most[stage].new_tokens
         assert expected[stage].new_tokens == pytest.approx(sum(written), rel=0.15)
+
+
+def test_a_run_on_rewards_is_judged_by_them(workspace):
+    rows = (json.dumps({"prompt": f"sel {n}"}) for n in range(40))
+    (workspace.root / "prompts.jsonl").write_text("\n".join(rows))
+    (workspace.root / "mine.py").write_text("size = lambda answer, row: len(answer)")
+    sampling = {"max_new_tokens": 4, "group_size": 2}
+    train = {"steps": 2, "batch_size": 2, "rewards": ["mine.py:size"], "sampling": sampling}
+    workspace.write_params(tiny={"data": {"source": "prompts.jsonl"}, "train": train})
+    job = run_stages(workspace, TRAINING + RESULTS)
+    metrics = workspace.read(METRICS)
+    assert (list(metrics["tasks"]), metrics["loss"]) == (["mine.py:size"], None)
+    assert workspace.read("outputs/tiny/answers.json")["max_new_tokens"] == 4
+    assert "held-out mine.py:size is" in read_results(job).verdict.gates[0].finding
+    assert "Sampled answers over time" in report(workspace)
