@@ -41,6 +41,19 @@ def test_json_gives_each_kept_row_as_seen_and_as_learnt(preview):
     assert "duplicate: 1" in result.stderr
 
 
+def test_it_shows_both_sides_of_a_pair_and_a_rows_label(preview):
+    pair = [{"prompt": "Q", "chosen": "oui", "rejected": "non"}]
+    (line,) = lines(preview(pair, "--json"))
+    assert line["supervised"] == ["oui<|im_end|>"]
+    assert line["rejected"] == {
+        "text": line["text"].replace("oui", "non"),
+        "supervised": ["non<|im_end|>"],
+    }
+    assert "line 1, rejected" in preview(pair).stdout
+    labelled = [{"prompt": "Q", "completion": "A", "label": label} for label in (True, False)]
+    assert [line["label"] for line in lines(preview(labelled, "--json"))] == [True, False]
+
+
 def test_it_shows_what_tokenizing_stores(preview, tmp_path):
     records = [{"q": "pain " * (n % 7 * 9) + "?", "a": "sel " * n} for n in range(1, 60)]
     shown = lines(preview(records, "--json", "--set", "data.max_length=48"))

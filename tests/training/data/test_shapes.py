@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from fournee.training.data.turns import UNLEARNT
 from fournee.training.errors import UserError
 from tests.training.data.samples import assistant, faults, pairs, rows, system, user, write
 
@@ -28,6 +29,9 @@ def file(tmp_path):
         {"Question": "Q", "Réponse": "A"},
         {"input": "Q", "output": "A"},
         {"prompt": "Q", "accepted_completion": "A", "bad_entry": False},
+        {"text": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"},
+        {"text": "<s>[INST] Q [/INST] A </s>"},
+        {"text": "<bos><start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>"},
     ],
 )
 def test_the_usual_shapes_need_no_settings(file, record):
@@ -47,7 +51,9 @@ def test_alpaca_keeps_its_input_system_prompt_and_history(file):
 
 def test_openhermes_rows_that_are_flagged_are_left_out(file):
     row = {"prompt": "Q", "accepted_completion": "A", "bad_response_detected": False}
-    assert len(rows(file(row, row | {"bad_response_detected": True}))) == 1
+    path = file(row, row | {"bad_response_detected": True})
+    assert len(rows(path)) == 1
+    assert len(rows(path, drop_if=[])) == 2
 
 
 def test_tool_calls_of_openai_and_sharegpt_take_one_form(file):
@@ -65,7 +71,58 @@ def test_reasoning_is_kept_apart_from_the_answer(file):
     parts = [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]
     chats = ([user("Q"), answer] for answer in (assistant("A", reasoning="R"), assistant(parts)))
     found = rows(file(*({"messages": chat} for chat in chats)))
-    assert [row.messages[1] for row in found] == [assistant("A", reasoning_content="R")] * 2
+    found += rows(file({"question": "Q", "reasoning": "R", "answer": "A"}))
+    assert [row.messages[1] for row in found] == [assistant("A", reasoning_content="R")] * 3
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [  # Anthropic
+            assistant(
+                [
+                    {"type": "thinking", "thinking": "R"},
+                    {"type": "tool_use", "name": "price", "input": {"of": "rye"}},
+                ]
+            ),
+            user([{"type": "tool_result", "content": [{"type": "text", "text": "3"}]}]),
+        ],
+        [  # LLaMA-Factory
+            assistant(
+                [
+                    {"type": "reasoning", "value": "R"},
+                    {"type": "tool_call", "value": json.dumps(CALL["function"])},
+                ]
+            ),
+            {"role": "tool", "content": [{"type": "text", "value": "3"}]},
+        ],
+        [  # OpenAI's Responses
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "R"}]},
+            {"type": "function_call", "name": "price", "arguments": '{"of": "rye"}'},
+            {"type": "function_call_output", "output": "3"},
+        ],
+    ],
+)
+def test_typed_parts_take_one_form(file, turns):
+    (row,) = rows(file({"messages": [user("Q"), *turns]}))
+    call = assistant("", reasoning_content="R", tool_calls=[CALL])
+    assert row.messages == [user("Q"), call, {"role": "tool", "content": "3"}]
+
+
+def test_flagged_turns_and_those_of_a_prompt_are_context_only(file):
+    flags = [{"weight": 0}, {"train": False}, {"training": "false"}, {"masked": True}]
+    chats = [[user("Q"), assistant("old", **flag), user("Q"), assistant("A")] for flag in flags]
+    in_prompt = {"prompt": [user("Q"), assistant("old"), user("Q")], "completion": "A"}
+    found = rows(file(*({"messages": chat} for chat in chats), in_prompt))
+    expected = [user("Q"), assistant("old", **{UNLEARNT: True}), user("Q"), assistant("A")]
+    assert [row.messages for row in found] == [expected] * 5
+
+
+def test_a_text_with_a_template_applied_can_still_be_plain_text(file, caplog):
+    path = file({"text": "<s>[INST] Q [/INST] A </s>"})
+    assert pairs(path) == [("Q", "A")]
+    assert "data.columns: {text: text}" in caplog.text
+    assert rows(path, columns={"text": "text"})[0].text.startswith("<s>[INST]")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from fournee.training import load_tokens
 from fournee.training.errors import UserError
 from tests.tiny import CHATML
-from tests.training.data.samples import WHOLE, numbered, write
+from tests.training.data.samples import WHOLE, assistant, numbered, user, write
 from tests.training.data.templates import TEMPLATES, tokenizer_with
 
 LONG = [
@@ -78,6 +78,35 @@ def test_a_mix_meets_its_weights_and_loses_no_row(load, tmp_path):
     texts = [tokenizer_with(None).decode(ids) for ids, _ in load(None, mix=mix, **WHOLE).train]
     assert Counter("small" in text for text in texts) == {False: 90, True: 30}
     assert len(set(texts)) == 102
+
+
+def test_weights_hold_for_what_a_token_limit_leaves(load, tmp_path):
+    big = {"source": str(write(tmp_path / "big.jsonl", numbered(90, "big"))), "weight": 1}
+    small = {"source": str(write(tmp_path / "small.jsonl", numbered(30, "small"))), "weight": 1}
+    store = load(None, mix=[big | {"limit": {"tokens": 300}}, small], **WHOLE).train
+    decode = tokenizer_with(None).decode
+    counts = Counter("small" in decode(ids) for ids, _ in store)
+    assert counts[True] == 30
+    assert counts[False] in (29, 30)
+
+
+def test_a_few_bad_rows_can_be_allowed_and_are_counted(load):
+    records = [*numbered(199), {"prompt": "alone"}]
+    assert load(records, max_bad_rows=0.01).summary.dropped == {"bad row": 1}
+    with pytest.raises(UserError, match=r"3 of 202 rows are bad.*skipped\.jsonl"):
+        load(records + records[-1:] * 2, max_bad_rows=0.01)
+
+
+def test_the_samples_of_one_chat_are_one_row_of_one_split(load):
+    thinking = assistant("A", reasoning_content="R")
+    chats = [{"messages": [user(str(n)), thinking, user("Q"), thinking]} for n in range(20)]
+    tokens = load(chats, TEMPLATES["calls and thoughts"][0])
+    assert tokens.train.rows.tolist() == [n // 2 for n in range(36)]
+    assert [tokens.validation.rows.tolist(), tokens.test.rows.tolist()] == [[0, 0]] * 2
+
+
+def test_the_summary_of_plain_answers_gains_no_field_that_would_make_training_stale(load):
+    assert "learn_from" not in (load(numbered(3)).train.folder.parent / "summary.json").read_text()
 
 
 def test_a_token_limit_is_met_within_one_document(load):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import struct
 from contextlib import suppress
 
 import openpyxl
@@ -15,7 +16,16 @@ import zstandard
 from fournee.training.data.reading import decoding
 from fournee.training.data.reading.records import MAX_CHARACTERS
 from fournee.training.errors import UserError
-from tests.training.data.samples import as_jsonl, faults, outcomes, pairs, rows, write
+from tests.training.data.samples import (
+    as_jsonl,
+    assistant,
+    faults,
+    outcomes,
+    pairs,
+    rows,
+    user,
+    write,
+)
 
 WESTERN = [*"ab ,;|'\"\t\n\\{}[]#", "été ", " où", "œuf", " €", "’", "007", "1.50", "NA", "null"]
 ANY = [*WESTERN, "日本", "🥖", "\u2028", "\x85", "\u00a0", "e\u0301", "\ufb01"]
@@ -139,6 +149,47 @@ def test_zstd_that_was_cut_short_is_refused(tmp_path):
     packed = zstandard.compress(jsonl([("a", "b")] * 9).encode())
     with pytest.raises(UserError, match="damaged"):
         outcomes(write(tmp_path / "a.jsonl.zst", packed[:-2]))
+
+
+@pytest.mark.parametrize("name", ["file.arrow", "stream.arrow"])
+def test_an_arrow_file_with_damaged_offsets_is_refused(tmp_path, name):
+    whole = SAVED[name]([("abc", "d"), ("efgh", "i")])
+    damaged = whole.replace(struct.pack("<3i", 0, 3, 7), struct.pack("<3i", 0, 2**30, 7))
+    assert damaged != whole
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        outcomes(write(tmp_path / name, damaged))
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_wrapped_array_may_be_larger_than_a_row(tmp_path, indent):
+    found = [(str(n), "x" * (MAX_CHARACTERS // 4)) for n in range(5)]
+    wrapped = json.dumps({"version": 1, "data": records(found), "count": 5}, indent=indent)
+    assert pairs(write(tmp_path / "a.json", wrapped)) == found
+
+
+def test_a_binary_column_of_parquet_is_read_only_if_it_is_used(tmp_path):
+    path, image = tmp_path / "a.parquet", {"bytes": b"pixels"}
+    pq.write_table(pa.table({"image": [image], "q": ["Q"], "a": [b"A"]}), path)
+    column = pq.read_metadata(path).row_group(0).column(0)
+    start = column.dictionary_page_offset
+    with path.open("r+b") as file:  # reading it would now fail
+        file.seek(start + 1)
+        file.write(b"\xff" * (column.total_compressed_size - 1))
+    assert pairs(path) == [("Q", "A")]
+    with pytest.raises(UserError, match="damaged"):
+        outcomes(path, columns={"completion": "image.bytes"})
+
+
+def test_the_nulls_that_parquet_adds_to_tool_arguments_are_not_data(tmp_path):
+    def calling(**arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return {"messages": [user("Q"), assistant("", tool_calls=[call])]}
+
+    chats = [calling(item="rye"), calling(hour=4)]
+    pq.write_table(pa.Table.from_pylist(chats), tmp_path / "a.parquet")
+    paths = tmp_path / "a.parquet", write(tmp_path / "a.jsonl", chats)
+    from_parquet, from_json = ([row.messages for row in rows(path)] for path in paths)
+    assert from_parquet == from_json
 
 
 def test_numbers_stay_as_typed_and_unused_columns_may_change_type(tmp_path):

@@ -1,0 +1,109 @@
+import pytest
+
+from fournee.training import load_tokens
+from fournee.training.errors import UserError
+from tests.tiny import CHATML
+from tests.training.data.samples import WHOLE, assistant, faults, rows, user, write
+from tests.training.data.templates import tokenizer_with
+
+SIDES = {"chosen": "good", "rejected": "bad"}
+EARLIER = [user("Q"), assistant("old"), user("Q2")]
+
+
+def spoken(who, text):
+    return {"from": who, "value": text}
+
+
+@pytest.fixture
+def learnt(tmp_path):
+    """What the store learns from, each sample's target with its label, and the drops."""
+
+    def learnt(*records, **settings):
+        tokenizer, path = tokenizer_with(CHATML), write(tmp_path / "a.jsonl", list(records))
+        tokens = load_tokens(path, tokenizer, cache=tmp_path, **WHOLE, **settings)
+        store = tokens.train
+        targets = [tokenizer.decode(ids[mask]).removesuffix("<|im_end|>") for ids, mask in store]
+        labelled = list(zip(targets, store.labels.tolist(), strict=True))
+        return store.learn_from, labelled, tokens.summary.dropped
+
+    return learnt
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Q", **SIDES},
+        {"instruction": "Q", "input": "", **SIDES},
+        {"prompt": [user("Q")], **{key: [assistant(text)] for key, text in SIDES.items()}},
+        {key: [user("Q"), assistant(text)] for key, text in SIDES.items()},
+        {"prompt": "Q", **{key: [user("Q"), assistant(text)] for key, text in SIDES.items()}},
+        {key: f"\n\nHuman: Q\n\nAssistant: {text}" for key, text in SIDES.items()},
+        {
+            "conversations": [spoken("human", "Q")],
+            **{key: spoken("gpt", text) for key, text in SIDES.items()},
+        },
+        {
+            "input": {"messages": [user("Q")]},
+            "preferred_output": [assistant("good")],
+            "non_preferred_output": [assistant("bad")],
+        },
+    ],
+)
+def test_the_usual_pairs_need_no_settings(tmp_path, record):
+    (row,) = rows(write(tmp_path / "a.jsonl", [record]))
+    assert [row.messages, row.rejected] == [[user("Q"), assistant(text)] for text in SIDES.values()]
+
+
+def test_whole_chats_part_at_a_turn_and_what_they_share_is_context(learnt):
+    pair = {key: [*EARLIER, assistant(f"It is {text}")] for key, text in SIDES.items()}
+    assert learnt(pair) == ("pairs", [("It is good", True), ("It is bad", False)], {})
+
+
+def test_sides_that_answer_different_prompts_are_a_bad_row(tmp_path):
+    pair = {key: [user(text), assistant("A")] for key, text in SIDES.items()}
+    assert "the same prompt" in faults(write(tmp_path / "a.jsonl", [pair]))[0]
+
+
+def test_pairs_that_are_the_same_or_that_a_cut_makes_so_are_dropped_and_counted(learnt):
+    same = {"prompt": "Q", "chosen": "A", "rejected": "A"}
+    late = {"prompt": "Q", **{key: "pain " * 99 + text for key, text in SIDES.items()}}
+    _, targets, dropped = learnt({"prompt": "Q", **SIDES}, same, late, max_length=64)
+    assert len(targets) == 2
+    assert dropped == {
+        "both sides of the pair are the same": 1,
+        "both sides of the pair are the same within data.max_length": 1,
+    }
+
+
+def test_an_output_beside_a_pair_stays_plain_with_a_note_unless_pairs_are_asked_for(learnt, caplog):
+    record = {"instruction": "Q", "output": "plain", **SIDES}
+    assert learnt(record) == ("answers", [("plain", True)], {})
+    assert "train.objective: dpo" in caplog.text
+    assert learnt(record, learn_from="pairs") == ("pairs", [("good", True), ("bad", False)], {})
+
+
+@pytest.mark.parametrize("labels", [(True, False), (1, 0), ("good", "bad"), ("TRUE", "false")])
+def test_a_label_judges_the_last_answer_alone(learnt, labels):
+    answers = zip(SIDES.values(), labels, strict=True)
+    records = [{"messages": [*EARLIER, assistant(text)], "label": label} for text, label in answers]
+    assert learnt(*records) == ("labels", [("good", True), ("bad", False)], {})
+
+
+def test_a_label_of_another_kind_is_only_a_column(learnt):
+    records = [{"prompt": "Q", "completion": str(n), "label": n} for n in range(3)]
+    assert learnt(*records) == ("answers", [("0", True), ("1", True), ("2", True)], {})
+
+
+def test_nothing_bad_is_learnt_as_an_answer(learnt):
+    labelled = [{"prompt": "Q", "completion": text, "label": text} for text in SIDES.values()]
+    only_good = ("answers", [("good", True)])
+    assert learnt(*labelled, learn_from="answers") == (*only_good, {"labelled bad": 1})
+    assert learnt({"prompt": "Q", **SIDES}, learn_from="answers") == (*only_good, {})
+
+
+def test_data_that_lacks_what_is_asked_for_or_mixes_forms_is_refused(learnt):
+    single = {"prompt": "Q", "completion": "A"}
+    with pytest.raises(UserError, match=r"needs pairs.*chosen: COLUMN"):
+        learnt(single, learn_from="pairs")
+    with pytest.raises(UserError, match="pairs and single answers"):
+        learnt({"prompt": "Q", **SIDES}, single)
