@@ -94,7 +94,7 @@ def learn_reasoning(template: Template, call: Message | None) -> Reasoning:
             and inline.startswith(prompt)
             and all(inline.count(tag) == 1 for tag in _THINK)
             and (LAST not in with_field or _THINK[1] in with_field)
-            and (style.closing == _THINK[1] or style.closing not in inline + prompt + with_call)
+            and style.closing == _THINK[1]
         )
 
     thought = {"reasoning_content": LAST}
