@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..settings.data import DataSettings, Source
+from .column_names import may_use, names_columns
 from .fields import as_text, is_true, value_at
 from .reading.formats import read_records
 from .reading.records import MAX_CHARACTERS, TOO_LARGE, BadRow, Record, RowError
 from .recognition import own_shape, usual_shape
 from .row import Row
-from .shapes import Shape, may_use, names_columns
+from .shapes import Shape
 
 _RECORDS_TO_RECOGNISE = 50
 IDENTICAL_PAIR = "both sides of the pair are the same"

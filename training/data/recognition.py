@@ -7,9 +7,10 @@ from typing import Any
 
 from ..errors import UserError
 from ..settings.data import Source
+from .column_names import OPENHERMES_FLAGS, UnclearShape, candidates, no_such_column, recognise
 from .fields import is_label, split_path, value_at
 from .reading.records import Record, RowError
-from .shapes import OPENHERMES_FLAGS, Shape, UnclearShape, candidates, no_such_column, recognise
+from .shapes import Shape
 from .transcripts import turns_in
 from .turns import read_turns
 

@@ -134,8 +134,9 @@ def write_store(
     rows = (number // width for number in count()) if rows is None else rows
     labels = cycle([True, False][:width]) if labels is None else labels
     groups = groupby(zip(rows, samples, labels, strict=False), lambda entry: entry[0])
-    remaining = (StoredRow(*list(zip(*group, strict=True))[1:]) for _, group in groups)
-    return write_rows(folder, remaining, kind, max_length, learn_from)
+    columns = (zip(*group, strict=True) for _, group in groups)
+    grouped = (StoredRow(own, judged) for _, own, judged in columns)
+    return write_rows(folder, grouped, kind, max_length, learn_from)
 
 
 def write_rows(
