@@ -1,5 +1,6 @@
 """`fournee compare`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,12 @@ import typer
 
 
 def compare(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Two or more experiments.")],
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="NAME...", help="Two or more, each a name or NAME@K from `history`."
+        ),
+    ],
     page: Annotated[
         Path | None, typer.Option(help="Where the curves go. By default, outputs/compare.html.")
     ] = None,
@@ -17,7 +23,7 @@ def compare(
     from pydantic_core import to_json
 
     from ..tasks.runs.past_runs import read_run
-    from ..tasks.workspace.layout import Layout
+    from ..tasks.workspace.history import locate
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.data_differences import PreparedData, data_differences
     from ..training.diagnosis.standing import standing
@@ -29,11 +35,11 @@ def compare(
 
     page = page and page.absolute()
     root = enter_workspace()
-    runs = [read_run(root, name) for name in dict.fromkeys(names)]
+    layouts = {name: locate(root, name) for name in names}
+    runs = [replace(read_run(at.root, at.name), name=name) for name, at in layouts.items()]
     if len(runs) < 2:
         raise UserError("Name two or more experiments to compare. `fournee status` lists them.")
-    layouts = [Layout(root, run.name) for run in runs]
-    first, *others = (PreparedData(one.name, one.rows, one.tokens) for one in layouts)
+    first, *others = (PreparedData(name, at.rows, at.tokens) for name, at in layouts.items())
     data = [[], *(list(data_differences(first, other)) for other in others)]
     differences, result = [sentence for of in data for sentence in of], standing(runs)
     page = page or Path("outputs", "compare.html")
