@@ -1,6 +1,7 @@
 """Hold the dry run's forecast against real runs, and a budget against the run that it sized.
 
-    python benchmarks/forecast_accuracy.py WORKSPACE --chats oasst.jsonl --text shakespeare.txt
+    python benchmarks/forecast_accuracy.py WORKSPACE --chats oasst.jsonl --text shakespeare.txt \
+        --pairs pairs.json
 
 Run it on an idle machine. What is done is kept in WORKSPACE, so cases can be run one at a time.
 """
@@ -17,12 +18,13 @@ import yaml
 
 from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
+from fournee.tasks.workspace.spending import read_spending
 from fournee.training.planning.plan import Plan
 from fournee.training.records import RunSummary
 
 BUDGET = "budget"
-BUDGET_SECONDS = 180
-PROCESS_SECONDS = "process-seconds.txt"  # the train stage as seen from outside
+BUDGET_SECONDS = 60
+CLOCKED = "seconds-after-the-dry-run.txt"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_LLAMA = {
     "hidden_size": 192,
@@ -33,52 +35,60 @@ SMALL_LLAMA = {
 }
 
 
-def cases(chats: Path, text: Path) -> dict[str, dict[str, Any]]:
+def cases(chats: Path, text: Path, pairs: Path) -> dict[str, dict[str, Any]]:
     def case(model: dict[str, Any], source: Path, length: int, every: Any, **train: Any) -> Any:
-        new = {} if "name" in model else {"tokenizer": {"vocab_size": 2048}}
+        new = {} if model.keys() & {"name", "experiment"} else {"tokenizer": {"vocab_size": 2048}}
         data = {"source": str(source.resolve()), "max_length": length, "on_bad_row": "skip"}
-        return new | {"model": model, "data": data, "train": train, "validation": {"every": every}}
+        return new | {
+            "model": model,
+            "data": data | {"test_size": 8},
+            "train": train,
+            "validation": {"every": every},
+            "generate": {"max_new_tokens": 48},
+        }
 
     llama = {"family": "llama", "config": SMALL_LLAMA}
     return {
-        "depth-2": case({"depth": 2}, text, 256, 50, steps=200, batch_size=8),
-        "depth-4": case({"depth": 4}, text, 128, 5, steps=60, batch_size=8),
-        "llama-chats": case(llama, chats, 512, 25, steps=100, batch_size=4),
-        "gpt2": case({"name": "gpt2"}, text, 64, "100%", steps=16, batch_size=1),
-        "smollm2": case({"name": SMOLLM2}, chats, 128, "never", steps=16, batch_size=1),
+        "depth-2": case({"depth": 2}, text, 256, 50, steps=100, batch_size=8),
+        "llama-chats": case(llama, chats, 512, 25, steps=50, batch_size=4),
+        "llama-dpo": case({"experiment": "llama-chats"}, pairs, 512, 10, steps=20, batch_size=4),
+        "smollm2": case({"name": SMOLLM2}, chats, 128, "never", steps=12, batch_size=1),
         "smollm2-lora": case({"name": SMOLLM2, "lora": {}}, chats, 192, 8, steps=16, batch_size=1),
         BUDGET: case({"depth": 2}, text, 256, "20%", hours=BUDGET_SECONDS / 3600, batch_size=8),
     }
 
 
-def run_stages(layout: Layout, *stages: str) -> None:
-    """Without Prefect, whose server would share the cores with what is timed."""
-    for stage in stages:
-        command = [sys.executable, "-m", "fournee.tasks", stage, layout.name]
-        subprocess.run(command, cwd=layout.root, check=True, stdout=sys.stderr)
+def run(layout: Layout) -> None:
+    """The whole command, by a clock of our own: from the plan's writing to the process's end."""
+    command = [sys.executable, "-m", "fournee.cli", "run", layout.name]
+    subprocess.run(command, cwd=layout.root, check=True, stdout=sys.stderr)
+    (layout.outputs / CLOCKED).write_text(f"{time.time() - layout.plan.stat().st_mtime:.1f}")
 
 
 def report(layouts: list[Layout]) -> None:
-    print("| Run | Steps | Validations | Time: forecast, actual | Error | Memory (GiB) | Error |")
-    print("|---|---|---|---|---|---|---|")
-    errors: dict[str, list[float]] = {"seconds": [], "peak_memory_bytes": [], "disk_bytes": []}
+    print("| Run | Steps | Whole run: forecast, actual | Error | Train stage | Memory |")
+    print("|---|---|---|---|---|---|")
+    errors = []
     for layout in layouts:
         plan, actual = Plan.read(layout.plan), RunSummary.read(layout.summary)
-        for key, found in errors.items():
-            found.append(getattr(plan, key) / getattr(actual, key) - 1)
-        print(
-            f"| {layout.name} | {plan.steps:,} | {plan.validations} "
-            f"| {plan.seconds:.1f} s, {actual.seconds:.1f} s | {errors['seconds'][-1]:+.1%} "
-            f"| {plan.peak_memory_bytes / 2**30:.2f}, {actual.peak_memory_bytes / 2**30:.2f} "
-            f"| {errors['peak_memory_bytes'][-1]:+.1%} |"
+        whole = float((layout.outputs / CLOCKED).read_text())
+        shares = (
+            plan.total_seconds / whole,
+            plan.seconds / actual.seconds,
+            plan.peak_memory_bytes / actual.peak_memory_bytes,
         )
-    for key, found in errors.items():
-        print(f"Median error of {key}: {median(map(abs, found)):.1%}")
+        errors.append([share - 1 for share in shares])
+        cells = " | ".join(f"{error:+.1%}" for error in errors[-1])
+        times = f"{plan.total_seconds:.1f} s, {whole:.1f} s"
+        print(f"| {layout.name} | {plan.steps:,} | {times} | {cells} |")
+    medians = (f"{median(map(abs, column)):.1%}" for column in zip(*errors, strict=True))
+    print(f"| median | | | {' | '.join(medians)} |\n")
     for layout in layouts:
+        spent, stages = read_spending(layout).seconds, Plan.read(layout.plan).stages
+        parts = (f"{stage} {seconds:.1f}/{spent[stage]:.1f}" for stage, seconds in stages.items())
+        print(f"{layout.name}, forecast/spent: {', '.join(parts)}")
         if layout.name == BUDGET:
-            used = RunSummary.read(layout.summary).seconds
-            whole = (layout.outputs / PROCESS_SECONDS).read_text()
-            print(f"Of a budget of {BUDGET_SECONDS} s: {used:.1f} s, and {whole} s by the process.")
+            print(f"Of a budget of {BUDGET_SECONDS} s, the train stage took {spent['train']:.1f}.")
 
 
 def main() -> None:
@@ -86,25 +96,19 @@ def main() -> None:
     parser.add_argument("workspace", type=Path)
     parser.add_argument("--chats", type=Path, required=True, help="chats of uneven length")
     parser.add_argument("--text", type=Path, required=True, help="about 1 MB of plain text")
+    parser.add_argument("--pairs", type=Path, required=True, help="chosen and rejected answers")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="run these cases alone")
-    parser.add_argument("--prepare", action="store_true", help="stop before anything is timed")
-    arguments = parser.parse_args()
+    given = parser.parse_args()
 
-    root, experiments = arguments.workspace.resolve(), cases(arguments.chats, arguments.text)
+    root, experiments = given.workspace.resolve(), cases(given.chats, given.text, given.pairs)
     if not (root / "params.yaml").exists():
         create_workspace(root)
         (root / "params.yaml").write_text(yaml.safe_dump({"experiments": experiments}))
-    for name in arguments.only or experiments:
-        layout = Layout(root, name)
-        if not layout.tokens.exists():
-            run_stages(layout, "settings", "download", "tokenizer", "tokenize")
-        if not (arguments.prepare or layout.summary.exists()):
-            run_stages(layout, "dry_run")
-            began = time.monotonic()
-            run_stages(layout, "train")
-            (layout.outputs / PROCESS_SECONDS).write_text(f"{time.monotonic() - began:.1f}")
-    if done := [Layout(root, name) for name in experiments if Layout(root, name).summary.exists()]:
-        report(done)
+    for name in given.only or experiments:
+        if not (Layout(root, name).outputs / CLOCKED).exists():
+            run(Layout(root, name))
+    layouts = [Layout(root, name) for name in experiments]
+    report([layout for layout in layouts if (layout.outputs / CLOCKED).exists()])
 
 
 if __name__ == "__main__":

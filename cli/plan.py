@@ -33,11 +33,10 @@ def plan(
 
     from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
-    from ..training.planning.plan import Plan
     from ..training.planning.wording import describe, side_by_side
     from .columns import columns
 
-    root = enter_workspace()
+    root, spent = enter_workspace(), ""
     if gpu:
         from ..tasks.commands.paper_plan import paper_plans
         from ..training.planning.offers import Offer
@@ -53,11 +52,10 @@ def plan(
             "--gpu a100-80gb. For this machine's GPUs, use --set hardware.devices=N."
         )
     else:
-        from ..flows.pipeline import run_experiment
-        from ..tasks.workspace.layout import Layout
+        from ..flows.plan import plan_here
 
-        layout = Layout(root, run_experiment(name, overrides or (), "dry_run"))
-        plans = {name: Plan.read(layout.plan)}
+        plans = {}
+        plans[name], spent = plan_here(name, overrides or ())
     made, *others = plans.values()
     if as_json:
         print(to_json(plans if others else made, indent=2).decode())
@@ -65,4 +63,4 @@ def plan(
         print("Estimates on paper. With one --gpu, a plan gives its range and its assumptions.\n")
         print(columns(side_by_side(plans)))
     else:
-        print(describe(made))
+        print(describe(made, spent))

@@ -113,6 +113,16 @@ class RunSummary(StoredRecord):
     method: Method
 
 
+class Inference(Record):
+    """The speed of the exported model on one device."""
+
+    import_seconds: float = 0.0  # for a stage to start
+    load_seconds: float
+    read_seconds: float  # for each token of a batch
+    step_seconds: float  # to write a token, however many answers are written together
+    token_seconds: float  # and more for each of those answers
+
+
 class Profile(StoredRecord):
     """What the dry run measured on the real model, data and machine."""
 
@@ -125,6 +135,7 @@ class Profile(StoredRecord):
     save_seconds: float  # how long one save holds training up
     export_seconds: float
     reference_seconds: float = 0.0  # to score what is left of one pass with the starting model
+    inference: Inference | None = None  # None where one device cannot hold the model
     peak_memory_bytes: int  # with the longest batch, a validation and a save
     checkpoint_bytes: int
     export_bytes: int

@@ -1,5 +1,6 @@
 """The dry run: measure a few real steps, forecast the rest, and refuse what cannot succeed."""
 
+import gc
 import logging
 import math
 import os
@@ -7,6 +8,8 @@ import shutil
 import time
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from ...training.checkpoints.folder import discard, list_checkpoints
 from ...training.engine.assembly import conditions
@@ -23,7 +26,12 @@ from ...training.planning.forecast import (
 from ...training.planning.wording import in_brief
 from ...training.publishing.access import check_push_access
 from ...training.recipe import count_steps
-from ...training.records import Placement, Profile
+from ...training.records import Inference, Placement, Profile
+from ...training.generation.timing import time_inference
+from ...training.models.loading import open_model
+from ..runs.bill import billed
+from ..runs.models import placed
+from ..workspace.spending import read_spending
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
@@ -93,16 +101,31 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
                 raise stopped
         began = time.monotonic()
         opened.export(trainer.engine, scratch / "model")
-        measured = {
+        measured: dict[str, object] = {
             "startup_seconds": profile.startup_seconds + loading_seconds,
             "reference_seconds": reference_seconds,
             "export_seconds": time.monotonic() - began,
             "export_bytes": size_on_disk(scratch / "model"),
         }
+        del trainer, trial  # their memory is for the export, which is timed as it will be used
+        if opened.world.leads:
+            measured["inference"] = _time_export(opened, scratch / "model", import_seconds)
     finally:
         if opened.world.leads:
             _clear(scratch)
     return profile.model_copy(update=measured)
+
+
+def _time_export(opened: OpenRun, folder: Path, import_seconds: float) -> Inference | None:
+    gc.collect()
+    text = opened.store[0].ids.tolist()
+    try:
+        speed = time_inference(
+            lambda: placed(opened.job, open_model(folder, "cpu")), opened.tokenizer, text
+        )
+    except torch.OutOfMemoryError:
+        return None
+    return speed.model_copy(update={"import_seconds": import_seconds})
 
 
 def _clear(scratch: Path) -> None:
@@ -123,7 +146,7 @@ def _plan(opened: OpenRun, profile: Profile) -> None:
         )
     refuse_nothing_added(opened.recipe, steps)
     tell_schedule(opened.recipe, steps)
-    plan = forecast(settings, profile, steps)
+    plan = billed(opened.job, forecast(settings, profile, steps))
     log.info("%s", in_brief(plan))
     if fixed and plan.dollars > (opened.recipe.dollars or math.inf):
         log.warning(
@@ -134,6 +157,6 @@ def _plan(opened: OpenRun, profile: Profile) -> None:
     for warning in plan.warnings:
         log.warning("%s", warning)
     free_bytes = shutil.disk_usage(opened.folder).free + size_on_disk(opened.folder)
-    refuse_if_unaffordable(plan, settings, free_bytes)
+    refuse_if_unaffordable(plan, settings, free_bytes, read_spending(layout).total)
     plan.write(layout.plan)
     Length(steps=steps).write(layout.length)

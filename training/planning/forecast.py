@@ -45,6 +45,8 @@ def forecast(settings: Experiment, profile: Profile, steps: int) -> Plan:
         validations=run.validations,
         saves=run.saves,
         method=profile.method,
+        inference=profile.inference,
+        export_bytes=profile.export_bytes,
         warnings=warnings_for(settings, profile, run),
     )
 
@@ -73,13 +75,19 @@ def timing_seconds(settings: Experiment) -> float:
     return min(budget_seconds(settings) / 10, _LONGEST_TIMING_SECONDS)
 
 
-def refuse_if_unaffordable(plan: Plan, settings: Experiment, free_disk_bytes: int) -> None:
-    cap = settings.cost.cap
-    if cap is not None and plan.dollars > cap:
+def refuse_if_unaffordable(
+    plan: Plan, settings: Experiment, free_disk_bytes: int, spent_seconds: float = 0.0
+) -> None:
+    cost, seconds = settings.cost, spent_seconds + plan.total_seconds
+    if cost.cap is not None and cost.dollars(seconds) > cost.cap:
+        for_training = cost.cap - cost.dollars(spent_seconds + plan.later_seconds)
+        within = math.floor(100 * for_training) / 100
+        shorter = f", or set train.dollars: {within:g} for the longest run within it"
         raise UserError(
-            f"The run is forecast to cost {money(plan.dollars)} ({duration(plan.seconds)} at "
-            f"{money(settings.cost.per_hour)} an hour), and cost.cap is {money(cap)}. Raise "
-            f"the cap, or set train.dollars: {cap:g} for the longest run within it."
+            f"The whole run is forecast to cost {money(cost.dollars(seconds))} "
+            f"({duration(seconds)} at {money(cost.per_hour)} an hour, of which "
+            f"{duration(spent_seconds)} is spent), and cost.cap is {money(cost.cap)}. Raise the "
+            f"cap{shorter if within > 0 else ''}."
         )
     if plan.disk_bytes > free_disk_bytes:
         raise UserError(

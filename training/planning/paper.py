@@ -9,6 +9,7 @@ from ..errors import UserError
 from ..recipe import count_steps, settle, validation_tokens
 from ..records import Method, Profile, StepRecord
 from ..settings.experiment import Experiment
+from .bill import BETWEEN_STAGES_SECONDS, NETWORK_BYTES_A_SECOND, Work, stage_seconds, with_bill
 from .data_size import DataSize
 from .devices import Devices, Gpu
 from .forecast import forecast, steps_within_budget
@@ -28,6 +29,11 @@ _START_SECONDS = 60  # imports, compilation and the dry run's warm-up
 # The forward pass is a third of a step's work, but nanochat's d10 reports only twice the speed.
 _VALIDATION_SPEED_UP = 2
 _ENDLESS_ROWS = 10**12
+_TOKENIZED_A_SECOND = 2e6
+_BYTES_A_TOKEN = 4
+_HELD_OUT_ANSWERS, _ANSWER_TOKENS, _TESTS = 500, 192, 8
+# Passes of the starting model over the data, and forward passes that a step makes beside its own.
+_REFERENCE_PASSES, _BASELINE_PASSES = {"dpo": 1, "ipo": 1, "kto": 2}, {"kto": 1}
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ def plan_on_paper(
         steps = count_steps(sketch.train, sketch.data.samples, sketch.data.tokens, shape.parameters)
     plan = forecast(settings, sketch.profile(steps), steps)
     low, high = sketch.time_range(plan)
-    return plan.model_copy(
+    plan = plan.model_copy(
         update={
             "measured": False,
             "passes": plan.passes if data else None,
@@ -77,6 +83,8 @@ def plan_on_paper(
             "remedies": [] if sketch.fits else sketch.remedies(),
         }
     )
+    stages = sketch.preparation(plan) | stage_seconds(plan, settings, sketch.later_work())
+    return with_bill(plan, settings, stages, sum(stages.values()))
 
 
 def _endless(settings: Experiment) -> DataSize:
@@ -103,7 +111,7 @@ class _Sketch:
     ) -> None:
         self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
         self.length = data.tokens / data.samples
-        self.train = settle(settings.train, settings.model, self.length)
+        self.train = settle(settings.train, settings.model, self.length, data.learn_from)
         quantized = bool(settings.model.lora and settings.model.lora.quantize)
         self.work = Workload(
             settings.hardware, shape, self.train, settings.data.max_length, quantized
@@ -127,12 +135,15 @@ class _Sketch:
         lora = self.settings.model.lora
         exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
         export = exported * (2 if self.precision == "bf16" else 4)
-        step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=tokens / speed)
+        objective, reading = self.train.objective, speed * _VALIDATION_SPEED_UP
+        seconds = tokens / speed + _BASELINE_PASSES.get(objective, 0) * tokens / reading
+        step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=seconds)
         return Profile(
             method=method,
             steps=[step],
             startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,
-            validation_seconds=held_out / speed / _VALIDATION_SPEED_UP,
+            validation_seconds=held_out / reading,
+            reference_seconds=_REFERENCE_PASSES.get(objective, 0) * self.data.tokens / reading,
             save_seconds=checkpoint / _DISK_BYTES_A_SECOND / self.rental.nodes,
             export_seconds=export / _DISK_BYTES_A_SECOND,
             peak_memory_bytes=self._peak_memory(),
@@ -142,6 +153,28 @@ class _Sketch:
             tokens=self.data.tokens,
             flops=self.data.tokens * flops_per_token,
         )
+
+    def preparation(self, plan: Plan) -> dict[str, float]:
+        """The stages before training. The dry run's steps count as training's first."""
+        tokens = plan.tokens if self.data.samples == _ENDLESS_ROWS else self.data.tokens
+        weights = 0 if self.settings.model.from_scratch else 2 * self.shape.parameters
+        profile = self.profile(plan.steps)
+        trials = profile.validation_seconds + 2 * profile.save_seconds + profile.export_seconds
+        seconds = {
+            "download": (_BYTES_A_TOKEN * tokens + weights) / NETWORK_BYTES_A_SECOND,
+            "tokenize": tokens / _TOKENIZED_A_SECOND,
+            "dry_run": profile.startup_seconds + trials,
+        }
+        return {stage: own + BETWEEN_STAGES_SECONDS for stage, own in seconds.items()}
+
+    def later_work(self) -> dict[str, Work]:
+        """Of the model and its base, with no benchmark."""
+        evaluate, generate = self.settings.evaluate, self.settings.generate
+        read = round(min(evaluate.tokens, self.data.validation_tokens))
+        answers = 0 if self.settings.model.from_scratch else _HELD_OUT_ANSWERS
+        written = 2 * answers * _ANSWER_TOKENS
+        tests = Work(0, 2 * _TESTS * generate.max_new_tokens, 2 * generate.max_new_tokens)
+        return {"evaluate": Work(2 * read, written, written // 64), "generate": tests}
 
     def time_range(self, plan: Plan) -> tuple[float, float]:
         computing = plan.training_seconds + plan.validation_seconds
@@ -174,6 +207,10 @@ class _Sketch:
             "Validation reads tokens twice as fast as training. The disk writes 1 GB/s, saves "
             "hold training up, and starting takes a minute."
         )
+        yield (
+            f"The network moves {NETWORK_BYTES_A_SECOND / 1e6:g} MB/s, and "
+            f"{_TOKENIZED_A_SECOND:,.0f} tokens are tokenized a second. Benchmarks are not counted."
+        )
 
     def remedies(self) -> list[str]:
         return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
@@ -186,6 +223,7 @@ class _Sketch:
             )
         return Method(
             placement=self.placement,
+            objective=self.train.objective,
             precision=self.precision,
             fast_path=self.settings.hardware.fast_path,
             attention="flash",

@@ -1,11 +1,15 @@
-"""plan.json: what the train stage is expected to take."""
+"""plan.json: what a run is expected to take."""
 
-from ..records import Method
+from typing import Any
+
+from pydantic import model_validator
+
+from ..records import Inference, Method
 from ..stored import StoredRecord
 
 
 class Plan(StoredRecord):
-    """The first four fields are those of train.json, so that the two can be compared."""
+    """The first four fields are the train stage's, as in train.json. The totals are the bill."""
 
     seconds: float
     peak_memory_bytes: int  # on one device
@@ -13,6 +17,10 @@ class Plan(StoredRecord):
     dollars: float
     seconds_range: tuple[float, float]
     dollars_range: tuple[float, float]
+    total_seconds: float = 0.0  # the sum of `stages`
+    total_dollars: float = 0.0
+    total_seconds_range: tuple[float, float] = (0.0, 0.0)
+    stages: dict[str, float] = {}  # the seconds that are still to pay for each
     steps: int
     passes: float | None  # None on paper, when the size of the data is not known
     tokens: int
@@ -25,8 +33,24 @@ class Plan(StoredRecord):
     validations: int
     saves: int
     method: Method
+    inference: Inference | None = None
+    export_bytes: int = 0
     warnings: list[str] = []
     measured: bool = True  # False for a plan on paper
     assumptions: list[str] = []
     fits: bool = True
     remedies: list[str] = []  # each of these alone makes it fit
+
+    @model_validator(mode="before")
+    @classmethod
+    def _training_alone(cls, fields: Any) -> Any:
+        """Until the later stages are added, and in the plans of the first release."""
+        totals = {f"total_{key}": fields.get(key) for key in ("seconds", "dollars", "seconds_range")}
+        return totals | fields
+
+    @property
+    def later_seconds(self) -> float:
+        """Of the stages after training."""
+        stages = list(self.stages)
+        later = stages[stages.index("train") + 1 :] if "train" in stages else stages
+        return sum(self.stages[stage] for stage in later)

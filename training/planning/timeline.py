@@ -74,6 +74,7 @@ def timeline(settings: Experiment, profile: Profile, steps: int) -> Timeline:
     saves = (saving != Interval()) + _times_within(saving, steps, training + validation)
     if validates and train.export == "best":
         saves += _saves_for_a_new_best(validating, saving, steps, training)
+    reference = profile.reference_seconds * min(1, samples / profile.samples)
     return Timeline(
         steps=steps,
         samples=samples,
@@ -83,12 +84,13 @@ def timeline(settings: Experiment, profile: Profile, steps: int) -> Timeline:
         training_seconds=training,
         validation_seconds=validation,
         saving_seconds=saves * profile.save_seconds,
-        overhead_seconds=profile.startup_seconds + logging + profile.export_seconds,
+        overhead_seconds=profile.startup_seconds + reference + logging + profile.export_seconds,
     )
 
 
 def settled(settings: Experiment, profile: Profile) -> Recipe:
-    return settle(settings.train, settings.model, profile.tokens / profile.samples)
+    train = settings.train.model_copy(update={"objective": profile.method.objective})
+    return settle(train, settings.model, profile.tokens / profile.samples)
 
 
 def _dashboard_seconds(settings: Experiment, profile: Profile) -> float:

@@ -8,13 +8,14 @@ from ..units import duration, money, size
 from .plan import Plan
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: Plan, spent: str = "") -> str:
     lines = [] if plan.measured else ["An estimate on paper: nothing was run or measured."]
     if not plan.fits:
         nothing = ["No single change is enough: take a smaller model, or more and larger cards."]
         lines += _listed("It does not fit in memory. Make one change", plan.remedies or nothing)
     lines += [""] if lines else []
     lines += [f"{label:<10}{value}" for label, value in _figures(plan)]
+    lines += [f"{'Spent':<10}{spent}"] if spent else []
     lines += _listed("Warnings", plan.warnings)
     lines += _listed("Assumptions", plan.assumptions)
     return "\n".join(lines)
@@ -24,14 +25,14 @@ def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
     """A row for each card: those that fit first, then the cheapest, then the fastest."""
 
     def rank(card: str) -> tuple[bool, float, float]:
-        return not plans[card].fits, plans[card].dollars or math.inf, plans[card].seconds
+        return not plans[card].fits, plans[card].total_dollars or math.inf, plans[card].total_seconds
 
     def cells(plan: Plan) -> list[str]:
         if not plan.fits:
             return ["does not fit", "", "", "", ""]
-        cost = money(plan.dollars) if plan.dollars else "no price"
+        cost = money(plan.total_dollars) if plan.dollars else "no price"
         how = (size(plan.peak_memory_bytes), plan.method.placement.strategy)
-        return [duration(plan.seconds), cost, f"{plan.steps:,}", *how]
+        return [duration(plan.total_seconds), cost, f"{plan.steps:,}", *how]
 
     rows = ([card, *cells(plans[card])] for card in sorted(plans, key=rank))
     return [["Card", "Time", "Cost", "Steps", "Memory", "Strategy"], *rows]
@@ -40,11 +41,12 @@ def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
 def in_brief(plan: Plan) -> str:
     """One line, for a run that is about to start."""
     quickest, slowest = plan.seconds_range
-    cost = f", {money(plan.dollars)}" if plan.dollars else ""
+    cost = f", {money(plan.total_dollars)}" if plan.dollars else ""
     return (
         f"Forecast: {_count(plan.steps, 'step')} in {duration(plan.seconds)} ({duration(quickest)} "
         f"to {duration(slowest)}), {size(plan.peak_memory_bytes)} of memory, "
-        f"{size(plan.disk_bytes)} of disk{cost}."
+        f"{size(plan.disk_bytes)} of disk. Still to pay, with the later stages: "
+        f"{duration(plan.total_seconds)}{cost}."
     )
 
 
@@ -52,21 +54,24 @@ def _figures(plan: Plan) -> list[tuple[str, str]]:
     passes = "" if plan.passes is None else f", {plan.passes:,.2f} passes"
     mfu = "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
     quickest, slowest = plan.seconds_range
-    least, most = plan.dollars_range
-    cost = f"{money(plan.dollars)} ({money(least)} to {money(most)})"
+    soonest, latest = plan.total_seconds_range
+    least, most = (plan.dollars * seconds / plan.seconds for seconds in (soonest, latest))
+    cost = f"{money(plan.total_dollars)} ({money(least)} to {money(most)})"
     return [
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
         ("Strategy", _strategy(plan.method)),
         ("", plan.method.placement.reason),
         ("Kernel", f"{plan.method.attention}{', compiled' * plan.method.compiled}"),
         ("Speed", f"{plan.tokens_per_second:,.0f} tokens/s{mfu}"),
-        ("Time", f"{duration(plan.seconds)} ({duration(quickest)} to {duration(slowest)})"),
-        ("", f"{duration(plan.training_seconds)} training"),
+        ("Training", f"{duration(plan.seconds)} ({duration(quickest)} to {duration(slowest)})"),
+        ("", f"{duration(plan.training_seconds)} in steps"),
         ("", f"{duration(plan.validation_seconds)} in {_count(plan.validations, 'validation')}"),
         ("", f"{duration(plan.saving_seconds)} in {_count(plan.saves, 'save')}"),
         ("", f"{duration(plan.overhead_seconds)} to start, to log and to export"),
         ("Memory", f"{size(plan.peak_memory_bytes)} at the peak, on each device"),
         ("Disk", f"{size(plan.disk_bytes)} at the peak"),
+        ("To pay", f"{duration(plan.total_seconds)} ({duration(soonest)} to {duration(latest)})"),
+        *(("", f"{duration(seconds)} {stage}") for stage, seconds in plan.stages.items()),
         ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),
     ]
 

@@ -1,0 +1,20 @@
+"""What an experiment has still to pay, under its present settings."""
+
+from collections.abc import Collection
+
+from ...training.checkpoints.folder import list_checkpoints, step_of
+from ...training.planning.bill import stage_seconds, with_bill
+from ...training.planning.plan import Plan
+from ..workspace.job import Job
+from .evaluation_work import evaluation_work
+from .past_runs import run_folder
+
+
+def billed(job: Job, plan: Plan, finished: Collection[str] = ()) -> Plan:
+    steps_done = max(map(step_of, list_checkpoints(run_folder(job.layout))), default=0)
+
+    def to_pay(most: bool) -> dict[str, float]:
+        stages = stage_seconds(plan, job.settings, evaluation_work(job, most=most), steps_done)
+        return {stage: seconds for stage, seconds in stages.items() if stage not in finished}
+
+    return with_bill(plan, job.settings, to_pay(most=False), sum(to_pay(most=True).values()))

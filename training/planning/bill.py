@@ -1,0 +1,90 @@
+"""The whole bill: what is left of training, and every stage after it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..records import Inference
+from ..settings.experiment import Experiment
+from .plan import Plan
+
+# Rules of thumb, for what no dry run can time. docs/planning.md states them.
+BETWEEN_STAGES_SECONDS = 1.0
+_HASHED_BYTES_A_SECOND = 3e8  # DVC reads each output, and copies it to its cache
+NETWORK_BYTES_A_SECOND = 5e7
+_CONVERTER_SECONDS = 15
+_CONVERTED_BYTES_A_SECOND = 5e7
+_BYTES_A_PARAMETER = {"f16": 2.0, "q8_0": 1.06, "q4_k_m": 0.62}
+
+
+class Work(NamedTuple):
+    """What a stage asks of its models."""
+
+    read_tokens: int = 0
+    """Passed through a model in batches, with no gradient: losses, benchmarks and prompts."""
+    new_tokens: int = 0
+    decode_steps: int = 0
+    """Forward passes that each write one token for a batch of answers."""
+
+    def seconds(self, speed: Inference) -> float:
+        writing = self.decode_steps * speed.step_seconds + self.new_tokens * speed.token_seconds
+        return self.read_tokens * speed.read_seconds + writing
+
+
+def training_left(plan: Plan, steps_done: int) -> float:
+    """The first validation comes before the first step, so any step done has paid for it."""
+    first_validation = plan.validation_seconds / max(1, plan.validations) if steps_done else 0.0
+    stepping = plan.seconds - plan.overhead_seconds - first_validation
+    return plan.overhead_seconds + stepping * max(0.0, 1 - steps_done / plan.steps)
+
+
+def stage_seconds(
+    plan: Plan, settings: Experiment, work: Mapping[str, Work], steps_done: int = 0
+) -> dict[str, float]:
+    """From the train stage on, each with the time that passes before the next one starts."""
+    speed, gguf = plan.inference or _inference_from_training(plan), settings.export.gguf
+    files = sum(plan.method.parameters * _BYTES_A_PARAMETER[name] for name in gguf)
+    testing = work["generate"].seconds(speed) / 2 + settings.export.tokens * speed.read_seconds
+
+    def keeping(size: float) -> float:
+        upload = size / NETWORK_BYTES_A_SECOND if settings.storage else 0.0
+        return size / _HASHED_BYTES_A_SECOND + upload
+
+    def comparing(stage: str) -> float:
+        """The model and its base."""
+        return speed.import_seconds + 2 * speed.load_seconds + work[stage].seconds(speed)
+
+    converting = _CONVERTER_SECONDS + files / _CONVERTED_BYTES_A_SECOND + keeping(files)
+    published = plan.export_bytes + files if settings.push.repo else 0
+    seconds = {
+        "train": training_left(plan, steps_done) + keeping(plan.export_bytes),
+        "evaluate": comparing("evaluate") + plan.export_bytes / _HASHED_BYTES_A_SECOND,
+        "generate": comparing("generate"),
+        "export": speed.import_seconds + (converting + len(gguf) * testing if gguf else 0),
+        "report": 0.0,
+        "push": published / NETWORK_BYTES_A_SECOND,
+    }
+    return {stage: own + BETWEEN_STAGES_SECONDS for stage, own in seconds.items()}
+
+
+def with_bill(plan: Plan, settings: Experiment, stages: dict[str, float], most: float) -> Plan:
+    """`most` is the sum of `stages` if every answer runs to its limit."""
+    total = sum(stages.values())
+    low, high = (seconds / plan.seconds for seconds in plan.seconds_range)
+    bill = {
+        "stages": stages,
+        "total_seconds": total,
+        "total_dollars": settings.cost.dollars(total),
+        "total_seconds_range": (total * low, most * high),
+    }
+    return plan.model_copy(update=bill)
+
+
+def _inference_from_training(plan: Plan) -> Inference:
+    """Reading is twice as fast as training. Writing a token waits for the host, not the device."""
+    read = plan.method.placement.devices / plan.tokens_per_second / 2
+    return Inference(
+        load_seconds=plan.export_bytes / 1e9,
+        read_seconds=read,
+        step_seconds=0.03,
+        token_seconds=read,
+    )
