@@ -18,6 +18,7 @@ def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[
     train = settled(settings, profile)
     return [
         *profile.method.fallbacks,
+        *_flat_rewards(profile),
         *_overheads(settings, profile, run),
         *_repetition(settings.model, run.samples / profile.samples),
         *_rate(train, settings.model, profile.method),
@@ -55,6 +56,15 @@ def usual_rates(train: Recipe, model: ModelSettings, parameters: int) -> tuple[f
 def starts_blank(model: ModelSettings, parameters: int) -> bool:
     """A model of a few million parameters has about everything to learn, wherever it is from."""
     return model.from_scratch or parameters < 1e7
+
+
+def _flat_rewards(profile: Profile) -> Iterator[str]:
+    if all(step.figures.get("flat_group_share") == 1 for step in profile.steps):
+        yield (
+            "In the dry run no group's rewards differed, so nothing was learnt. Check the reward "
+            "on the model's real answers, give partial credit, or raise "
+            "train.sampling.max_new_tokens."
+        )
 
 
 def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterator[str]:

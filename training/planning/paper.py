@@ -197,6 +197,8 @@ class _Sketch:
                 f"One GPU reaches {USUAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
                 f"{low:.0%} to {high:.0%}; give --mfu if you have measured it."
             )
+        if self.train.objective in ("grpo", "distill"):
+            yield "Sampling and a teacher are not counted. The dry run measures them."
         if self.tokens < BUSY_TOKENS.start and not self.rental.mfu:
             yield "Micro-batches this small leave a GPU idle, so expect less than that."
         yield (

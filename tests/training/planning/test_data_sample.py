@@ -47,3 +47,12 @@ def test_the_size_of_a_source_is_told_from_its_head(tmp_path, monkeypatch, rows,
     size = data_sample.sampled_size(whole, tokenizer=None)
     assert size.samples == pytest.approx(ROWS * len(names), rel=0.05)
     assert size.tokens / size.samples == pytest.approx(800 / 4, rel=0.01)
+
+
+@pytest.mark.parametrize(("learn_from", "samples"), [(None, 50), ("labels", 100)])
+def test_a_pair_is_one_sample_of_both_sides_tokens(tmp_path, learn_from, samples):
+    pairs = [{"prompt": f"{n:040}", "chosen": "a" * 40, "rejected": "b" * 40} for n in range(50)]
+    write(tmp_path / "a.jsonl", pairs)
+    whole = {"validation_size": 0, "test_size": 0, "max_length": 30, "learn_from": learn_from}
+    size = data_sample.sampled_size(DataSettings(source=str(tmp_path), **whole), tokenizer=None)
+    assert (size.learn_from, size.samples, size.tokens) == (learn_from or "pairs", samples, 2000)
