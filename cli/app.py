@@ -13,6 +13,7 @@ from .compare import compare
 from .doctor import doctor
 from .evaluate import evaluate
 from .export import export
+from .extend import extend
 from .init import init
 from .join import join
 from .mark import mark
@@ -39,6 +40,7 @@ COMMANDS = (
     run,
     plan,
     preview,
+    extend,
     status,
     evaluate,
     chat,

@@ -115,7 +115,7 @@ def _place(job: Job) -> Placement:
     vocabulary = len(load_tokenizer(job.layout.tokenizer))
     shape = shape_of(settings.model, vocabulary, store.max_length)
     train = settle(settings.train, settings.model, store.max_length)  # for its optimizer
-    longest = int(examples_of(store, train.seed).sizes.max(initial=1))
+    longest = examples_of(store, train.seed).longest
     quantized = bool(settings.model.lora and settings.model.lora.quantize)
     return place(settings.hardware, shape, train, longest, quantized)
 

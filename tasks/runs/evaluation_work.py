@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
@@ -11,20 +11,11 @@ from ...training.engine.examples import examples_of
 from ...training.evaluation.drift import ANSWER_TOKENS, SHOWN
 from ...training.evaluation.measures import Evaluation
 from ...training.generation.cached_model import BATCH_SIZE, CachedModel
+from ...training.planning.bill import Work
 from ..workspace.job import Job
 from .cached_models import cached_base
 from .evaluation import drift_probe, evaluation_of, held_out_split
 from .examination import examination_of
-
-
-class Work(NamedTuple):
-    """Over both models. It leaves out harness tasks, a judge and rounds."""
-
-    read_tokens: int = 0
-    """Passed through a model in batches, with no gradient: losses, benchmarks and prompts."""
-    new_tokens: int = 0
-    decode_steps: int = 0
-    """Forward passes that each write one token for a batch of answers."""
 
 
 class _NotCached(Exception):

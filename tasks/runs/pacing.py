@@ -22,6 +22,7 @@ def forecast_of(layout: Layout, run_folder: Path) -> Forecast | None:
         step_seconds=plan.training_seconds / plan.steps,
         upkeep_seconds=on_the_way / plan.steps,
         closing_seconds=validation + save + export,
+        later_seconds=plan.later_seconds,
     )
 
 

@@ -17,6 +17,8 @@ from ...training.engine.narrator import Narrator
 from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
 from ...training.files import size_on_disk
+from ...training.generation.timing import time_inference
+from ...training.models.loading import open_model
 from ...training.planning.forecast import (
     forecast,
     refuse_if_unaffordable,
@@ -27,21 +29,19 @@ from ...training.planning.wording import in_brief
 from ...training.publishing.access import check_push_access
 from ...training.recipe import count_steps
 from ...training.records import Inference, Placement, Profile
-from ...training.generation.timing import time_inference
-from ...training.models.loading import open_model
-from ..runs.bill import billed
-from ..runs.models import placed
-from ..workspace.spending import read_spending
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
 from ..launch.dispatch import launch
+from ..runs.bill import billed
 from ..runs.evaluation import check_evaluation
 from ..runs.inheritance import refuse_nothing_added, tell_schedule
 from ..runs.kept_export import kept_export
+from ..runs.models import placed
 from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import deferring_stop
 from ..workspace.job import Job
+from ..workspace.spending import read_spending
 
 log = logging.getLogger(__name__)
 

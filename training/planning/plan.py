@@ -45,7 +45,9 @@ class Plan(StoredRecord):
     @classmethod
     def _training_alone(cls, fields: Any) -> Any:
         """Until the later stages are added, and in the plans of the first release."""
-        totals = {f"total_{key}": fields.get(key) for key in ("seconds", "dollars", "seconds_range")}
+        totals = {
+            f"total_{key}": fields.get(key) for key in ("seconds", "dollars", "seconds_range")
+        }
         return totals | fields
 
     @property

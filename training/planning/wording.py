@@ -25,7 +25,11 @@ def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
     """A row for each card: those that fit first, then the cheapest, then the fastest."""
 
     def rank(card: str) -> tuple[bool, float, float]:
-        return not plans[card].fits, plans[card].total_dollars or math.inf, plans[card].total_seconds
+        return (
+            not plans[card].fits,
+            plans[card].total_dollars or math.inf,
+            plans[card].total_seconds,
+        )
 
     def cells(plan: Plan) -> list[str]:
         if not plan.fits:
