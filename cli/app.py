@@ -14,6 +14,7 @@ from .doctor import doctor
 from .evaluate import evaluate
 from .export import export
 from .extend import extend
+from .history import history
 from .init import init
 from .join import join
 from .mark import mark
@@ -48,6 +49,7 @@ COMMANDS = (
     serve,
     doctor,
     compare,
+    history,
     mark,
     sweep,
     rounds,

@@ -18,6 +18,7 @@ from pydantic import Field, ValidationError
 
 from ...tasks.runs.mirror import go_on_or_stop, mirror_of
 from ...tasks.workspace.layout import Layout
+from ...tasks.workspace.lockfile import lock_text, part_for
 from ...training.bucket import STORAGE_ERRORS, Bucket
 from ...training.digests import file_digest
 from ...training.errors import TransientError
@@ -91,17 +92,20 @@ def push(root: Path, name: str, storage: str | None, patiently: bool = False) ->
 
 
 def _register(root: Path, url: str) -> Path:
-    """Name the remote in .dvc/config.local, for DVC's own commands. Returns DVC's cache folder."""
+    """Name the remote in .dvc/config, for DVC's own commands. Returns DVC's cache folder."""
     from dvc.config import Config
 
     config = Config(str(root / ".dvc"))
-    if config["remote"].get(REMOTE, {}).get("url") != url:
-        has_default = "remote" in config["core"]
-        with config.edit("local") as local:
-            sections: Any = local
-            sections["remote"].setdefault(REMOTE, {})["url"] = url
-            if not has_default:
-                sections["core"]["remote"] = REMOTE
+    # A clone gets the first from git. The second follows the experiment that runs here.
+    is_tracked = REMOTE in config.read("repo")["remote"]
+    if not is_tracked or config["remote"][REMOTE].get("url") != url:
+        has_default = config["core"].get("remote", REMOTE) != REMOTE
+        for level in ("local",) if is_tracked else ("repo", "local"):
+            with config.edit(level) as edited:
+                sections: Any = edited
+                sections["remote"].setdefault(REMOTE, {})["url"] = url
+                if not has_default:
+                    sections["core"]["remote"] = REMOTE
     return Path(config["cache"].get("dir") or root / ".dvc" / "cache")
 
 
@@ -135,8 +139,7 @@ def _fetch(remote: Bucket, file: str, cache: Path) -> None:
 
 
 def _finished_stages(root: Path, name: str, cache: Path) -> dict[str, list[str]]:
-    lock = root / "dvc.lock"
-    stages = (_read_yaml(lock).get("stages") or {}) if lock.exists() else {}
+    stages = (yaml.safe_load(part_for(name, lock_text(root))) or {}).get("stages") or {}
     ours = {key: stage for key, stage in stages.items() if key.partition("@")[2] == name}
     entries = (path for path in cache.glob("runs/*/*/*") if not path.suffix)
     # Parsing those of every experiment would take seconds in a large workspace.

@@ -70,7 +70,7 @@ class Experiment(Section):
                 "a new tokenizer does not fit pretrained weights: drop tokenizer.vocab_size, or "
                 "set model.weights: random"
             )
-        self.gates.refuse_unmeasured(self.evaluate)
+        self.gates.refuse_unmeasured(self.evaluate, self.train.rewards)
         return self
 
     @model_validator(mode="after")
