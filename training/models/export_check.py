@@ -50,11 +50,16 @@ class ExportCheck:
             self.expected = self._loss(model)
 
     def model_in(self, folder: Path) -> None:
-        config = AutoConfig.from_pretrained(folder)
-        model, report = auto_class(config).from_pretrained(
-            folder, dtype="auto", output_loading_info=True, **attention_options(config)
-        )
         advice = "Its checkpoints are kept. Please report this, with the model's name."
+        try:
+            config = AutoConfig.from_pretrained(folder)
+            model, report = auto_class(config).from_pretrained(
+                folder, dtype="auto", output_loading_info=True, **attention_options(config)
+            )
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"transformers cannot load the export ({error}), so it was not written. {advice}"
+            ) from error
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"The export lacks {missing[0]}, so it was not written. {advice}")
         self._compare(model, advice)
