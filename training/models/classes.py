@@ -15,6 +15,7 @@ from ..errors import UserError
 # transformers lists these beside the language models. benchmarks/model_families.py finds them.
 _UNFIT = {
     "writes sound, not text": ("musicgen", "musicgen_melody"),
+    "only captions images": ("git",),
     "only drafts tokens for another model": ("gemma4_assistant", "gemma4_unified_assistant"),
     "is not trained to predict from left to right": ("cpmant", "xlm", "xlnet"),
 }
