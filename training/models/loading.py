@@ -30,7 +30,7 @@ from .targets import (
     tell_targets,
 )
 from .towers import tower_parameters
-from .unlearnt_tokens import unlearnt_tokens
+from .unlearnt_tokens import start_new_stop_as_old, unlearnt_tokens
 
 log = logging.getLogger(__name__)
 transformers_logging.disable_progress_bar()
@@ -72,6 +72,8 @@ def build_trainable(
         model = build_model(settings, tokenizer, max_length, seed)
         for name, parameter in model.named_parameters():
             parameter.requires_grad |= name in saved  # the first release did not freeze towers
+        if not settings.from_scratch and tokenizer.eos_token_id is not None:
+            start_new_stop_as_old(model, tokenizer, settings)
         return model
     quantize_on = device if lora.quantize else None
     base = build_model(
@@ -83,8 +85,11 @@ def build_trainable(
 
     rows = config_of(settings, None, None).get_text_config().vocab_size
     tokens, choices = unlearnt_tokens(base, tokenizer, settings, rows), describe_choices(base)
+    targets = choose_targets(base, lora, tokens)
+    if tokenizer.eos_token_id in targets.tokens:  # so the row is in the adapter
+        start_new_stop_as_old(base, tokenizer, settings)
     torch.manual_seed(seed)
-    adapted = add_adapter(base, lora, choose_targets(base, lora, tokens))
+    adapted = add_adapter(base, lora, targets)
     refuse_unmatched(base, lora.targets or (), choices)
     tell_targets(base)
     if tokens:

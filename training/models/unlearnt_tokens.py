@@ -41,6 +41,19 @@ def unlearnt_tokens(model: Any, tokenizer: Any, settings: ModelSettings, rows: i
     return sorted({*added, *used, *range(rows, len(tokenizer))})
 
 
+@torch.no_grad()
+def start_new_stop_as_old(model: Any, tokenizer: Any, settings: ModelSettings) -> None:
+    """Gives a stop token that we added the head's row of the base's own.
+
+    transformers starts it as the mean of all rows, so unlikely that a short run never writes it.
+    """
+    known = _own_vocabulary(settings)
+    old = np.atleast_1d(model.generation_config.eos_token_id).tolist()
+    if known and tokenizer.eos_token not in known and old and old[0] in known.values():
+        head = model.get_output_embeddings().weight
+        head[tokenizer.eos_token_id] = head[old[0]]
+
+
 def _own_vocabulary(settings: ModelSettings) -> dict[str, int]:
     """Empty for a model that comes with no tokenizer."""
     with suppress(OSError, ValueError, TypeError), hub_errors(f"the model {settings.name}"):

@@ -133,12 +133,23 @@ def test_a_base_learns_to_stop_on_a_token_that_it_never_had(tmp_path):
     chats = write_chats(tmp_path / "chats.jsonl", rows=2)
     data = load_tokens(chats, tokenizer, cache=tmp_path, validation_size=0, test_size=0).train
     model, settings = trainable(publish(tmp_path, initializer_range=0.2), tokenizer, lora={})
-    Trainer(model, data, steps=40, batch_size=2, lr=1e-2, hardware={"device": "cpu"}).train()
+    trainer = Trainer(model, data, steps=40, batch_size=2, lr=1e-2, hardware={"device": "cpu"})
+    method = trainer.train().method
+    assert method.fast_path, method.padded_because
 
     out = open_model(export(model, settings, tmp_path / "out", tokenizer), "cpu")
 
     prompts = [sample.ids[: sample.mask.argmax()].tolist() for sample in data]
     assert [answer.stopped for answer in generate(out, tokenizer, prompts, 40)] == [True, True]
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_a_new_stop_token_starts_as_likely_as_the_bases_own(lora, tmp_path):
+    tokenizer = grown_tokenizer()
+    tokenizer.eos_token = "<new>"
+    model, _ = trainable(publish(tmp_path, eos_token_id=2), tokenizer, lora=lora)
+    logits = model(IDS).logits
+    assert_close(logits[..., tokenizer.eos_token_id], logits[..., 2])
 
 
 @pytest.mark.parametrize(
