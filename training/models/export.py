@@ -110,11 +110,3 @@ def _without_router_loss(config: Any) -> Iterator[None]:
     finally:
         for part in asking:
             part.output_router_logits = True
-
-
-def finished(model: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
-    """Changes `model` for good: merges its adapter unless `settings` say not to, and casts it."""
-    if settings.lora and settings.lora.export == "adapter":
-        model.peft_config["default"].revision = settings.revision
-        return model
-    return cast_weights(merge_adapter(model) if has_adapter(model) else model, dtype)
