@@ -113,6 +113,7 @@ class Engine:
     def method(self) -> Method:
         return Method(
             placement=self.placement,
+            objective=self.settings.recipe.objective,
             precision=self.precision.name,
             fast_path=self.module.padded_because is None,
             padded_because=self.module.padded_because,
