@@ -106,10 +106,11 @@ def _findings(request: "Request", whole: bool) -> str:
 
     with suppress(OSError, ValueError, FourneeError):
         if whole:
-            gates = read_results(Job(request.layout, request.resolution.settings)).verdict
+            run = read_results(Job(request.layout, request.resolution.settings))
+            gates = run.verdict
             failed = "".join(f"\n{gate.name}: {gate.finding}" for gate in gates.failed)
             passed = sum(gate.passed for gate in gates.gates)
-            return f"It passed {passed} of {len(gates.gates)} gates.{failed}"
+            return f"{run.in_words} It passed {passed} of {len(gates.gates)} gates.{failed}"
     return "The stages that were asked for are done."
 
 

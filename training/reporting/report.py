@@ -11,6 +11,7 @@ from ..evaluation.metrics import label
 from ..generation.results import Outcome
 from ..planning.plan import Plan
 from ..records import History, RunSummary
+from ..settings.cost import CostSettings
 from ..units import change, count, duration, money, percent, size
 from .curves import rounds_chart, training_charts
 from .page import render, spelled
@@ -22,7 +23,10 @@ _EXAMPLES = 3  # at each end
 _SHOWCASE_CHARACTERS = 400
 
 
-def report_page(run: Results, history: History, plan: Plan, answers: Answers) -> str:
+def report_page(
+    run: Results, history: History, plan: Plan, answers: Answers, spent: dict[str, float]
+) -> str:
+    """`spent` has the seconds of each stage, over all its attempts."""
     tests = run.generations.tests
     if len(tests) > _MOST_TESTS:
         tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
@@ -43,6 +47,7 @@ def report_page(run: Results, history: History, plan: Plan, answers: Answers) ->
             PastRun(run.name, run.settings, history, run.summary, run.metrics, answers=answers)
         ),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
+        bill=_bill(plan, spent, run.settings.cost),
         charts=training_charts(history, run.summary.method.objective),
         reward_chart=rounds_chart(run.generations.rounds),
         settings={key: spelled(value) for key, value in run.chosen_settings().items()},
@@ -92,3 +97,16 @@ def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[tuple[
         forecast, actual = getattr(plan, key), getattr(summary, key)
         if forecast is not None and actual is not None and (forecast or actual):
             yield what, spell(forecast), spell(actual), change(actual, forecast)
+
+
+def _bill(plan: Plan, spent: dict[str, float], cost: CostSettings) -> list[tuple[str, ...]]:
+    """For the stages that have both a forecast and an end."""
+    ended = [stage for stage in plan.stages if stage in spent and stage not in ("report", "push")]
+    if not ended:
+        return []
+    forecast, actual = (sum(seconds[stage] for stage in ended) for seconds in (plan.stages, spent))
+    rows = [(stage, plan.stages[stage], spent[stage], duration) for stage in ended]
+    rows.append(("Together", forecast, actual, duration))
+    if cost.per_hour:
+        rows.append(("Cost", cost.dollars(forecast), cost.dollars(actual), money))
+    return [(what, spell(a), spell(b), change(b, a)) for what, a, b, spell in rows]

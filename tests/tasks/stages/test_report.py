@@ -7,7 +7,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from fournee.tasks.workspace.spending import Spending
 from fournee.training.evaluation.metrics import Metrics
+from fournee.training.planning.plan import Plan
 from fournee.training.records import Event, History
 from tests.finished import ANSWER, finished_workspace, run_stages
 
@@ -48,6 +50,16 @@ def test_the_report_tells_the_whole_run_and_needs_nothing_else(workspace):
     assert "One test that now passes" in page.text and "polyline" in page.tags
     assert not {"script", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert "url(" not in page.text and "@import" not in page.text
+
+
+def test_the_bill_sets_each_stage_s_forecast_beside_what_was_spent(workspace, monkeypatch):
+    plan = Plan.read(workspace.layout().plan)
+    stages = {"train": 1800.0, "evaluate": 1800.0, "push": 99.0}
+    plan.model_copy(update={"stages": stages}).write(workspace.layout().plan)
+    spent = Spending(seconds={"download": 99, "train": 1800, "evaluate": 3600})
+    monkeypatch.setattr("fournee.tasks.stages.report.read_spending", lambda layout: spent)
+    run_stages(workspace, ["report"], ["cost.per_hour=2"])
+    assert "Cost$2.00$3.00+50%" in Page(workspace).text
 
 
 def test_the_curves_have_one_row_a_step(workspace):
