@@ -1,0 +1,1 @@
+"""Fine-tunes of SmolLM2-135M, each put to its generation tests in every engine."""
