@@ -58,11 +58,6 @@ def held_out_losses(
     return found
 
 
-def held_out_loss(*arguments: Any, **keywords: Any) -> HeldOut:
-    """An earlier form, until its caller has moved."""
-    return next(iter(held_out_losses(*arguments, **keywords)), HeldOut(0.0, 0, 0))
-
-
 def subset(examples: Examples, max_tokens: int | None) -> np.ndarray:
     """The same examples every time, drawn from all over the data, and at least one."""
     if max_tokens is None or examples.sizes.sum() <= max_tokens:

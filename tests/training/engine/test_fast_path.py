@@ -204,25 +204,25 @@ def test_weights_are_cast_once_a_step_however_it_is_cut(changes, hardware, store
 
 @pytest.mark.slow
 def test_a_layer_is_one_graph_for_all_layers_and_lengths_and_for_validation(store, monkeypatch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     torch.compiler.reset()
-    counter, counts = CompileCounterWithBackend("aot_eager"), []
-    real = torch.compile
+    real, graphs, counts = torch.compile, [], []
+
+    def backend(graph, inputs):
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+        return graphs[-1]
 
     def whole_layers(function, **options):
         is_layer = hasattr(function, "__self__")
-        return real(function, backend=counter, fullgraph=True, **options) if is_layer else function
+        return real(function, backend=backend, fullgraph=True, **options) if is_layer else function
+
+    class Count(Callback):
+        def on_step_end(self, record):
+            counts.append(len(graphs))
 
     monkeypatch.setattr(torch, "compile", whole_layers)
     hardware = {"device": "cpu", "compile": "on", "activation_checkpointing": "on"}
     method = assert_matches_reference(lively(), store, hardware, 0.05, precision="bf16")
-    assert (method.compiled, method.fallbacks, counter.frame_count) == (True, [], 1)
-
-    class Count(Callback):
-        def on_step_end(self, record):
-            counts.append(counter.frame_count)
-
+    assert (method.compiled, method.fallbacks, len(graphs)) == (True, [], 1)
     settings = {"steps": 6, "batch_size": 3, "precision": "bf16", "callbacks": [Count()]}
     Trainer(lively(), store, store, hardware=hardware, validation={"every": 2}, **settings).train()
     assert counts == [2] * 6
