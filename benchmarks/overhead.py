@@ -1,14 +1,18 @@
-"""What the pipeline itself costs: `--help`, a run with nothing to do, and a whole tiny run.
+"""What the pipeline itself costs: `--help`, a run with nothing to do, a whole tiny run, and
+restoring that run from the cache, alone and among other experiments.
 
-    python benchmarks/overhead.py [--repeats 3]
+    python benchmarks/overhead.py [--repeats 3] [--experiments 50]
 
 The model is so small that its arithmetic takes no time to speak of. Every setting that is not
-about size is at its default, Trackio included. The last line printed is JSON.
+about size is at its default, Trackio included. The other experiments are copies of the first
+under new names, with their outputs and their entries in dvc.lock and in DVC's run cache. The last
+line printed is JSON.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,6 +21,7 @@ import time
 from pathlib import Path
 
 from fournee.flows.server import prefect_server
+from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -41,21 +46,52 @@ def timed(root: Path, *arguments: str) -> float:
     return time.perf_counter() - began
 
 
-def measure(root: Path) -> dict[str, float]:
+def restoring(root: Path) -> float:
+    layout = Layout(root, "tiny")
+    shutil.rmtree(layout.outputs)
+    shutil.rmtree(layout.prepared)
+    return timed(root, "run", "tiny")
+
+
+def add_copies(root: Path, count: int) -> None:
+    lock, tiny = root / "dvc.lock", Layout(root, "tiny")
+    entries = lock.read_text().partition("stages:\n")[2]
+    runs = {path: path.read_text() for path in root.glob(".dvc/cache/runs/*/*/*")}
+    for other in (Layout(root, f"other{number}") for number in range(count)):
+        with lock.open("a") as file:
+            file.write(entries.replace("tiny", other.name))
+        with (root / "params.yaml").open("a") as file:
+            file.write(PARAMS.partition("\n")[2].replace("tiny", other.name))
+        for path, text in runs.items():
+            copy = path.parent.with_name(f"{path.parent.name}{other.name}") / path.name
+            copy.parent.mkdir()
+            copy.write_text(text.replace("tiny", other.name))
+        for folder in ("state", "outputs", "prepared", "checkpoints"):
+            shutil.copytree(getattr(tiny, folder), getattr(other, folder))
+
+
+def measure(root: Path, experiments: int) -> dict[str, float]:
     create_workspace(root)
     (root / "params.yaml").write_text(PARAMS)
-    return {
+    alone = {
         "help": timed(root, "--help"),
         "whole_run": timed(root, "run", "tiny"),
         "nothing_stale": timed(root, "run", "tiny"),
         "status": timed(root, "status"),
+        "restore": restoring(root),
+    }
+    add_copies(root, experiments - 1)
+    return alone | {
+        "nothing_stale_among_many": timed(root, "run", "tiny"),
+        "restore_among_many": restoring(root),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--experiments", type=int, default=50)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.pop("PREFECT_API_URL", None)
@@ -65,12 +101,16 @@ def main() -> None:
         began = time.perf_counter()
         with prefect_server():
             first_start = time.perf_counter() - began
-            rounds = [measure(folder / f"workspace-{number}") for number in range(repeats)]
+            rounds = [
+                measure(folder / f"workspace-{number}", options.experiments)
+                for number in range(options.repeats)
+            ]
     medians = {"first_server_start": round(first_start, 2)}
     for name in rounds[0]:
         seconds = [one[name] for one in rounds]
         medians[name] = round(statistics.median(seconds), 2)
-        print(f"{name:<14} {medians[name]:6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
+        print(f"{name:<25} {medians[name]:6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
+    medians["restore_ratio"] = round(medians["restore_among_many"] / medians["restore"], 2)
     print(json.dumps(medians))
 
 
