@@ -3,6 +3,7 @@
 import os
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 
 def find_workspace(registered: str) -> dict[str, str]:
@@ -32,9 +33,10 @@ def is_overtaken() -> bool:
             },
         }
     )
+    others: Any = context.client.read_flow_runs(flow_run_filter=due)
     return run.run_count <= 1 and any(  # more: somebody has pressed Retry
         other.auto_scheduled
         and other.parameters == run.parameters
         and other.expected_start_time != run.expected_start_time
-        for other in context.client.read_flow_runs(flow_run_filter=due)
+        for other in others
     )

@@ -76,6 +76,7 @@ def fournee_serve(workspace: Workspace, name: str) -> Engine:
         env = {"LLAMA_ARG_THREADS": str(_THREADS)}
         command = workspace.start("fournee", "serve", name, "--port=0", env=env, stderr=None)
         with ending(command):
+            assert command.stdout
             (url,) = re.findall(r"http://\S+/v1", command.stdout.readline())
             client = OpenAI(base_url=url, api_key="unused")
             replies = [_streamed(client, name, chat, limit) for chat in chats]

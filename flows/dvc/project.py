@@ -5,7 +5,7 @@ For each stage, DVC's own `repro` parses the lock file twice and writes all of i
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ...tasks.config.launched import FILE
 from ...tasks.workspace.lockfile import lock_text, part_for, with_entry
@@ -61,5 +61,6 @@ def _lock_for(root: Path, name: str) -> dict[str, Any] | None:
     if not (text := part_for(name, lock_text(root))):
         return {}
     with suppress(DvcException):
-        return validate(parse_yaml(text, "dvc.lock"), COMPILED_LOCKFILE_SCHEMA, text, "dvc.lock")
+        parsed = parse_yaml(text, "dvc.lock")
+        return cast(dict[str, Any], validate(parsed, COMPILED_LOCKFILE_SCHEMA, text, "dvc.lock"))
     return None

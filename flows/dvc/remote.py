@@ -95,7 +95,7 @@ def _register(root: Path, url: str) -> Path:
     """Name the remote in .dvc/config, for DVC's own commands. Returns DVC's cache folder."""
     from dvc.config import Config
 
-    config = Config(str(root / ".dvc"))
+    config: Any = Config(str(root / ".dvc"))
     # A clone gets the first from git. The second follows the experiment that runs here.
     is_tracked = REMOTE in config.read("repo")["remote"]
     if not is_tracked or config["remote"][REMOTE].get("url") != url:

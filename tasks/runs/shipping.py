@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
@@ -29,7 +29,7 @@ def refuse_unshippable(job: Job) -> None:
     for exporter in exporters(job.settings.export):
         tokenizer = load_tokenizer(job.layout.tokenizer)
         config = config_of(job.settings.model, len(tokenizer), job.settings.data.max_length)
-        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        config.architectures = [cast(type, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).__name__]
         text = config.get_text_config()
         text.vocab_size = max(text.vocab_size, len(tokenizer))
         with TemporaryDirectory() as folder:

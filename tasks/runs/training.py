@@ -68,8 +68,8 @@ def model_at(job: Job, checkpoint: Path) -> Any:
 def settled_on(job: Job, store: TokenStore) -> tuple[Recipe, Examples]:
     """The run's recipe, and the training data as its objective takes it."""
     train, data_has = job.settings.train, store.learn_from
-    learn_from = LEARNS_FROM.get(objective_name(train, data_has), "answers")
-    examples = examples_for(store, learn_from, train.seed)
+    learn_from = LEARNS_FROM.get(objective_name(train, data_has))
+    examples = examples_for(store, learn_from or "answers", train.seed)
     return settle(train, job.settings.model, examples.mean_size, data_has), examples
 
 
@@ -145,14 +145,15 @@ class OpenRun:
         if model is None:
             sizes = len(self.tokenizer), self.store.max_length
             model = build_skeleton(settings.model, *sizes, self.dtype, targets)
+        given: dict[str, Any] = {key: dict(getattr(settings, key)) for key in _SECTIONS}
+        given |= dict(self.recipe) | {"objective": settings.train.objective} | changes
         trainer = Trainer(
             model,
             data,
             TokenStore(self.job.layout.tokens / "validation"),
             folder=self.folder,
             _launch=launch,
-            **{key: dict(getattr(settings, key)) for key in _SECTIONS},
-            **dict(self.recipe) | {"objective": settings.train.objective} | changes,
+            **given,
         )
         if why := trainer.engine.method.padded_because:
             log.info("This model takes the slower padded path: %s.", why)

@@ -95,7 +95,12 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
         with deferring_stop() as stop:
             stopped = Stopped("The dry run was stopped. The same command goes on.")
             profile = take_profile(
-                trial, steps, lambda _: stop.by and stopped, least_seconds, most_steps, kept
+                trial,
+                steps,
+                lambda _: stopped if stop.by else None,
+                least_seconds,
+                most_steps,
+                kept,
             )
             if opened.world.max([stop.requested])[0]:
                 raise stopped

@@ -44,7 +44,7 @@ def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields | {"crc32": 0}, sort_keys=True).encode())
 
 
-def holding_run(run_folder: Path) -> AbstractContextManager[None]:
+def holding_run(run_folder: Path) -> AbstractContextManager[object]:
     return holding(run_folder / ".lock", f"Waiting: another run is using {run_folder}.")
 
 

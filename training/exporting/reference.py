@@ -39,7 +39,7 @@ def good_answers(stores: Iterable[TokenStore]) -> Iterator[Sample] | None:
     """Those of the first store that has any. A store of prompts alone has none."""
     for store in stores:
         if len(found := np.flatnonzero(store.labels & (store.supervised > 0))):
-            return (store.slice(index, 0, store.max_length) for index in found)
+            return (store.slice(index, 0, store.max_length) for index in found.tolist())
     return None
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -130,7 +130,7 @@ _attention_backward.register_fake(lambda _, qkv, *__: [x.new_empty(x.shape) for 
 _attention.register_autograd(_back, setup_context=_keep)
 
 
-@torch.compiler.disable
+@cast(Callable[[Any], Callable[..., Tensor]], torch.compiler.disable)
 def _each_sample(q: Tensor, k: Tensor, v: Tensor, starts: Any, options: Options) -> Tensor:
     lengths = np.diff(starts.tolist())
     if (lengths == lengths[0, 0]).all():  # pretraining blocks: one batched call serves them all

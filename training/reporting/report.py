@@ -105,8 +105,10 @@ def _bill(plan: Plan, spent: dict[str, float], cost: CostSettings) -> list[tuple
     if not ended:
         return []
     forecast, actual = (sum(seconds[stage] for stage in ended) for seconds in (plan.stages, spent))
-    rows = [(stage, plan.stages[stage], spent[stage], duration) for stage in ended]
-    rows.append(("Together", forecast, actual, duration))
+    times = [(stage, plan.stages[stage], spent[stage]) for stage in ended]
+    times.append(("Together", forecast, actual))
+    rows = [(what, duration(a), duration(b), change(b, a)) for what, a, b in times]
     if cost.per_hour:
-        rows.append(("Cost", cost.dollars(forecast), cost.dollars(actual), money))
-    return [(what, spell(a), spell(b), change(b, a)) for what, a, b, spell in rows]
+        costs = money(cost.dollars(forecast)), money(cost.dollars(actual))
+        rows.append(("Cost", *costs, change(actual, forecast)))
+    return rows

@@ -64,7 +64,7 @@ def measure_speed(devices: Devices, scratch: Path) -> Speed:
     lengths = np.random.default_rng(0).integers(shortest, longest, rows)
     chats = random_chats(lengths.tolist())
     with new_processes(1) as process:  # so that each side's peak memory is its own
-        attention, *ours = process.submit(_engine, name, devices.device, chats, scratch).result()
+        ours = process.submit(_engine, name, devices.device, chats, scratch).result()
     with new_processes(1) as process:
         theirs = process.submit(_plain_loop, name, devices.device, chats).result()
 
@@ -80,8 +80,8 @@ def measure_speed(devices: Devices, scratch: Path) -> Speed:
         model=name,
         batch_size=rows,
         batch_tokens=tokens,
-        attention=attention,
-        fournee=pace(*ours),
+        attention=ours[0],
+        fournee=pace(*ours[1:]),
         plain=pace(*theirs),
     )
 

@@ -54,6 +54,7 @@ class Trackio:
             os.environ.pop("TRACKIO_SPACE_ID", None)
         os.environ.setdefault("TRACKIO_RECORD_PROVENANCE", "0")  # it would upload uncommitted diffs
         import trackio
+        from trackio.utils import get_storage_mode
 
         self._client = trackio
         self._artifact = destination.run
@@ -72,7 +73,7 @@ class Trackio:
         self._mark = None
         # On NFS, where SQLite is unsafe, Trackio leaves files for its dashboard to read later.
         # Until then it does not know the run, and would begin a second one.
-        if not tracking.space and trackio.utils.get_storage_mode() == "jsonl":
+        if not tracking.space and get_storage_mode() == "jsonl":
             self._mark = _StepMark(destination.folder / f"trackio-{destination.id}.step")
             if self._logged_step() < 0:
                 self._run.id = destination.id
