@@ -147,6 +147,8 @@ def _unknown(key: str, entry: Node, section: Any, keys: Keys) -> str:
     same_word = [path for path in _paths(Experiment) if path.endswith(f".{key}")]
     if key in _CALLED_ELSEWHERE:
         advice = f" Did you mean {_CALLED_ELSEWHERE[key]}?"
+    elif f"{key}s" in section.model_fields:
+        advice = close
     elif same_word:
         advice = f" Did you mean {' or '.join(same_word[:3])}?"
     elif ":" in key:

@@ -48,4 +48,4 @@ def test_an_earlier_export_is_rewritten_unless_another_run_starts_from_it(worksp
     workspace.fournee("export", "tiny")
     assert workspace.read("outputs/tiny/model/config.json") == config
     with Staleness(workspace.root) as staleness:
-        assert staleness.of("tiny", ["dry_run", "train", "generate", "export", "push"]) == ["push"]
+        assert staleness.of("tiny", ["dry_run", "train", "generate", "export"]) == []

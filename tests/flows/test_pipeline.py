@@ -25,7 +25,7 @@ TINY = {
 }
 DAWDLE = """\
 import time
-from fournee.training.engine.callbacks import Callback
+from fournee.training import Callback
 
 class Dawdle(Callback):
     def on_step_end(self, record):
@@ -109,7 +109,7 @@ def test_a_new_prompt_does_not_retrain_and_its_failed_gate_leaves_the_report(
     shutil.rmtree(workspace.layout().tokens)
     with workspace.counting_stages() as ran:
         result = workspace.fournee("run", "tiny", check=False)
-    assert ran == ["generate", "report", "push"]  # once: a gate is not tried again
+    assert ran == ["generate", "export", "report", "push"]  # once: a gate is not tried again
     assert result.returncode == 1
     assert result.stderr.count("min_tests") == 1
     assert "Traceback" not in result.stderr

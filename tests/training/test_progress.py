@@ -26,7 +26,7 @@ def test_the_time_left_counts_only_this_processs_work(clock, heard):
         for _ in range(10):
             clock[0] += 2
             bar.advance(note="loss 1.5")
-    assert str(heard[-1]) == "Training: 60/100 steps (60%), 1 min 20 s left, loss 1.5"
+    assert str(heard[-1]) == "Training: 60/100 steps (60%), 80 s left, loss 1.5"
 
 
 def test_a_log_gets_a_line_now_and_then_and_one_at_the_end(clock, monkeypatch):

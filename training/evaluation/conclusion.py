@@ -44,9 +44,10 @@ def conclude(metrics: Metrics, settings: Experiment) -> Conclusion | None:
 
 
 def in_words(what: str, comparison: Comparison, other: str = "the base") -> str:
+    rows = "1 row" if comparison.items == 1 else f"{comparison.items:,} rows"
     said = (
         f"{what} is {number(comparison.value)} against {number(comparison.base)} for {other}, on "
-        f"{comparison.items:,} rows: {signed(comparison.value - comparison.base)} (95% interval "
+        f"{rows}: {signed(comparison.value - comparison.base)} (95% interval "
         f"{comparison.interval})."
     )
     if comparison.outcome == "unclear" and (needed := comparison.rows_needed()):

@@ -19,7 +19,6 @@ from ..errors import UserError
 from .classes import attention_options, auto_class
 from .layers import repeated_layers
 from .loading import open_adapter
-from .lora import keep_four_bit_weights_trainable
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,6 @@ class ExportCheck:
 
     def adapter_in(self, folder: Path, quantized: bool) -> None:
         model = open_adapter(folder, self.dtype, self.device if quantized else None)
-        keep_four_bit_weights_trainable(model)
         advice = "An adapter does not hold model.config's changes. Set model.lora.export: merged."
         self._compare(model, advice)
 

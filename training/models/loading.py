@@ -19,7 +19,7 @@ from ..tokenizer_files import read_tokenizer
 from .classes import attention_options, auto_class
 from .configs import config_of
 from .generation_settings import without_contradictions
-from .lora import add_adapter, four_bit_loading
+from .lora import add_adapter, four_bit_loading, keep_four_bit_weights_trainable
 from .merging import merge_adapter
 from .targets import (
     Targets,
@@ -179,6 +179,7 @@ def _pretrained(
             "model.config, or set model.weights: random to take its architecture alone."
         ) from error
     model.generation_config = without_contradictions(model.generation_config)
+    keep_four_bit_weights_trainable(model)
     return _with_frozen_towers(model)
 
 

@@ -91,6 +91,7 @@ def packing(machine: Machine) -> str:
     chats = random_chats([140, 40, 70])
     before = _hidden_states(chats, machine)
     for place, other in enumerate(random_chats([140, 40, 70], seed=1)):
+        other.ids[0] = chats[place].ids[0]  # a pack is in the order of its samples' ids
         after = _hidden_states([*chats[:place], other, *chats[place + 1 :]], machine)
         changed = int((after != before).any(-1).sum())
         if changed > len(other.ids):

@@ -61,7 +61,10 @@ def planned(tmp_path_factory, tiny_model_folder, chats_file):
         patch.setattr(dry_run, "steps_within_budget", lambda *_: PLANNED)
         for stage in (download, tokenizer, tokenize, dry_run):
             stage.run(job := workspace.job())
-    slow = {"training_seconds": PLANNED * MINUTE, "later_seconds": 0}
+    # Nothing that the dry run timed on the real clock may stay in the forecast.
+    (run_folder(job.layout) / "rehearsal.json").unlink()
+    slow = dict.fromkeys(("validation_seconds", "saving_seconds"), 0.0)
+    slow |= {"training_seconds": PLANNED * MINUTE, "stages": {}}
     Plan.read(job.layout.plan).model_copy(update=slow).write(job.layout.plan)
     return workspace
 
@@ -97,8 +100,8 @@ def test_a_run_slowed_to_half_speed_ends_annealed_in_its_budget_and_resumes_exac
         "the run now ends at step" in next(e for e in history.events if e.kind == "resized").message
     )
     left = {seen.done: seen.seconds_left for seen in shown if seen.label == "Training"}
-    assert left[10] == pytest.approx(26 * MINUTE, rel=0.01)
-    assert left[24] == pytest.approx((summary.steps - 24) * 2 * MINUTE, rel=0.01)
+    assert left[10] == pytest.approx(26 * MINUTE)
+    assert left[24] == pytest.approx((summary.steps - 24) * 2 * MINUTE)
     assert Length.read(planned.layout().length).steps == PLANNED
 
     clock.kill_at = 25

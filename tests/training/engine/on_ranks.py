@@ -19,10 +19,9 @@ class Storages(Callback):
     """Notes where gradients lie whenever a backward pass reaches the embedding."""
 
     def __init__(self, model):
-        self.model, self.seen, self.stepping = model, set(), False
+        self.model, self.seen = model, set()
 
     def on_train_start(self, run):
-        self.stepping = True
         self.model.model.embed_tokens.weight.register_hook(self.note)
 
     def note(self, gradient):
@@ -32,21 +31,23 @@ class Storages(Callback):
 
 def train(root, name, hardware, settings, fault=None, folder=None):
     model, second = tiny_model(tie_word_embeddings=True), os.environ.get("RANK") == "1"
-    storages = Storages(model)
+    storages, past_trials = Storages(model), False
     if fault == "memory" and second:
         cramped(model, 45)
     if fault == "nan":
         calls = iter(range(999))
         model.model.norm.register_forward_hook(
             lambda module, _, hidden: (
-                hidden * math.nan if second and module.training and next(calls) == 2 else hidden
+                hidden * math.nan
+                if second and past_trials and module.training and next(calls) == 2
+                else hidden
             )
         )
     if fault == "idle":
         model.spare = torch.nn.Linear(2, 2)
     if fault == "kernel" and second:
         model.lm_head.register_forward_hook(
-            lambda module, _, logits: logits * (1 if storages.stepping else 9)
+            lambda module, _, logits: logits * (1 if past_trials else 9)
         )
     data = [TokenStore(root / split) for split in ("train", "validation")]
     settings = {"steps": 6, "batch_size": 5, "lr": 1e-3, "eps": 1e-4} | settings
@@ -60,6 +61,7 @@ def train(root, name, hardware, settings, fault=None, folder=None):
         hardware={"device": "cpu", "timeout_seconds": 180, **hardware},
         **settings,
     )
+    past_trials = True
     method = trainer.train().method
     trainer.save(root / name / "model")
     if trainer.leads:

@@ -37,7 +37,7 @@ class Dashboard:
         rows = [
             (at, json.loads(row)) for at, row in self.query("SELECT step, metrics FROM metrics")
         ]
-        return [(at, row[metric]) for at, row in rows if metric in row]
+        return sorted((at, row[metric]) for at, row in rows if metric in row)
 
     def tracker(self, tokenizer=None, cost=None, **tracking):
         settings = experiment(tracking=tracking, cost=cost or {})
