@@ -23,7 +23,7 @@ from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
 from fournee.training.allocator import keep_freed_memory
-from fournee.training.data.store import TokenStore, write_store
+from fournee.training.data.store import Sample, TokenStore, write_store
 from fournee.training.engine.precision import Precision
 from fournee.training.memory import peak_memory
 from fournee.training.order import shuffled
@@ -127,9 +127,9 @@ def draw_pairs(options: argparse.Namespace, folder: Path) -> None:
     """Pairs whose targets run from one place to the end, which is all that TRL can express."""
     tokenizer = load(options.model)[1]
     store = load_tokens(options.data, tokenizer, max_length=1024, learn_from="pairs").train
-    pairs = ((store[2 * n], store[2 * n + 1]) for n in shuffled(len(store) // 2, 0, 0))
     samples = []
-    for pair in pairs:
+    for n in shuffled(len(store) // 2, 0, 0):
+        pair = [to_last_target(store[2 * n + side]) for side in (0, 1)]
         start = int(pair[0].mask.argmax())
         if all(side.mask[start:].all() and not side.mask[:start].any() for side in pair):
             samples += pair
@@ -137,6 +137,11 @@ def draw_pairs(options: argparse.Namespace, folder: Path) -> None:
             write_store(folder, samples, "chat", 1024, "pairs")
             return
     sys.exit(f"{options.data} has too few pairs. Lower --steps or --batch-size.")
+
+
+def to_last_target(sample: Sample) -> Sample:
+    end = np.flatnonzero(sample.mask)[-1] + 1
+    return Sample(sample.ids[:end], sample.mask[:end])
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ def cases(chats: Path, text: Path, pairs: Path) -> dict[str, dict[str, Any]]:
         data = {"source": str(source.resolve()), "max_length": length, "on_bad_row": "skip"}
         return new | {
             "model": model,
-            "data": data | {"test_size": 8},
+            "data": data | ({} if source == text else {"test_size": 8}),
             "train": train,
             "validation": {"every": every},
             "generate": {"max_new_tokens": 48},

@@ -176,8 +176,8 @@ def parse_options() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--prompts", type=int, default=2, help="in a step")
     add("--group-size", type=int, default=8)
-    add("--max-new-tokens", type=int, default=64)
-    add("--steps", type=int, default=3)
+    add("--max-new-tokens", type=int, default=256)
+    add("--steps", type=int, default=2)
     return parser.parse_args()
 
 

@@ -80,7 +80,7 @@ def parse_options() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--prompts", type=int, default=48)
     add("--batch-size", type=int, default=16)
-    add("--max-new-tokens", type=int, default=64)
+    add("--max-new-tokens", type=int, default=256)
     return parser.parse_args()
 
 

@@ -8,11 +8,13 @@ The last line printed is JSON. The work is counted over all chats, and `--steps`
 import argparse
 import json
 import time
+from collections.abc import Callable, Iterator
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from fournee.training import Trainer, load, load_tokens
+from fournee.training.data.store import Sample
 from fournee.training.engine.assembly import Engine
 from fournee.training.engine.language import LanguageModelWithLoss
 
@@ -25,19 +27,36 @@ def main() -> None:
         whole = {"validation_size": 0, "test_size": 0, "on_bad_row": "skip"}
         store = load_tokens(options.data, tokenizer, cache=cache, **data, **whole).train
         engine = Trainer(model, store, hardware={"device": options.device, "devices": 1}).engine
-        assert isinstance(engine.module, LanguageModelWithLoss) and engine.module.share_prefix
+        module = engine.module
+        assert isinstance(module, LanguageModelWithLoss) and module.share_prefix
         order = np.random.RandomState(0).permutation(len(engine.examples))
         steps = np.array_split(order, -(-len(order) // options.batch_size))
-        found = []
-        for engine.module.share_prefix in (True, False):
-            timed = np.array([run(engine, step) for step in steps[: options.steps]]).reshape(-1, 2)
-            found.append((sum(work(engine, step) for step in steps), *timed.T))
-    (tree_work, tree_seconds, tree_losses), (flat_work, flat_seconds, flat_losses) = found
-    figures = {"chats": len(order), "samples": len(store), "work_ratio": flat_work / tree_work}
-    if options.steps:
-        figures["speed_ratio"] = flat_seconds.sum() / tree_seconds.sum()
-        figures["loss_gap"] = np.abs(tree_losses / flat_losses - 1).max()
+
+        def both_ways(measure: Callable[[Engine, np.ndarray], object], step: np.ndarray) -> list:
+            return [measure(engine, step) for module.share_prefix in (True, False)]
+
+        trees, flat = np.sum([both_ways(work, step) for step in steps], axis=0)
+        turns = [turn for sample in store for turn in by_turn(sample)]
+        figures = {
+            "chats": len(order),
+            "samples": len(store),
+            "work_ratio": flat / trees,
+            "turns": len(turns),
+            "work_ratio_by_turn": sum(module.collate([turn]).flops for turn in turns) / trees,
+        }
+        if options.steps:
+            run(engine, steps[0])  # to warm up
+            seconds, losses = np.array([both_ways(run, s) for s in steps[: options.steps]]).T
+            figures["speed_ratio"] = seconds[1].sum() / seconds[0].sum()
+            figures["loss_gap"] = np.abs(losses[0] / losses[1] - 1).max()
     print(json.dumps({name: float(f"{value:.3g}") for name, value in figures.items()}))
+
+
+def by_turn(sample: Sample) -> Iterator[Sample]:
+    """A sample for each answer, which is how other trainers give each its own context."""
+    edges = np.flatnonzero(np.diff(sample.mask, prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2):
+        yield Sample(sample.ids[:end], np.arange(end) >= start)
 
 
 def work(engine: Engine, step: np.ndarray) -> float:
