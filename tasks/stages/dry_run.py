@@ -18,6 +18,7 @@ from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
 from ...training.files import size_on_disk
 from ...training.generation.timing import time_inference
+from ...training.memory import peak_memory
 from ...training.models.loading import open_model
 from ...training.planning.forecast import (
     forecast,
@@ -106,7 +107,9 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
                 raise stopped
         began = time.monotonic()
         opened.export(trainer.engine, scratch / "model")
+        exporting_bytes = peak_memory(opened.world.device)  # its check holds a second model
         measured: dict[str, object] = {
+            "peak_memory_bytes": max(profile.peak_memory_bytes, exporting_bytes),
             "startup_seconds": profile.startup_seconds + loading_seconds,
             "reference_seconds": reference_seconds,
             "export_seconds": time.monotonic() - began,

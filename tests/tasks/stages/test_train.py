@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fournee.tasks.runs.past_runs import run_folder
-from fournee.tasks.runs.training import Length
+from fournee.tasks.runs.training import Length, OpenRun
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training import FourneeError, Trainer
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
@@ -63,6 +63,15 @@ def unbroken(workspace):
 
 def saved(job):
     return [step_of(path) for path in list_checkpoints(run_folder(job.layout))]
+
+
+def test_the_forecast_of_memory_counts_the_export(workspace, monkeypatch):
+    exports = []
+    real = OpenRun.export
+    monkeypatch.setattr(OpenRun, "export", lambda *given: exports.append(real(*given)))
+    monkeypatch.setattr(dry_run, "peak_memory", lambda device: len(exports) * 2**40)
+    after_dry_run(workspace)
+    assert workspace.read("outputs/tiny/plan.json")["peak_memory_bytes"] == 2**40
 
 
 def test_training_goes_on_from_the_dry_run_and_is_measured_as_it_was_forecast(workspace):

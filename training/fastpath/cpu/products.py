@@ -5,12 +5,17 @@ is only called once PyTorch may round to bf16. It takes that leave only on a pro
 and otherwise computes in full fp32.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
+
+# oneDNN and PyTorch's layer over it each keep a kernel for the last 1,024 shapes. Packs seldom
+# repeat a shape, so a run would go on growing, by about 450 MB, long after its dry run.
+_KERNELS_KEPT = 256
 
 
 def fastest_products() -> AbstractContextManager[None]:
@@ -22,7 +27,11 @@ def prefers_onednn() -> bool:
     """Nothing here is timed, so that a resumed run adds in the same order."""
     cpu = torch.cpu.get_capabilities()
     suited = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_bw") and not cpu.get("amx_tile")
-    return bool(suited) and torch.backends.mkldnn.is_available() and _keeps_every_bit()
+    if not (suited and torch.backends.mkldnn.is_available()):
+        return False
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, str(_KERNELS_KEPT))  # read at the first product
+    return _keeps_every_bit()
 
 
 @contextmanager
