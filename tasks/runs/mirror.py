@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...training.bucket import STORAGE_ERRORS, Bucket
 from ...training.callbacks import Callback
 from ...training.checkpoints.mirror import Mirror, Uploader
+from ..stopping import deferring_stop
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
@@ -45,5 +46,9 @@ def mirrored(job: Job, run_folder: Path) -> Iterator[list[Callback]]:
         return
     if not job.settings.hardware.slurm:  # there the login node has, as it has a network
         restore(run_folder, storage)
-    with closing(Uploader(mirror_of(run_folder, Bucket.at(storage)))) as uploader:
+    uploader = Uploader(mirror_of(run_folder, Bucket.at(storage)))
+    try:
         yield [uploader]
+    finally:
+        with deferring_stop():  # a stop often comes twice, and the machine may be about to go
+            uploader.close()

@@ -1,10 +1,14 @@
 import logging
+import os
 import shutil
+import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from fournee.tasks.runs.mirror import mirror_of, restore
+from fournee.tasks.runs.mirror import mirror_of, mirrored, restore
+from fournee.tasks.stopping import stopping_at_once
 from fournee.training import bucket as bucket_module
 from fournee.training.bucket import Bucket
 from fournee.training.checkpoints import folder as disk
@@ -272,3 +276,20 @@ def test_a_wrong_bucket_or_key_is_the_users_to_mend_and_no_secret_is_shown(bucke
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(UserError, match="no credentials"):
         Bucket.at(bucket.url).probe()
+
+
+def test_a_second_signal_does_not_cut_the_last_upload_short(bucket, tmp_path, monkeypatch):
+    run, send = tmp_path / "tiny" / "run", mirror_module._send
+
+    def slowly(*given):
+        while not (run / mirror_module.LAST_UPLOAD).exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+        return send(*given)
+
+    monkeypatch.setattr(mirror_module, "_send", slowly)
+    settings = SimpleNamespace(storage=bucket.url, hardware=SimpleNamespace(slurm=None))
+    with stopping_at_once(), mirrored(SimpleNamespace(settings=settings), run):
+        save(run, 3)
+    assert "step-3/checkpoint.json" in mirror_of(run, bucket).bucket.names()
