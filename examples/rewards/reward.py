@@ -1,7 +1,8 @@
-"""Rewards a short answer."""
+"""Rewards an answer that names the right number, and no other."""
 
+import re
 from typing import Any
 
 
-def brief(answer: str, row: dict[str, Any]) -> float:
-    return 1 / len(answer.split()) if answer.strip() else 0.0
+def right_count(answer: str, row: dict[str, Any]) -> float:
+    return float(re.findall(r"\d+", answer) == [str(row["count"])])
