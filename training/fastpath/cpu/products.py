@@ -8,14 +8,19 @@ and otherwise computes in full fp32.
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+from ...models.layers import Forwards
 
 # oneDNN and PyTorch's layer over it each keep a kernel for the last 1,024 shapes. Packs seldom
 # repeat a shape, so a run would go on growing, by about 450 MB, long after its dry run.
 _KERNELS_KEPT = 256
+_FEW_ROWS = range(2, 65)
+_ONEDNN: Any = torch.backends.mkldnn.matmul  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def fastest_products() -> AbstractContextManager[None]:
@@ -26,7 +31,7 @@ def fastest_products() -> AbstractContextManager[None]:
 def prefers_onednn() -> bool:
     """Nothing here is timed, so that a resumed run adds in the same order."""
     cpu = torch.cpu.get_capabilities()
-    suited = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_bw") and not cpu.get("amx_tile")
+    suited = _is_amd() and cpu.get("avx512_bw") and not cpu.get("amx_tile")
     if not (suited and torch.backends.mkldnn.is_available()):
         return False
     for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -34,14 +39,37 @@ def prefers_onednn() -> bool:
     return _keeps_every_bit()
 
 
+def few_row_forwards(model: nn.Module) -> Forwards:
+    """For decoding: on AMD's processors, MKL is faster at a few rows if the weights come first."""
+    if not _is_amd() or _ONEDNN.fp32_precision == "bf16":
+        return {}
+    return {
+        module: partial(_weights_first, module)
+        for module in model.modules()
+        if type(module) is nn.Linear and type(module.weight) is nn.Parameter
+        if module.weight.dtype == torch.float32 and "forward" not in vars(module)
+    }
+
+
+def _weights_first(linear: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) not in _FEW_ROWS:
+        return nn.Linear.forward(linear, x)
+    output = (linear.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+    return output if linear.bias is None else output.add_(linear.bias)
+
+
+def _is_amd() -> bool:
+    return "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    matmul: Any = torch.backends.mkldnn.matmul  # pyright: ignore[reportAttributeAccessIssue]
-    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    before, _ONEDNN.fp32_precision = _ONEDNN.fp32_precision, "bf16"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        _ONEDNN.fp32_precision = before
 
 
 def _keeps_every_bit() -> bool:

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from ...fastpath.attention import IMPLEMENTATION
+from ...fastpath.cpu.products import few_row_forwards
 from ...internals import attention_named
 from ...memory import is_out_of_memory
+from ...models.layers import swapped
 from ...models.shape import ModelShape
 from .requests import Request, extend
 from .rows import Rows
@@ -34,7 +36,8 @@ def write_refilling(
     fixed = -(-longest // _LENGTH_STEP) * _LENGTH_STEP if compiled else None
     rows, waiting = Rows(model, count, fixed, compiled), _groups(requests, count)
     running: list[Request] = []
-    with _packed_attention(model):
+    eager_fp32 = model.device.type == "cpu" and not (compiled or torch.is_autocast_enabled("cpu"))
+    with _packed_attention(model), swapped(few_row_forwards(model) if eager_fp32 else {}):
         while waiting or running:
             if groups := _admit(waiting, count - len(running), count):
                 free = iter(range(len(running), count))
