@@ -74,9 +74,10 @@ def on_the_bill(job: Job, stage: str) -> Iterator[None]:
     """For a stage's own process. A flow keeps the meter itself, as it also sees the waits."""
     with ExitStack() as stack:
         if "RANK" not in os.environ:
-            stack.enter_context(_within_cap(job.layout, stage, job.settings))
+            # The meter starts first, so that a run which the cap stops is recorded as at the cap.
             if FLOW_VARIABLE not in os.environ:
                 stack.enter_context(metering(job.layout, stage, job.settings))
+            stack.enter_context(_within_cap(job.layout, stage, job.settings))
         yield
 
 
@@ -104,8 +105,8 @@ def _within_cap(layout: Layout, stage: str, settings: Experiment) -> Iterator[No
     timer = threading.Timer(
         min(left, threading.TIMEOUT_MAX), os.kill, (os.getpid(), signal.SIGTERM)
     )
-    timer.start()
     try:
+        timer.start()
         yield
     except Stopped:
         if time.monotonic() >= deadline:

@@ -36,12 +36,18 @@ def test_every_attempt_counts_and_is_on_disk_before_it_ends(workspace, monkeypat
     assert read_spending(workspace.job(overrides=["train.lr=1e-4"]).layout).total == 0
 
 
-def test_the_cap_stops_a_later_stage_and_lets_no_other_start(workspace):
+def test_the_cap_stops_a_later_stage_and_lets_no_other_start(workspace, monkeypatch):
+    def read_from_a_slow_disk(layout):
+        time.sleep(0.05)
+        return read_spending(layout)
+
+    monkeypatch.setattr(spending, "read_spending", read_from_a_slow_disk)
     job = workspace.job()
     stopped = pytest.raises(CapReached, match=r"cost\.cap \(\$0\.30\) in the evaluate stage")
     with stopped, stopping_at_once(), on_the_bill(job, "evaluate"):
         time.sleep(60)
+    assert read_spending(job.layout).total >= 0.3
     with pytest.raises(CapReached, match="push stage"), on_the_bill(job, "push"):
         pytest.fail("the stage started")
     with on_the_bill(workspace.job(overrides=["cost.cap=1000"]), "push"):
-        assert read_spending(job.layout).total >= 0.29
+        assert read_spending(job.layout).total >= 0.3
