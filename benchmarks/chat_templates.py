@@ -106,6 +106,11 @@ def templates() -> dict[str, str]:
     return {file.stem: file.read_text("utf-8") for file in files}
 
 
+def stops_of(name: str) -> tuple[str, ...]:
+    family = max((start for start in STOPS if name.startswith(start)), key=len, default="")
+    return tuple(STOPS.get(family, ["<|im_end|>"]))
+
+
 def byte_tokenizer(template: str) -> Any:
     from transformers import PreTrainedTokenizerFast
 
@@ -144,8 +149,7 @@ def learnt(template: str, chats: list[list[Turn]]) -> tuple[Any, list[list[tuple
 def faults(
     name: str, tokenizer: Any, chat: list[Turn], found: list[tuple[str, str]]
 ) -> Iterator[str]:
-    family = max((start for start in STOPS if name.startswith(start)), key=len, default="")
-    stops = tuple(STOPS.get(family, ["<|im_end|>"]))
+    stops = stops_of(name)
     numbers = [number for number, turn in enumerate(chat) if turn["role"] == "assistant"]
     if len(found) != len(numbers):
         yield f"{len(found)} targets for {len(numbers)} answers"

@@ -93,8 +93,9 @@ class Engine:
             examples, module.collate, world, hardware.workers, hardware.prefetch, module.divide
         )
         as_run = hardware.model_copy(update={"compile": "on" if module.compiled else "off"})
+        limits = first_limits(shape, recipe, as_run, placement, self.precision, examples.longest)
         self.fitting = Fitting(
-            world.follow(first_limits(shape, recipe, as_run, placement, self.precision)),
+            world.follow(limits),
             may_recompute=hardware.activation_checkpointing != "off",
             notes=folder and folder / f"limits-{conditions(hardware, placement)}.json",
             costs_little=world.size == 1 and not self.parallel.sharded,

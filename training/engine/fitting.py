@@ -16,7 +16,7 @@ from .cutting import Limits
 from .precision import Precision
 from .stepper import DoesNotFit
 
-# On a CPU the budget depends on the model alone, so that every run adds in the same order.
+# On a CPU the budget does not depend on free memory, so that every run adds in the same order.
 _CPU_ACTIVATION_BYTES = 3 * 2**29
 _CPU_ADAPTER_BYTES = 2**29  # an adapter is chosen to save memory
 _CPU_BUSY = range(512, 4096)
@@ -31,8 +31,12 @@ def first_limits(
     hardware: HardwareSettings,
     placement: Placement,
     precision: Precision,
+    longest: int,
 ) -> Limits:
-    """An estimate, which the dry run tests on the longest batch. `shape` is a language model's."""
+    """An estimate, which the dry run tests on the longest batch.
+
+    `shape` is a language model's, and `longest` the size of the largest sample.
+    """
     if shape is None:
         tokens, fits = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size, None
     elif precision.device.type == "cuda":
@@ -46,9 +50,10 @@ def first_limits(
         fits = free_host_memory() // (2 * each * placement.devices // placement.nodes)
     # A GPU has room for more only by recomputing, which costs less than repeating a long start.
     roomy = precision.device.type == "cpu" or hardware.activation_checkpointing == "auto"
+    tree_tokens = max(_TREE_BUDGETS * tokens, longest + tokens)  # the longest may have branches too
     return Limits(
         tokens=hardware.micro_batch_tokens or tokens,
-        tree_tokens=_TREE_BUDGETS * tokens if roomy and not hardware.micro_batch_tokens else None,
+        tree_tokens=tree_tokens if roomy and not hardware.micro_batch_tokens else None,
         samples=hardware.micro_batch_size,
         passes=hardware.accumulation or 1,
         recompute_above={"auto": fits, "on": 0, "off": None}[hardware.activation_checkpointing],

@@ -60,7 +60,10 @@ class Parts(NamedTuple):
         families: list[list[int]] = []
         held = 0
         for place, (size, saving) in enumerate(zip(self.sizes, self.savings, strict=True)):
-            if 2 * saving >= size and 3 * saving >= limits.tokens:  # too much to compute again
+            # Passing the budget may cost recomputation, which a long sample has to pay anyway.
+            mostly_shared = 2 * saving >= size and 3 * saving >= limits.tokens
+            past_budget = max(held, size) > limits.tokens
+            if mostly_shared or (past_budget and 4 * saving >= size):
                 room = max(limits.tokens, limits.tree_tokens or 0)
             else:
                 room = limits.tokens if 8 * (saving - common) >= size else 0

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from fournee.training import Trainer
 from fournee.training.data.store import Sample, write_store
+from fournee.training.engine import fitting
 from fournee.training.engine.cutting import Limits
 from fournee.training.engine.parts import Parts
 from fournee.training.fastpath.packing import pack
@@ -54,6 +55,22 @@ def test_a_start_that_fills_the_budget_is_still_shared_until_memory_runs_out():
         counts.append(len(packs))
         limits = limits.tightened(parts.costs(first), False, 7 / 8)
     assert (counts, len(packs), limits.tokens) == ([1, 2], 4, 150)
+
+
+def test_samples_that_pass_the_budget_anyway_share_less_than_half_of_themselves():
+    limits = Limits(tokens=100, tree_tokens=400)
+    long, short = (parts_of([spelled((9, 45), (turn, n)) for turn in (5, 6)]) for n in (90, 45))
+    assert long.share_out(1, limits) == [[[0, 1]]]
+    assert short.share_out(1, limits) == [[[0], [1]]]
+
+
+def test_a_history_of_many_budgets_is_computed_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "_CPU_BUSY", range(12, 12))
+    samples = [spelled((3, 50), (turn, 4)) for turn in (5, 6)]
+    engine = Trainer(lively(), write_store(tmp_path, samples, "chat", 64, rows=[0, 0])).engine
+    step = engine.loader.prepare(np.array([0]), engine.fitting.limits)
+    assert engine.fitting.limits.tokens == 12
+    assert [micro.batch.tokens for micro in step.micro_batches] == [50 + 2 * 3]
 
 
 @pytest.mark.parametrize("hardware", [{"micro_batch_tokens": 70}, {"fast_path": False}])
