@@ -11,7 +11,7 @@ import psutil
 from ..tasks.workspace.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.request import Request
-from ..training.checkpoints.mirror import LAST_UPLOAD
+from ..training.checkpoints.uploader import LAST_UPLOAD
 from ..training.errors import FourneeError, TransientError
 from ..training.locks import is_held
 from ..training.planning.plan import Plan

@@ -46,12 +46,16 @@ class Bucket:
 
     def names(self) -> set[str]:
         """The path of every object under the prefix, relative to it."""
-        listing, found = self._listing(), set()
+        return set(self.sizes())
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each of those."""
+        listing, found = self._listing(), {}
         with self._errors():
             while True:
                 page = self._files.call_s3("list_objects_v2", **listing)
-                keys = (entry["Key"] for entry in page.get("Contents", []))
-                found |= {key.removeprefix(listing["Prefix"]) for key in keys}
+                for entry in page.get("Contents", []):
+                    found[entry["Key"].removeprefix(listing["Prefix"])] = entry["Size"]
                 if not page.get("IsTruncated"):
                     return found
                 listing["ContinuationToken"] = page["NextContinuationToken"]

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, ValidationError
 
-from ...tasks.runs.mirror import go_on_or_stop, mirror_of
+from ...tasks.runs.mirror import go_on_or_stop, mirror_of, reference_mirror_of
 from ...tasks.workspace.layout import Layout
 from ...tasks.workspace.lockfile import lock_text, part_for
 from ...training.bucket import STORAGE_ERRORS, Bucket
@@ -186,6 +186,8 @@ def _push_stages(bucket: Bucket, name: str, stages: dict[str, list[str]], cache:
 
 
 def _push_checkpoints(bucket: Bucket, layout: Layout) -> None:
+    if layout.identity("train").exists():
+        reference_mirror_of(layout, bucket).push()
     for run_folder in layout.checkpoints.glob("[!.]*/"):
         with holding_if_free(run_folder / ".lock") as free:
             if free:  # otherwise the run that holds it mirrors it

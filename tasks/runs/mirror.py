@@ -1,4 +1,4 @@
-"""Ties a run's checkpoints to the experiment's `storage`."""
+"""Ties a run's checkpoints and reference scores to the experiment's `storage`."""
 
 import logging
 from collections.abc import Iterator
@@ -7,9 +7,13 @@ from pathlib import Path
 
 from ...training.bucket import STORAGE_ERRORS, Bucket
 from ...training.callbacks import Callback
-from ...training.checkpoints.mirror import Mirror, Uploader
+from ...training.checkpoints.mirror import Mirror
+from ...training.checkpoints.reference_mirror import ReferenceMirror
+from ...training.checkpoints.uploader import Uploader
 from ..stopping import deferring_stop
 from ..workspace.job import Job
+from ..workspace.layout import Layout
+from ..workspace.resolved import references_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +23,22 @@ def mirror_of(run_folder: Path, storage: Bucket) -> Mirror:
     return Mirror(run_folder, storage / "checkpoints" / run_folder.parent.name / run_folder.name)
 
 
-def restore(run_folder: Path, storage: str) -> None:
-    """Fetch the run's checkpoints, or raise if training would then repeat what is in the bucket."""
-    mirror = mirror_of(run_folder, Bucket.at(storage))
+def reference_mirror_of(layout: Layout, storage: Bucket) -> ReferenceMirror:
+    folder = references_folder(layout)
+    return ReferenceMirror(folder, storage / "references" / folder.name)
+
+
+def restore(run_folder: Path, storage: str, layout: Layout | None = None) -> None:
+    """Fetch the run's checkpoints, or raise if training would then repeat what is in the bucket.
+
+    Given its experiment's `layout`, it fetches the reference scores too.
+    """
+    bucket = Bucket.at(storage)
+    mirror = mirror_of(run_folder, bucket)
     try:
         mirror.pull()
+        if layout:
+            bucket.run_while_up(reference_mirror_of(layout, bucket).pull)
     except STORAGE_ERRORS as error:
         go_on_or_stop(error, mirror.can_go_on)
 
@@ -45,8 +60,9 @@ def mirrored(job: Job, run_folder: Path) -> Iterator[list[Callback]]:
         yield []
         return
     if not job.settings.hardware.slurm:  # there the login node has, as it has a network
-        restore(run_folder, storage)
-    uploader = Uploader(mirror_of(run_folder, Bucket.at(storage)))
+        restore(run_folder, storage, job.layout)
+    bucket = Bucket.at(storage)
+    uploader = Uploader(mirror_of(run_folder, bucket), reference_mirror_of(job.layout, bucket))
     try:
         yield [uploader]
     finally:

@@ -18,7 +18,6 @@ from ...training.checkpoints.origin import FINGERPRINT
 from ...training.checkpoints.tensors import load_weights, saved_weight_names
 from ...training.data.store import TokenStore
 from ...training.data.tokenizer import load_tokenizer
-from ...training.digests import digest_of
 from ...training.engine.assembly import Engine
 from ...training.engine.examples import Examples
 from ...training.engine.precision import Precision
@@ -34,7 +33,7 @@ from ...training.settings.train import LEARNS_FROM
 from ...training.stored import StoredRecord
 from ...training.trainer import Launch, Trainer
 from ..workspace.job import Job
-from ..workspace.resolved import Identity
+from ..workspace.resolved import Identity, references_folder
 from .inheritance import inherit
 from .mirror import mirrored
 from .pacing import budget_of, forecast_of
@@ -131,7 +130,7 @@ class OpenRun:
             partial(_starting_model, job, self.tokenizer, world.device, self.dtype, saves),
             started,
             steps,
-            self._references(),
+            references_folder(job.layout),
             validation_metric(job, self.sharded),
         )
 
@@ -179,14 +178,6 @@ class OpenRun:
                     "and run the same command again."
                 ) from error
         self.wait_for_leader()
-
-    def _references(self) -> Path:
-        """Named for the starting model, so that experiments which start from it share them."""
-        layout = self.job.layout
-        identity = Identity.read(layout.identity("train"))
-        parent = layout.origin.read_text() if layout.origin.exists() else None
-        start = digest_of([identity.settings.get("model"), identity.contents, parent])
-        return layout.shared_references / start
 
     def _origin(self) -> dict[str, Any]:
         """From the stage's identity, which stays the same through edits that change nothing."""

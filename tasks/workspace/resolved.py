@@ -60,6 +60,14 @@ def fingerprint(layout: Layout) -> str:
     return stage_identity(layout, "train")[:12]
 
 
+def references_folder(layout: Layout) -> Path:
+    """Named for the starting model, so that experiments which start from it share its scores."""
+    identity = Identity.read(layout.identity("train"))
+    parent = layout.origin.read_text() if layout.origin.exists() else None
+    start = digest_of([identity.settings.get("model"), identity.contents, parent])
+    return layout.shared_references / start
+
+
 def chain_digest(stage: str, identity_of: Callable[[str], Identity], layout: Layout) -> str:
     parts: list[object] = [identity_of(stage).model_dump(mode="json")]
     parts += [chain_digest(earlier, identity_of, layout) for earlier in STAGES[stage].after]

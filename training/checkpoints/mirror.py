@@ -6,16 +6,13 @@ A checkpoint's manifest is uploaded last and deleted first, so a folder that has
 import logging
 import re
 import shutil
-import threading
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from ..bucket import STORAGE_ERRORS, Bucket
-from ..callbacks import Callback
+from ..bucket import Bucket
 from ..digests import text_digest
 from ..files import flush_to_disk, set_aside, write_atomically
-from ..locks import holding
 from .folder import MANIFEST, Manifest, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
@@ -23,8 +20,6 @@ log = logging.getLogger(__name__)
 LENGTH = "length.json"
 RECORDS = (LENGTH, "rehearsal.json", "history.jsonl")
 SET_ASIDE = "set-aside"
-LAST_UPLOAD = ".last-upload"  # a lock, held while a run that has ended waits for its mirror
-RETRY_SECONDS = 5.0
 
 _IN_CHECKPOINT = re.compile(r"(step-\d+)/(.+)")
 
@@ -155,55 +150,6 @@ class Mirror:
             return True
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-class Uploader(Callback):
-    """Keeps a mirror current from a thread. A failure is logged once and tried again."""
-
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._wake = threading.Event()
-        self._wake.set()
-        self._closing = False
-        self._failure: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="mirror", daemon=True)
-        self._thread.start()
-
-    def on_checkpoint(self, step: int, folder: Path) -> None:
-        self._wake.set()
-
-    def close(self) -> None:
-        """Finish uploading, for as long as the server answers."""
-        self._closing = True
-        self._wake.set()
-        try:
-            with holding(self._mirror.folder / LAST_UPLOAD):
-                self._mirror.bucket.run_while_up(self._thread.join)
-        except (*STORAGE_ERRORS, OSError) as error:
-            self._failure = error
-        if self._failure:
-            log.warning("The mirror is behind; the next `fournee run` brings it up to date.")
-
-    def _run(self) -> None:
-        while True:
-            self._wake.wait(RETRY_SECONDS if self._failure else None)
-            self._wake.clear()
-            last = self._closing
-            self._push()
-            if last:
-                return
-
-    def _push(self) -> None:
-        try:
-            self._mirror.push()
-        except (*STORAGE_ERRORS, OSError) as error:
-            if not self._failure:
-                log.warning("%s Training goes on, and the mirror will catch up.", error)
-            self._failure = error
-        else:
-            if self._failure:
-                log.info("The mirror at %s has caught up.", self._mirror.bucket.url)
-            self._failure = None
 
 
 def _send(folder: Path, remote: Bucket) -> bool:

@@ -32,6 +32,7 @@ from .preferences import Preferences
 from .validation import mean_loss, subset
 
 _FORMAT = 1  # little-endian float32, two an example, with no header
+_BYTES_AN_EXAMPLE = 8
 _CHUNK = 64
 _LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # for another run that is scoring the same answers
 
@@ -109,10 +110,10 @@ class _Reference:
             progress = held.enter_context(Progress("Reference", count, "examples", self.known))
             while self.known < count:
                 sums = self._score(self.order[self.known :][:_CHUNK])
-                if path:
-                    self._store(path, sums)
                 progress.advance(min(len(sums), count - self.known))
                 self._take(sums)
+                if path:
+                    self._store(path, len(sums))
 
     def seconds_left(self) -> float:
         """For the rest of the order, by timing one more chunk."""
@@ -147,11 +148,15 @@ class _Reference:
         count -= 0 if count == len(self.order) else count % _CHUNK
         return values[: 2 * count].reshape(-1, 2)
 
-    def _store(self, path: Path, sums: np.ndarray) -> None:
+    def _store(self, path: Path, new: int) -> None:
+        """Adds the last `new` scores, and the earlier ones if the file was deleted meanwhile."""
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
-                file.truncate(self.known * sums[0].nbytes)
-                file.write(sums.tobytes())
+                kept = min(self.known - new, file.tell() // _BYTES_AN_EXAMPLE)
+                file.truncate(kept * _BYTES_AN_EXAMPLE)
+                scores = self.examples.reference[self.order[kept : self.known]]
+                file.write(scores.astype("<f4").tobytes())
             flush_to_disk(path)
         except OSError as error:
             raise UserError(

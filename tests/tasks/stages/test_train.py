@@ -19,6 +19,7 @@ from fournee.training.engine.journal import read_journal
 from fournee.training.errors import Paused, Stopped
 from fournee.training.models import merging
 from fournee.training.records import History, Profile
+from tests.s3_server import running_s3
 from tests.tiny import chats
 from tests.workspaces import make_workspace
 
@@ -186,6 +187,25 @@ def test_a_file_of_pairs_gives_dpo_and_other_betas_share_its_reference(workspace
     monkeypatch.setattr(reference, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
     train.run(after_dry_run(workspace, "firm", data=pairs, train={"batch_size": 8, "beta": 1}))
     assert workspace.weights("firm") != workspace.weights("polite")
+
+
+@pytest.mark.slow
+def test_a_new_machine_takes_the_reference_from_the_bucket(
+    workspace, tmp_path_factory, monkeypatch
+):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        pairs = write_pairs(workspace.root / "pairs.jsonl")
+        polite = {"data": pairs, "train": {"batch_size": 8}, "storage": server.new_bucket()}
+        job = after_dry_run(workspace, "polite", **polite)
+        elsewhere = tmp_path_factory.mktemp("new")
+        new = make_workspace(elsewhere, workspace.root / "model", workspace.root / "chats.jsonl")
+        write_pairs(new.root / "pairs.jsonl")
+        monkeypatch.chdir(new.root)
+        monkeypatch.setattr(reference, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
+        train.run(after_dry_run(new, "polite", **polite))
+    monkeypatch.chdir(workspace.root)
+    train.run(workspace.job(job.layout.name, ["storage=null"]))
+    assert new.weights("polite") == workspace.weights("polite")
 
 
 def test_an_objective_in_a_users_file_is_trained_and_an_edit_makes_a_new_run(workspace):

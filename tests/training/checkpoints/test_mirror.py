@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,11 +12,16 @@ from fournee.training import bucket as bucket_module
 from fournee.training.bucket import Bucket
 from fournee.training.checkpoints import folder as disk
 from fournee.training.checkpoints import mirror as mirror_module
-from fournee.training.checkpoints.mirror import Mirror, Uploader
+from fournee.training.checkpoints import uploader as uploader_module
+from fournee.training.checkpoints.mirror import Mirror
+from fournee.training.checkpoints.reference_mirror import ReferenceMirror
+from fournee.training.checkpoints.uploader import Uploader
 from fournee.training.errors import TransientError, UserError
 from fournee.training.files import set_aside
+from fournee.training.locks import holding
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, one_in_ten, running_s3
+from tests.workspaces import make_workspace
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +34,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def bucket(server, monkeypatch):
-    monkeypatch.setattr(mirror_module, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(uploader_module, "RETRY_SECONDS", 0.1)
     monkeypatch.setattr(bucket_module, "PROBE_SECONDS", 1)
     server.start()
     return Bucket.at(server.new_bucket())
@@ -266,6 +270,31 @@ def test_a_frozen_server_does_not_hold_the_end_of_training(bucket, server, tmp_p
     assert "The mirror is behind" in caplog.text
 
 
+def test_reference_scores_go_up_while_they_grow_with_no_checkpoint(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploader_module, "REFERENCE_SECONDS", 0.1)
+    uploader = Uploader(Mirror(tmp_path / "run", bucket / "run"), ReferenceMirror(tmp_path, bucket))
+    for scores in (b"12345678", b"12345678abcdefgh"):
+        (tmp_path / "0a.f32").write_bytes(scores)
+        eventually(lambda scores=scores: bucket.read("0a.f32") == scores)
+    uploader.close()
+
+
+def test_the_longer_copy_of_reference_scores_wins_unless_a_run_is_adding_to_ours(bucket, tmp_path):
+    ours, mirror = tmp_path / "0a.f32", ReferenceMirror(tmp_path, bucket)
+    bucket.write("0a.f32", b"12345678abcdefgh")
+    bucket.write("else/where.f32", b"12345678")
+    ours.write_bytes(b"12345678")
+    mirror.push()
+    with holding(ours.with_suffix(".lock")):
+        mirror.pull()
+    assert ours.read_bytes() == b"12345678"
+    mirror.pull()
+    assert [path.read_bytes() for path in tmp_path.rglob("*.f32")] == [b"12345678abcdefgh"]
+    ours.write_bytes(3 * b"12345678")
+    mirror.pull(), mirror.push()
+    assert bucket.read("0a.f32") == 3 * b"12345678"
+
+
 def test_a_wrong_bucket_or_key_is_the_users_to_mend_and_no_secret_is_shown(bucket, monkeypatch):
     with pytest.raises(UserError, match="does not exist"):
         Bucket.at("s3://no-such-bucket/lab").probe()
@@ -278,18 +307,22 @@ def test_a_wrong_bucket_or_key_is_the_users_to_mend_and_no_secret_is_shown(bucke
         Bucket.at(bucket.url).probe()
 
 
-def test_a_second_signal_does_not_cut_the_last_upload_short(bucket, tmp_path, monkeypatch):
+def test_a_second_signal_does_not_cut_the_last_upload_short(
+    bucket, tmp_path, tiny_model_folder, chats_file, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    stored = {"storage": bucket.url}
+    job = make_workspace(tmp_path, tiny_model_folder, chats_file, tiny=stored).job()
     run, send = tmp_path / "tiny" / "run", mirror_module._send
 
     def slowly(*given):
-        while not (run / mirror_module.LAST_UPLOAD).exists():
+        while not (run / uploader_module.LAST_UPLOAD).exists():
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.5)
         return send(*given)
 
     monkeypatch.setattr(mirror_module, "_send", slowly)
-    settings = SimpleNamespace(storage=bucket.url, hardware=SimpleNamespace(slurm=None))
-    with stopping_at_once(), mirrored(SimpleNamespace(settings=settings), run):
+    with stopping_at_once(), mirrored(job, run):
         save(run, 3)
     assert "step-3/checkpoint.json" in mirror_of(run, bucket).bucket.names()

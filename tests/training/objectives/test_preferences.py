@@ -120,6 +120,21 @@ def test_a_run_killed_in_its_reference_and_half_way_ends_as_an_unbroken_one(
     assert sum(scored) == once
 
 
+def test_scores_that_are_deleted_during_their_pass_are_written_again(
+    pairs, tmp_path, scored, monkeypatch
+):
+    def deleting(*given, real=reference.summed_log_probs):
+        if len(scored) == 2:
+            next(tmp_path.glob("run/reference/*.f32")).unlink()
+        return real(*given)
+
+    monkeypatch.setattr(reference, "summed_log_probs", deleting)
+    for folder in ("run", "undisturbed"):
+        train(pairs, folder=tmp_path / folder)
+    first, second = (path.read_bytes() for path in tmp_path.glob("*/reference/*.f32"))
+    assert first == second
+
+
 def test_only_the_pairs_that_a_run_meets_are_scored_and_none_without_a_reference(pairs, scored):
     train(pairs, objective="simpo")
     assert scored == []
