@@ -36,6 +36,8 @@ class Narrator(Callback):
         log.info("Step %d: validation %s %.4f.", record.step, what, value)
 
     def on_event(self, event: Event) -> None:
+        if event.kind == "resized" and event.level == "info":
+            return  # only the first is told, as the progress line shows the length
         log.log(_LEVELS[event.level], "%s", event.message)
 
     def on_train_end(self, run: RunView) -> None:

@@ -97,7 +97,7 @@ class Pace:
             f"{why} its budget of {duration(self.budget.seconds)}, the run now ends at step "
             f"{resize.total_steps} in place of {before}. The rate's schedule ends with it."
         )
-        level = "warning" if before == self.planned else "info"  # one alert is enough
+        level = "warning" if len(self._resizes()) == 1 else "info"  # one alert is enough
         return Event(step=resize.step, kind="resized", message=message, level=level)
 
     def reprice(self, earlier_seconds: float) -> None:

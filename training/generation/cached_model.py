@@ -2,9 +2,9 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,15 +61,19 @@ class CachedModel:
         seed: int = 0,
         batch_size: int = BATCH_SIZE,
     ) -> list[Answer]:
+        @cache
+        def progress() -> Progress:
+            """Begun by the first answer that has to be written, once the model is loaded."""
+            return shown.enter_context(Progress(self.label, len(prompts), "answers", len(answers)))
+
         def write(*how: Any) -> list[Answer]:
-            return generate(
-                self.model, self.tokenizer, *how, batch_size=batch_size, on_batch=progress.advance
-            )
+            model, advance = self.model, progress().advance
+            advance(len(answers) - progress().done)
+            return generate(model, self.tokenizer, *how, batch_size=batch_size, on_batch=advance)
 
         answers: list[Answer] = []
-        with Progress(self.label, len(prompts), unit="answers") as progress:
+        with ExitStack() as shown:
             for start in range(0, len(prompts), _CHUNK):
                 how = (prompts[start:][:_CHUNK], max_new_tokens, temperature, seed + start)
                 answers += self.cached(list[Answer], ["answers", *how], partial(write, *how))
-                progress.advance(len(answers) - progress.done)
         return answers
