@@ -36,13 +36,13 @@ from .engine.sampling_engine import GuidedEngine, SamplingEngine
 from .engine.validator import Score, Validator
 from .errors import UserError
 from .models.export import save
-from .models.shape import ModelShape
+from .models.shape import ModelShape, teacher_shape
 from .objectives.choice import instance_of, objective_of
 from .objectives.preference import PreferenceObjective
 from .objectives.protocol import Objective
 from .objectives.sampled import GuidedObjective
 from .parallel.world import World
-from .planning.placement import place
+from .planning.placement import Workload, place
 from .recipe import Recipe, count_steps, objective_name, settle
 from .records import History, Placement, RunSummary
 from .settings.hardware import HardwareSettings
@@ -139,7 +139,8 @@ class Trainer:
             placement, world = _launch.placement, _launch.world
         else:
             _refuse_what_cannot_apply(settings, validation_data is not None)
-            placement = place(settings.hardware, shape, recipe, examples.longest)
+            teacher, longest = teacher_shape(recipe), examples.longest
+            placement = place(Workload(settings.hardware, shape, recipe, longest, teacher=teacher))
             world = World.join(placement, settings.hardware.timeout_seconds)
         if world.leads and data_has != "answers" and not asked.asked_objective:
             log.info("The data has %s, so the objective is %s.", data_has, recipe.objective)

@@ -16,6 +16,7 @@ from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY
 from ...training.settings.experiment import Experiment
 from ..config.ancestry import check_ancestry
 from ..config.params import Params
+from ..workspace.contents import at_home
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +32,26 @@ def paper_plans(
     while origin.model.experiment:
         origin = params.load(origin.model.experiment)
 
-    model = origin.model.model_copy(update={"lora": settings.model.lora})
-    if model.name and not Path(model.name).expanduser().is_dir():
-        hub.pin(model.name, model.revision, "model")  # fails at once; transformers would retry
+    start, train = origin.model, settings.train
+    found = {"name": _found(start.name, start.revision), "lora": settings.model.lora}
+    model = start.model_copy(update=found)
+    train = train.model_copy(update={"teacher": _found(train.teacher, train.teacher_revision)})
     with _no_collection():
-        from ...training.models.shape import shape_of
+        from ...training.models.shape import shape_of, teacher_shape
 
         shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
+        teacher = teacher_shape(train)
     data = _data_size(settings, origin)
-    return [plan_on_paper(settings, shape, data, rental) for rental in rentals]
+    return [plan_on_paper(settings, shape, data, rental, teacher) for rental in rentals]
+
+
+def _found(name: str | None, revision: str | None) -> str | None:
+    """A folder with `~` spelt out, or a Hub id that exists."""
+    if name and Path(at_home(name)).is_dir():
+        return at_home(name)
+    if name:
+        hub.pin(name, revision, "model")  # fails at once; transformers would retry
+    return name
 
 
 @contextmanager

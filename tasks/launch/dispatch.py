@@ -12,8 +12,8 @@ from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.examples import examples_of
 from ...training.errors import TransientError
 from ...training.locks import holding_if_free
-from ...training.models.shape import shape_of
-from ...training.planning.placement import place
+from ...training.models.shape import shape_of, teacher_shape
+from ...training.planning.placement import Workload, place
 from ...training.recipe import settle
 from ...training.records import Placement
 from ...training.settings.slurm import SlurmSettings
@@ -85,16 +85,20 @@ def _on_slurm(job: Job, stage: str, slurm: SlurmSettings, evaluate: "Evaluate | 
 
 def _fetch_for_compute_nodes(job: Job, stage: str) -> None:
     """They often have no network, but they see the workspace and the Hub's cache."""
-    model, storage = job.settings.model, job.settings.storage
-    if model.name and model.revision and not model.from_scratch:
-        try:
+    model, storage, trains = job.settings.model, job.settings.storage, stage in ("dry_run", "train")
+    teacher = job.settings.train.teacher_model
+    try:
+        if model.name and model.revision and not model.from_scratch:
             hub.download_model(model.name, model.revision)
-        except TransientError as error:
-            log.warning("%s The job will use what is downloaded already.", error)
-    if storage and stage in ("dry_run", "train"):
+        if trains and teacher and teacher.name and teacher.revision:
+            hub.download_model(teacher.name, teacher.revision)
+            load_tokenizer(teacher.name, teacher.revision)
+    except TransientError as error:
+        log.warning("%s The job will use what is downloaded already.", error)
+    if storage and trains:
         with holding_if_free((folder := run_folder(job.layout)) / ".lock") as free:
             if free:  # otherwise a job that is left over is at work there
-                restore(folder, storage)
+                restore(folder, storage, job.layout)
 
 
 def _as_rank(job: Job, work: Work) -> None:
@@ -117,7 +121,9 @@ def _place(job: Job) -> Placement:
     train = settle(settings.train, settings.model, store.max_length)  # for its optimizer
     longest = examples_of(store, train.seed).longest
     quantized = bool(settings.model.lora and settings.model.lora.quantize)
-    return place(settings.hardware, shape, train, longest, quantized)
+    return place(
+        Workload(settings.hardware, shape, train, longest, quantized, teacher_shape(train))
+    )
 
 
 def _announce(placement: Placement) -> None:

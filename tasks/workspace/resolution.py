@@ -12,6 +12,7 @@ from ...training.settings.credentials import check_credentials
 from ...training.settings.experiment import Experiment
 from ...training.settings.model import ModelSettings
 from ...training.settings.section import Section
+from ...training.settings.train import TrainSettings
 from ...training.stored import StoredRecord
 from ..config.ancestry import check_ancestry, link_parents
 from ..config.launched import editing_launched, read_launched
@@ -23,6 +24,12 @@ from .inputs import files_read, is_not_weights
 from .layout import Layout, former_experiments
 from .resolved import Identity, Origin, Resolved, chain_digest
 from .table import SHAPE_THE_MODEL, STAGES
+
+_KEYS = {
+    "model": ("model.name", "model.revision"),
+    "tokenizer": ("tokenizer.name", "tokenizer.revision"),
+    "teacher": ("train.teacher", "train.teacher_revision"),
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     data = pinned(settings.data, lambda repo, revision: pins.commit(repo, revision, "dataset"))
     model = _locate(settings.model, "model", root, pins)
     tokenizer = _locate(settings.tokenizer, "tokenizer", root, pins)
+    train = _with_teacher_pinned(settings.train, root, pins)
+    if settings.train.teacher_revision:
+        # Runs are stored under the teacher's name, so only a commit that was asked for counts.
+        settings = settings.model_copy(update={"train": train})
     if model.name and not model.revision:
         _require_weights(model, root)
         digests["train"][model.name] = contents.digest(model.name)
@@ -105,7 +116,7 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     if parent := model.experiment:
         export = str(Layout(Path(), parent).model)
         model = model.model_copy(update={"name": export, "experiment": None})
-    settings = settings.model_copy(update={"model": model})
+    settings = settings.model_copy(update={"model": model, "train": train})
     return Resolution(settings, parent, identities, pins.used, inputs, aliases)
 
 
@@ -133,24 +144,32 @@ def _locate(section: Any, key: str, root: Path, pins: _Pins) -> Any:
     """A model's or tokenizer's section, with a folder that exists or else with a Hub commit."""
     if not section.name:
         return section
+    name_key, revision_key = _KEYS[key]
     name = at_home(section.name)
     path = root / name
     if path.is_dir():
         if section.revision:
-            raise UserError(f"{key}.revision is for the Hub, and {name} is a folder. Remove it.")
-        if key == "model" and not any(path.glob("*config.json")):
-            raise UserError(f"model.name: {name} has no config.json. Name a transformers folder.")
+            raise UserError(f"{revision_key} is for the Hub, and {name} is a folder. Remove it.")
+        if key != "tokenizer" and not any(path.glob("*config.json")):
+            raise UserError(f"{name_key}: {name} has no config.json. Name a transformers folder.")
         return section.model_copy(update={"name": name})
     if path.exists():
-        raise UserError(f"{key}.name: {name} is a file. Name the folder that holds it.")
+        raise UserError(f"{name_key}: {name} is a file. Name the folder that holds it.")
     nearby = _close_folder(name, path)
     if section.name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise UserError(f"{key}.name: the folder {name} does not exist.{nearby}")
+        raise UserError(f"{name_key}: the folder {name} does not exist.{nearby}")
     try:
         commit = pins.commit(name, section.revision, "model")
     except FourneeError as error:
         raise type(error)(f"{error}{nearby}") from None
     return section.model_copy(update={"revision": commit})
+
+
+def _with_teacher_pinned(train: TrainSettings, root: Path, pins: _Pins) -> TrainSettings:
+    if not (asked := train.teacher_model):
+        return train
+    teacher = _locate(asked, "teacher", root, pins)
+    return train.model_copy(update={"teacher": teacher.name, "teacher_revision": teacher.revision})
 
 
 def _require_weights(model: ModelSettings, root: Path) -> None:

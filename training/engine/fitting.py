@@ -6,7 +6,7 @@ import torch
 
 from ..errors import TransientError, UserError
 from ..memory import free_host_memory
-from ..models.shape import ModelShape
+from ..models.shape import ModelShape, teacher_shape
 from ..planning.memory_estimate import activation_bytes
 from ..planning.placement import Workload
 from ..recipe import Recipe
@@ -41,7 +41,8 @@ def first_limits(
         tokens, fits = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size, None
     elif precision.device.type == "cuda":
         memory = torch.cuda.get_device_properties(precision.device).total_memory
-        tokens, fits = Workload(hardware, shape, recipe, 0).gpu_budget(placement, memory)
+        work = Workload(hardware, shape, recipe, longest, teacher=teacher_shape(recipe))
+        tokens, fits = work.gpu_budget(placement, memory)
     else:
         each = activation_bytes(shape, "fp32", checkpointing=False)
         mostly_frozen = 2 * shape.trainable < shape.parameters

@@ -12,13 +12,13 @@ from ..models.loading import build_model
 from ..settings.model import ModelSettings
 
 
-def load_teacher(name: str, tokenizer: Any, dtype: torch.dtype) -> nn.Module:
+def load_teacher(teacher: ModelSettings, tokenizer: Any, dtype: torch.dtype) -> nn.Module:
     """`tokenizer` is the student's."""
     try:
-        refuse_other_tokens(load_tokenizer(name), tokenizer)
-        return build_model(ModelSettings(name=name), tokenizer, dtype=dtype).requires_grad_(False)
+        refuse_other_tokens(load_tokenizer(str(teacher.name), teacher.revision), tokenizer)
+        return build_model(teacher, tokenizer, dtype=dtype).requires_grad_(False)
     except UserError as error:
-        raise UserError(f"train.teacher ({name}): {error}") from None
+        raise UserError(f"train.teacher ({teacher.name}): {error}") from None
 
 
 def refuse_other_tokens(teacher: Any, student: Any) -> None:

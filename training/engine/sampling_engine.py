@@ -15,6 +15,7 @@ from ..generation.sampler.requests import Request
 from ..generation.sampling import answer_of, requests_for, write
 from ..objectives.grpo import GRPO
 from ..objectives.sampled import Group
+from ..planning.memory_estimate import ANSWERS_AT_ONCE
 from ..records import Event
 from ..scoring.rewards import Rewards
 from .assembly import Engine
@@ -40,7 +41,6 @@ from .validation import mean_loss
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = {"cpu": 64, "cuda": 256}
 _SHOWINGS = 10  # steps of a run whose answers its history keeps
 
 
@@ -52,8 +52,8 @@ class GuidedEngine(Engine):
     ) -> None:
         super().__init__(module, *parts, **more)
         recipe = self.settings.recipe
-        if recipe.teacher:
-            guide = load_teacher(recipe.teacher, self.tokenizer, self.precision.dtype)
+        if teacher := recipe.teacher_model:
+            guide = load_teacher(teacher, self.tokenizer, self.precision.dtype)
         elif not recipe.grpo.kl_weight:
             return
         elif untrained:
@@ -160,7 +160,7 @@ class SamplingEngine(GuidedEngine):
         return [everyone[place] for place in range(len(indices))]
 
     def _write(self, model: Any, requests: list[Request], temperature: float) -> None:
-        precision, rows = self.precision, _ROWS_AT_ONCE[self.world.device.type]
+        precision, rows = self.precision, ANSWERS_AT_ONCE[self.world.device.type]
         with self.module.weights_cast(precision.dtype), precision.products(), precision.autocast():
             if self._compiles:
                 try:

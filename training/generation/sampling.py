@@ -14,13 +14,13 @@ from ..fastpath.attention import without_cudnn
 from ..memory import is_out_of_memory
 from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
+from ..planning.memory_estimate import CACHE_SHARE_OF_A_GPU, cache_bytes
 from .results import Answer
 from .sampler.padded import write_padded
 from .sampler.refilling import suits, write_refilling
 from .sampler.requests import Request
 
 _CACHE_BYTES_ON_A_CPU = 2**31
-_CACHE_SHARE_OF_A_GPU = 0.2
 
 
 def generate(
@@ -138,12 +138,12 @@ def _rows_that_fit(model: Any, requests: list[Request]) -> int:
     """By the device's size, not by what is free: a resumed run must cut its batches the same."""
     shape, device = ModelShape.of(model), model.device
     if device.type == "cuda":
-        room = _CACHE_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
+        room = CACHE_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
     else:
         room = _CACHE_BYTES_ON_A_CPU
     mixed = torch.is_autocast_enabled(device.type)
     dtype = torch.get_autocast_dtype(device.type) if mixed else model.dtype
-    a_token = 2 * shape.layers * (shape.kv_width or shape.width) * dtype.itemsize
+    a_token = cache_bytes(shape, dtype.itemsize)
     return max(1, int(room / a_token / max(request.most_tokens for request in requests)))
 
 

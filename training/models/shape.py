@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ..errors import UserError
 from ..settings.model import ModelSettings
+from ..settings.train import TrainSettings
 from .layers import repeated_layers
 from .loading import build_skeleton
 from .lora import without_adapter_shell
@@ -108,6 +110,15 @@ def shape_of(
     settings: ModelSettings, vocab_size: int | None = None, max_length: int | None = None
 ) -> ModelShape:
     return ModelShape.of(build_skeleton(settings, vocab_size, max_length))
+
+
+def teacher_shape(train: TrainSettings) -> ModelShape | None:
+    if not (teacher := train.teacher_model):
+        return None
+    try:
+        return replace(shape_of(teacher), trainable=0)
+    except UserError as error:
+        raise UserError(f"train.teacher ({teacher.name}): {error}") from None
 
 
 def _size(parameter: Any) -> int:

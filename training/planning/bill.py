@@ -41,7 +41,9 @@ def stage_seconds(
     plan: Plan, settings: Experiment, work: Mapping[str, Work], steps_done: int = 0
 ) -> dict[str, float]:
     """From the train stage on, each with the time that passes before the next one starts."""
-    speed, gguf = plan.inference or _inference_from_training(plan), settings.export.gguf
+    each_device = plan.tokens_per_second / plan.method.placement.devices
+    speed = plan.inference or inference_at(each_device, plan.export_bytes)
+    gguf = settings.export.gguf
     files = sum(plan.method.parameters * _BYTES_A_PARAMETER[name] for name in gguf)
     testing = work["generate"].seconds(speed) / 2 + settings.export.tokens * speed.read_seconds
 
@@ -79,12 +81,9 @@ def with_bill(plan: Plan, settings: Experiment, stages: dict[str, float], most: 
     return plan.model_copy(update=bill)
 
 
-def _inference_from_training(plan: Plan) -> Inference:
-    """Reading is twice as fast as training. Writing a token waits for the host, not the device."""
-    read = plan.method.placement.devices / plan.tokens_per_second / 2
+def inference_at(tokens_per_second: float, export_bytes: int) -> Inference:
+    """From one device's speed in training. Writing a token waits for the host, not the device."""
+    read = 1 / tokens_per_second / 2  # it is a third of the work, but nanochat's d10 reports half
     return Inference(
-        load_seconds=plan.export_bytes / 1e9,
-        read_seconds=read,
-        step_seconds=0.03,
-        token_seconds=read,
+        load_seconds=export_bytes / 1e9, read_seconds=read, step_seconds=0.03, token_seconds=read
     )

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 HALF_PRECISIONS = ("bf16", "fp16")
 RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
+ANSWERS_AT_ONCE = {"cpu": 64, "cuda": 256}  # that training samples, if their cache fits
+CACHE_SHARE_OF_A_GPU = 0.2
 _LOGITS_IN_A_CHUNK = 2**28  # on a GPU; the head never holds more at once
 _QUANTIZED_BYTES = 0.52  # four bits, and a scale for each block
 
@@ -22,6 +24,7 @@ class MemoryEstimate:
     working_copies: int  # weights cast to half precision, or gathered from their shards
     activations: int
     runtime: int
+    other_models: int = 0  # a teacher, the starting model, or a whole copy to sample from
 
     @property
     def total(self) -> int:
@@ -45,7 +48,7 @@ def estimate_memory(
     share = 0 if offload else 1 / shards
     logits = 8 * min(tokens * shape.vocab, _LOGITS_IN_A_CHUNK)  # in fp32, with their gradient
     return MemoryEstimate(
-        weights=int(share * (4 * shape.trainable + _frozen_bytes(shape, precision, quantized))),
+        weights=int(share * weight_bytes(shape, precision, quantized)),
         gradients=int((1 if zero == 2 else share) * 4 * shape.trainable),  # 2 reduces once a step
         optimizer=int(share * optimizer_bytes(shape, optimizer)),
         working_copies=_working_copies(shape, precision, shards > 1 or offload, zero),
@@ -77,6 +80,16 @@ def optimizer_bytes(shape: "ModelShape", optimizer: str) -> int:
         in_blocks = min(shape.trainable, shape.matrix_parameters - shape.vocab * shape.width)
         return 8 * shape.trainable - 4 * in_blocks
     return {"adamw": 8, "adamw-8bit": 2, "sgd": 4}[optimizer] * shape.trainable
+
+
+def cache_bytes(shape: "ModelShape", itemsize: int) -> int:
+    """The keys and values that sampling keeps for one token."""
+    return 2 * shape.layers * (shape.kv_width or shape.width) * itemsize
+
+
+def weight_bytes(shape: "ModelShape", precision: str, quantized: bool = False) -> float:
+    """Trained weights are kept in fp32, and frozen ones in the arithmetic's precision."""
+    return 4 * shape.trainable + _frozen_bytes(shape, precision, quantized)
 
 
 def _frozen_bytes(shape: "ModelShape", precision: str, quantized: bool) -> float:

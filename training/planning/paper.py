@@ -7,13 +7,21 @@ from typing import TYPE_CHECKING
 
 from ..errors import UserError
 from ..recipe import count_steps, settle, validation_tokens
-from ..records import Method, Profile, StepRecord
+from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
-from .bill import BETWEEN_STAGES_SECONDS, NETWORK_BYTES_A_SECOND, Work, stage_seconds, with_bill
+from .bill import (
+    BETWEEN_STAGES_SECONDS,
+    NETWORK_BYTES_A_SECOND,
+    Work,
+    inference_at,
+    stage_seconds,
+    with_bill,
+)
 from .data_size import DataSize
 from .devices import Devices, Gpu
 from .forecast import forecast, steps_within_budget
 from .memory_estimate import optimizer_bytes
+from .objective_cost import ObjectiveCost
 from .placement import BUSY_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
@@ -26,14 +34,10 @@ _MFU_RANGE = (0.25, 0.55)
 _STATED_MFU_DOUBT = 0.1
 _DISK_BYTES_A_SECOND = 1e9
 _START_SECONDS = 60  # imports, compilation and the dry run's warm-up
-# The forward pass is a third of a step's work, but nanochat's d10 reports only twice the speed.
-_VALIDATION_SPEED_UP = 2
 _ENDLESS_ROWS = 10**12
 _TOKENIZED_A_SECOND = 2e6
 _BYTES_A_TOKEN = 4
 _HELD_OUT_ANSWERS, _ANSWER_TOKENS, _TESTS = 500, 192, 8
-# Passes of the starting model over the data, and forward passes that a step makes beside its own.
-_REFERENCE_PASSES, _BASELINE_PASSES = {"dpo": 1, "ipo": 1, "kto": 2}, {"kto": 1}
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,17 @@ class Rental:
 
 
 def plan_on_paper(
-    settings: Experiment, shape: "ModelShape", data: DataSize | None, rental: Rental
+    settings: Experiment,
+    shape: "ModelShape",
+    data: DataSize | None,
+    rental: Rental,
+    teacher: "ModelShape | None" = None,
 ) -> Plan:
     """With no `data`, it is taken to be full blocks that never run out."""
     if rental.price:
         cost = settings.cost.model_copy(update={"per_hour": rental.price * rental.gpus})
         settings = settings.model_copy(update={"cost": cost})
-    sketch = _Sketch(settings, shape, data or _endless(settings), rental)
+    sketch = _Sketch(settings, shape, data or _endless(settings), rental, teacher)
     if settings.train.hours or settings.train.dollars:
         steps = steps_within_budget(settings, sketch.profile(steps=0))
     else:
@@ -107,15 +115,22 @@ def _endless(settings: Experiment) -> DataSize:
 
 class _Sketch:
     def __init__(
-        self, settings: Experiment, shape: "ModelShape", data: DataSize, rental: Rental
+        self,
+        settings: Experiment,
+        shape: "ModelShape",
+        data: DataSize,
+        rental: Rental,
+        teacher: "ModelShape | None",
     ) -> None:
         self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
-        self.length = data.tokens / data.samples
-        self.train = settle(settings.train, settings.model, self.length, data.learn_from)
+        given = data.tokens / data.samples
+        self.train = settle(settings.train, settings.model, given, data.learn_from)
         quantized = bool(settings.model.lora and settings.model.lora.quantize)
         self.work = Workload(
-            settings.hardware, shape, self.train, settings.data.max_length, quantized
+            settings.hardware, shape, self.train, settings.data.max_length, quantized, teacher
         )
+        self.cost = ObjectiveCost(self.work, given, rental.gpus, rental.gpu.memory_bytes)
+        self.length = self.cost.length
         self.placement = choose(self.work, rental.each_node, rental.nodes)
         self.precision = self.work.precision(self.placement)
         self.room = rental.gpu.memory_bytes * USABLE_SHARE
@@ -124,40 +139,37 @@ class _Sketch:
         self.mfu = rental.mfu or USUAL_MFU * math.prod(share for share, _ in self._slowdowns())
 
     def profile(self, steps: int) -> Profile:
-        shape, method = self.shape, self._method()
+        shape, cost, batch = self.shape, self.cost, self.train.batch_size
         flops_per_token = shape.flops_per_token(self.length)
-        speed = self.mfu * (method.peak_flops or 0) / flops_per_token
-        batch = self.train.batch_size
-        tokens = batch * self.length
+        tokens, in_a_pass = batch * cost.trained_tokens, self.data.samples * cost.trained_tokens
         wanted = validation_tokens(self.settings.validation, self.train, steps, self.length)
-        held_out = min(wanted, self.data.validation_tokens)
+        held_out = min(wanted / self.length, self.data.validation_tokens / cost.given)
         checkpoint = 4 * shape.trainable + optimizer_bytes(shape, self.train.optimizer or "adamw")
-        lora = self.settings.model.lora
-        exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
-        export = exported * (2 if self.precision == "bf16" else 4)
-        objective, reading = self.train.objective, speed * _VALIDATION_SPEED_UP
-        seconds = tokens / speed + _BASELINE_PASSES.get(objective, 0) * tokens / reading
+        export, inference = self._export_bytes(), self._inference()
+        seconds = tokens / self._speed() + cost.step_seconds(batch, inference)
         step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=seconds)
         return Profile(
-            method=method,
+            method=self._method(),
             steps=[step],
             startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,
-            validation_seconds=held_out / reading,
-            reference_seconds=_REFERENCE_PASSES.get(objective, 0) * self.data.tokens / reading,
+            validation_seconds=cost.validation_seconds(held_out, inference),
+            reference_seconds=cost.reference_seconds(self.data.samples, inference),
             save_seconds=checkpoint / _DISK_BYTES_A_SECOND / self.rental.nodes,
             export_seconds=export / _DISK_BYTES_A_SECOND,
             peak_memory_bytes=self._peak_memory(),
             checkpoint_bytes=checkpoint,
             export_bytes=export,
             samples=self.data.samples,
-            tokens=self.data.tokens,
-            flops=self.data.tokens * flops_per_token,
+            tokens=round(in_a_pass),
+            flops=in_a_pass * flops_per_token,
+            inference=inference,
         )
 
     def preparation(self, plan: Plan) -> dict[str, float]:
         """The stages before training. The dry run's steps count as training's first."""
         tokens = plan.tokens if self.data.samples == _ENDLESS_ROWS else self.data.tokens
         weights = 0 if self.settings.model.from_scratch else 2 * self.shape.parameters
+        weights += 2 * self.work.teacher.parameters if self.work.teacher else 0
         profile = self.profile(plan.steps)
         trials = profile.validation_seconds + 2 * profile.save_seconds + profile.export_seconds
         seconds = {
@@ -197,8 +209,7 @@ class _Sketch:
                 f"One GPU reaches {USUAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
                 f"{low:.0%} to {high:.0%}; give --mfu if you have measured it."
             )
-        if self.train.objective in ("grpo", "distill"):
-            yield "Sampling and a teacher are not counted. The dry run measures them."
+        yield from self.cost.assumptions(self._inference())
         if self.tokens < BUSY_TOKENS.start and not self.rental.mfu:
             yield "Micro-batches this small leave a GPU idle, so expect less than that."
         yield (
@@ -216,6 +227,18 @@ class _Sketch:
 
     def remedies(self) -> list[str]:
         return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
+
+    def _speed(self) -> float:
+        """Tokens a second through the forward and the backward pass, on all cards together."""
+        return self.mfu * (self._method().peak_flops or 0) / self.shape.flops_per_token(self.length)
+
+    def _inference(self) -> Inference:
+        return inference_at(self._speed() / self.rental.gpus, self._export_bytes())
+
+    def _export_bytes(self) -> int:
+        shape, lora = self.shape, self.settings.model.lora
+        exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
+        return exported * (2 if self.precision == "bf16" else 4)
 
     def _method(self) -> Method:
         peak = self.rental.gpu.peak_flops(self.precision)
@@ -239,7 +262,9 @@ class _Sketch:
         """The tokens of the usual micro-batch, and whether it recomputes its activations."""
         hardware, least = self.settings.hardware, math.ceil(self.length)
         budget, plain = self.work.gpu_budget(self.placement, self.rental.gpu.memory_bytes)
-        share = math.ceil(self.train.batch_size / self.rental.gpus)
+        share = math.ceil(self.train.batch_size / self.rental.gpus) * (
+            self.train.sampling.group_size or 1
+        )
         samples = min(share, hardware.micro_batch_size or share)
         tokens = max(least, min(samples * least, hardware.micro_batch_tokens or budget))
         switch = hardware.activation_checkpointing

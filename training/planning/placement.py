@@ -1,7 +1,7 @@
 """The choice of devices and strategy: the fastest arrangement whose memory estimate fits."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..errors import UserError
@@ -10,7 +10,7 @@ from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
 from ..units import size
 from .devices import Devices, detect_devices
-from .memory_estimate import MemoryEstimate, activation_bytes, estimate_memory
+from .memory_estimate import MemoryEstimate, activation_bytes, estimate_memory, weight_bytes
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
@@ -29,6 +29,7 @@ class Workload:
     train: TrainSettings
     max_length: int
     quantized: bool = False
+    teacher: "ModelShape | None" = None
 
     def precision(self, placement: Placement) -> str:
         if self.train.precision != "auto":
@@ -36,7 +37,7 @@ class Workload:
         return "fp32" if placement.device == "cpu" else "bf16"
 
     def memory(self, placement: Placement, tokens: int, checkpointing: bool) -> MemoryEstimate:
-        return estimate_memory(
+        own = estimate_memory(
             self.shape,
             tokens,
             optimizer=self.train.optimizer or "adamw",
@@ -48,6 +49,18 @@ class Workload:
             quantized=self.quantized,
             compiled=self.hardware.compiles(placement.device),
         )
+        return replace(own, other_models=int(self._other_models(placement, own.activations)))
+
+    def _other_models(self, placement: Placement, activations: int) -> float:
+        """None of them is ever sharded."""
+        precision, sharded = self.precision(placement), placement.strategy in ("hybrid", "full")
+        whole = weight_bytes(self.shape, precision, self.quantized)
+        held = weight_bytes(self.teacher, precision) if self.teacher else 0
+        if self.train.grpo.kl_weight:  # the copy shares whole weights that are frozen
+            held += whole if sharded else 4 * self.shape.trainable
+        if sharded and self.train.samples_answers:  # it is gathered when no activation is kept
+            held += max(0, whole - activations)
+        return held
 
     def least_memory(self, placement: Placement, checkpointing: bool = True) -> int:
         """For the smallest micro-batch that the settings allow: one sample of the full length."""
@@ -70,14 +83,9 @@ class Workload:
         return min(max(recomputed, BUSY_TOKENS.start), BUSY_TOKENS.stop), plain
 
 
-def place(
-    hardware: HardwareSettings,
-    shape: "ModelShape",
-    train: TrainSettings,
-    max_length: int,
-    quantized: bool = False,
-) -> Placement:
+def place(workload: Workload) -> Placement:
     """Decide where a run trains. Under torchrun, its count of processes is taken as given."""
+    hardware = workload.hardware
     found = detect_devices(hardware.device)
     per_node, nodes = _count_processes(hardware, found)
     if found.is_gpu and per_node > found.count:
@@ -87,7 +95,7 @@ def place(
         )
     memory = found.memory_bytes if found.is_gpu else found.memory_bytes // per_node
     each_node = Devices(found.device, found.name, per_node, memory)
-    return choose(Workload(hardware, shape, train, max_length, quantized), each_node, nodes)
+    return choose(workload, each_node, nodes)
 
 
 def choose(workload: Workload, each_node: Devices, nodes: int) -> Placement:

@@ -1,5 +1,6 @@
 """The length of a run, its batch, its optimizer and its schedule."""
 
+import os
 from pathlib import Path
 from typing import Literal, Self
 
@@ -9,6 +10,7 @@ from ..errors import did_you_mean
 from ..user_code import user_file
 from .evaluation import MetricName
 from .interval import Every
+from .model import ModelSettings
 from .sampling import DistillSettings, GrpoSettings, SamplingSettings
 from .section import Section, setting
 
@@ -96,6 +98,9 @@ class TrainSettings(Section):
         10.0, "A reward that takes longer on one answer has failed on it.", gt=0, affects=()
     )
     teacher: str | None = setting(None, "The Hub id or folder of the model that distill imitates.")
+    teacher_revision: str | None = setting(
+        None, "The teacher's branch, tag or commit on the Hub. By default main, as first used."
+    )
     sampling: SamplingSettings = setting(SamplingSettings(), "How grpo and distill sample.")
     grpo: GrpoSettings = setting(GrpoSettings(), "More settings for `objective: grpo`.")
     distill: DistillSettings = setting(DistillSettings(), "More settings for `objective: distill`.")
@@ -213,6 +218,8 @@ class TrainSettings(Section):
                 f"objective is {self.objective!r}, not one of {', '.join(known)} or "
                 f"file.py:Class.{did_you_mean(self.objective.lower(), known)}".rstrip(".")
             )
+        if self.teacher_revision and not self.teacher:
+            raise ValueError("teacher_revision needs a teacher: name one, or drop it")
         if self.asked_objective and (misfit := self.misfit()):
             raise ValueError(misfit)
         return self
@@ -226,6 +233,12 @@ class TrainSettings(Section):
     def samples_answers(self) -> bool:
         """Whether the model writes the answers that it learns from, so that prompts are enough."""
         return self.asked_objective in GUIDED and self.distill.answers == "student"
+
+    @property
+    def teacher_model(self) -> ModelSettings | None:
+        if not self.teacher:
+            return None
+        return ModelSettings(name=self.teacher, revision=self.teacher_revision)
 
     @property
     def reward_weights(self) -> dict[str, float]:
@@ -262,7 +275,8 @@ class TrainSettings(Section):
     def local_files(self) -> dict[str, list[str]]:
         named = self.objective, self.best_by, *self.rewards
         files = [file for name in named if (file := user_file(name or ""))]
-        files += [self.teacher] if self.teacher and Path(self.teacher).is_dir() else []
+        if self.teacher and Path(os.path.expanduser(self.teacher)).is_dir():  # noqa: PTH111
+            files.append(self.teacher)
         return {"train": files} if files else {}
 
 
@@ -273,7 +287,7 @@ _OBJECTIVES_OF = {
     "gamma": ("simpo",),
     "bad_weight": ("kto",),
     **dict.fromkeys(("rewards", "reward_seconds", "grpo"), ("grpo",)),
-    **dict.fromkeys(("teacher", "distill"), ("distill",)),
+    **dict.fromkeys(("teacher", "teacher_revision", "distill"), ("distill",)),
     "sampling": GUIDED,
 }
 

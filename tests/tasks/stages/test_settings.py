@@ -8,7 +8,7 @@ from fournee.tasks.config.launched import read_launched
 from fournee.tasks.config.params import Params
 from fournee.tasks.stages import settings as settings_stage
 from fournee.tasks.workspace import contents, hashing
-from fournee.tasks.workspace.resolved import load_job, stage_identity
+from fournee.tasks.workspace.resolved import Identity, load_job, stage_identity
 from fournee.tasks.workspace.table import STAGES
 from fournee.training import hub
 from fournee.training.errors import UserError
@@ -106,9 +106,32 @@ def test_a_hub_model_keeps_the_commit_of_its_first_use(workspace, monkeypatch):
     assert list(read_launched(workspace.root).pins) == ["model org/model@main"]
 
 
+def test_a_teacher_keeps_its_commit_and_only_one_that_is_asked_for_names_the_run(
+    workspace, monkeypatch
+):
+    commits = iter(["a" * 40, "b" * 40])
+    monkeypatch.setattr(hub, "pin", lambda *_: next(commits))
+
+    def settled(**train):
+        workspace.write_params(tiny={"train": {"teacher": "org/large", **train}})
+        settings_stage.run(layout := workspace.layout())
+        in_use = load_job(workspace.root, "tiny").settings.train.teacher_model.revision
+        named_by = Identity.read(layout.identity("train")).settings["train"]
+        return in_use, named_by.get("teacher_revision")
+
+    assert settled() == settled() == ("a" * 40, None)
+    assert settled(teacher_revision="v2") == ("b" * 40, "b" * 40)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        (
+            "train.teacher=./modle",
+            "train.teacher: the folder modle does not exist. Did you mean model?",
+        ),
+        ("train={teacher: model, teacher_revision: v2}", "train.teacher_revision is for the Hub"),
+        ("train.teacher_revision=v2", "teacher_revision needs a teacher"),
         ("data.source=chat.jsonl", "chat.jsonl does not exist. Did you mean chats.jsonl?"),
         ("data.source=*.csv", "No file matches *.csv"),
         ("data.source=.", "holds the workspace"),

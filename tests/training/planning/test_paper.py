@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fournee.training.errors import UserError
@@ -7,17 +9,19 @@ from fournee.training.planning.memory_estimate import estimate_memory
 from fournee.training.planning.paper import Rental, plan_on_paper
 from fournee.training.planning.wording import describe
 from tests.training.planning.profiles import experiment
-from tests.training.planning.shapes import SMOLLM3, shape
+from tests.training.planning.shapes import LLAMA_7B, SMOLLM3, shape
 
 
-def large_batch(gpu, gpus=1, mfu=None, **sections):
+def large_batch(gpu, gpus=1, mfu=None, teacher=None, **sections):
     usual = {
         "data": {"source": "a/b", "max_length": 8192, "validation_size": 0.01, "test_size": 0.01},
         "train": {"steps": 8000, "batch_size": 128},
     }
     wanted = experiment(**usual | sections)
     data = DataSize.of_rows(wanted.data, 799_875, 513, is_text=False, origin="As stated.")
-    return plan_on_paper(wanted, shape(**SMOLLM3), data, Rental(find_gpu(gpu), gpus, mfu=mfu))
+    return plan_on_paper(
+        wanted, shape(**SMOLLM3), data, Rental(find_gpu(gpu), gpus, mfu=mfu), teacher
+    )
 
 
 def test_large_batch_takes_a_day_on_one_a100_and_over_8_hours_at_its_very_peak():
@@ -62,6 +66,33 @@ def test_more_gpus_are_faster_but_not_in_proportion():
     one, eight, many = (large_batch("h100", gpus).training_seconds for gpus in (1, 8, 64))
     assert one / 8 < eight < one / 6
     assert eight / 8 < many < eight / 6
+
+
+def test_a_step_of_grpo_pays_for_writing_and_learning_every_answer():
+    rewarded = {"steps": 100, "batch_size": 8, "rewards": ["final_number"]}
+    plan, plain = (
+        large_batch("h200", train=t) for t in (rewarded, {"steps": 100, "batch_size": 8})
+    )
+    prompts, answers = 100 * 8 * 513, 100 * 8 * 8 * 256
+    assert plan.tokens == pytest.approx(prompts + answers, rel=1e-3)
+    learning, waiting = plan.tokens / plain.tokens_per_second, 100 * 256 * 0.03
+    assert plan.training_seconds == pytest.approx(1.5 * learning + waiting, rel=0.02)
+    assert "Every answer runs to its limit of 256 tokens" in " ".join(plan.assumptions)
+
+
+def test_a_teacher_takes_its_time_and_its_memory_on_every_card():
+    teacher = replace(shape(**LLAMA_7B), trainable=0)
+    pinned = {"micro_batch_tokens": 8192, "activation_checkpointing": "on", "strategy": "full"}
+    distill = {"steps": 100, "teacher": "a/large", "distill": {"answers": "data"}}
+    taught = large_batch("h200", 4, teacher=teacher, train=distill, hardware=pinned)
+    alone = large_batch("h200", 4, train={"steps": 100}, hardware=pinned)
+    assert taught.peak_memory_bytes - alone.peak_memory_bytes == 2 * teacher.parameters
+    slower = 1 + 6.6 / 3.1 / 2  # its forward pass, at half the cost of a step of its size
+    assert taught.training_seconds / alone.training_seconds == pytest.approx(slower, rel=0.02)
+    assert large_batch("a100-80gb", train={"steps": 100}).fits
+    assert not large_batch(
+        "a100-80gb", teacher=replace(teacher, parameters=14 * 10**9), train=distill
+    ).fits
 
 
 def test_a_budget_is_planned_on_paper_too():

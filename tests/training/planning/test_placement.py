@@ -19,7 +19,9 @@ def on_gpus(model, gpu, count, nodes=1, length=2048, **hardware):
 
 
 def on_cpus(**hardware):
-    return place(HardwareSettings(device="cpu", **hardware), shape(depth=1), TrainSettings(), 64)
+    return place(
+        Workload(HardwareSettings(device="cpu", **hardware), shape(depth=1), TrainSettings(), 64)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,91 @@
+"""What an objective adds to a plan on paper: sampled answers, a teacher, a reference."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..records import Inference
+from .bill import Work
+from .memory_estimate import ANSWERS_AT_ONCE, CACHE_SHARE_OF_A_GPU, cache_bytes
+from .placement import Workload
+
+# Passes of the starting model over the data, and forward passes that a step makes beside its own.
+_REFERENCE_PASSES, _BASELINE_PASSES = {"dpo": 1, "ipo": 1, "kto": 2}, {"kto": 1}
+
+
+@dataclass(frozen=True)
+class ObjectiveCost:
+    """For examples of `given` tokens, on `gpus` cards. Every sampled answer runs to its limit."""
+
+    work: Workload
+    given: float
+    gpus: int
+    gpu_bytes: int
+
+    @property
+    def length(self) -> float:
+        """Of one sequence in a micro-batch."""
+        return self.given + self._new_tokens
+
+    @property
+    def trained_tokens(self) -> float:
+        """For one example. The answers to a prompt share it."""
+        return self.given + self._group_size * self._new_tokens
+
+    def step_seconds(self, examples: int, speed: Inference) -> float:
+        """Beside the forward and the backward pass. `speed` is one card's."""
+        passes = _BASELINE_PASSES.get(self.work.train.objective or "", 0) + self._guide_passes
+        reading = Work(round(passes * examples * self.trained_tokens / self.gpus))
+        return reading.seconds(speed) + self._sampling(examples, self._group_size).seconds(speed)
+
+    def validation_seconds(self, examples: float, speed: Inference) -> float:
+        """Rewards score a held-out answer as it is written. Other objectives read it."""
+        passes = 0 if self.work.train.rewards else 1 + self._guide_passes
+        reading = passes * examples * self.length / self.gpus * speed.read_seconds
+        return reading + self._sampling(examples, 1).seconds(speed)
+
+    def reference_seconds(self, examples: int, speed: Inference) -> float:
+        passes = _REFERENCE_PASSES.get(self.work.train.objective or "", 0)
+        return passes * examples * self.given / self.gpus * speed.read_seconds
+
+    def assumptions(self, speed: Inference) -> Iterator[str]:
+        if self._new_tokens:
+            yield (
+                f"Every answer runs to its limit of {self._new_tokens:,} tokens. A card writes "
+                f"{self._at_once:,} at once, and waits {1000 * speed.step_seconds:g} ms for each "
+                "token beside the arithmetic. The time that rewards take is not counted."
+            )
+        if teacher := self.work.teacher:
+            yield f"Each card holds the whole teacher, of {teacher.parameters:,} parameters."
+
+    @property
+    def _new_tokens(self) -> int:
+        train = self.work.train
+        return train.sampling.max_new_tokens if train.samples_answers else 0
+
+    @property
+    def _group_size(self) -> int:
+        return self.work.train.sampling.group_size or 1
+
+    @property
+    def _guide_passes(self) -> float:
+        """A frozen model's forward pass, in those of the model that is trained."""
+        if teacher := self.work.teacher:
+            return teacher.matrix_parameters / self.work.shape.matrix_parameters
+        return float(bool(self.work.train.grpo.kl_weight))
+
+    @property
+    def _at_once(self) -> int:
+        each = cache_bytes(self.work.shape, itemsize=2) * self.length
+        fitting = int(CACHE_SHARE_OF_A_GPU * self.gpu_bytes / each)
+        return max(1, min(ANSWERS_AT_ONCE["cuda"], fitting))
+
+    def _sampling(self, prompts: float, each: int) -> Work:
+        """The busiest card's share."""
+        if not self._new_tokens:
+            return Work()
+        own = math.ceil(prompts / self.gpus)
+        rounds = math.ceil(own * each / self._at_once)
+        return Work(
+            round(own * self.given), own * each * self._new_tokens, rounds * self._new_tokens
+        )
