@@ -108,3 +108,16 @@ def save_tiny_model(folder, family="llama"):
     tiny_model(family).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_pairs(path):
+    rows = (
+        {
+            "prompt": chat[-2]["content"],
+            "chosen": chat[-1]["content"],
+            "rejected": "No. " * (1 + n % 5),
+        }
+        for n, chat in enumerate(chats())
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"source": path.name}

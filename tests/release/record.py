@@ -1,7 +1,7 @@
-"""Records what a release offers and stores, into stored/. It needs `minio`.
+"""Records what a release offers and stores, into stored/VERSION/. It needs `minio`.
 
-Run `python -m tests.release.record` with the release's own code (commit 4f16486), never with later
-code: the tests are there to show that later code opens what the release wrote.
+Run `python -m tests.release.record` once, with the release's own code: the tests are there to show
+that later code opens what it wrote. 0.1 is commit 4f16486, and 0.2 is commit bc09a75.
 """
 
 import io
@@ -13,21 +13,32 @@ import socket
 import sys
 import tarfile
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
 import tests.conftest  # noqa: F401  keeps everything on this machine
+from fournee.tasks.workspace.root import create_workspace
 from tests.release import programs, surface
 from tests.s3_server import running_s3
-from tests.tiny import tiny_model, tiny_tokenizer, write_chats
+from tests.tiny import tiny_model, tiny_tokenizer, write_chats, write_pairs
 from tests.workspaces import make_workspace, shared_prefect_server, wait_until
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "stored" / version("fournee").rpartition(".")[0]
 SMALLEST = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
-TINY = {"train": {"steps": 8, "callbacks": ["watch.py:Watcher"]}, "checkpoint": {"every": 4}}
-CHILD = {"model": {"name": None, "experiment": "tiny", "lora": {"rank": 2}}}
+TINY = {
+    "data": {"source": "pairs.jsonl"},
+    "train": {"steps": 8, "callbacks": ["watch.py:Watcher"]},
+    "checkpoint": {"every": 4},
+}
+CHATS, SAMPLED = {"source": "chats.jsonl"}, {"steps": 2, "sampling": {"max_new_tokens": 4}}
+OTHERS = {
+    "child": {"model": {"name": None, "experiment": "tiny", "lora": {"rank": 2}}, "data": CHATS},
+    "taught": {"data": CHATS, "train": SAMPLED | {"teacher": "model"}},
+    "rewarded": {"data": CHATS, "train": SAMPLED | {"rewards": ["exact_match"]}},
+}
 
 
 def pack(folder, scratch):
@@ -54,6 +65,7 @@ def pack(folder, scratch):
 def new_workspace(root, library, **experiments):
     workspace = make_workspace(root, library / "model", library / "chats.jsonl", **experiments)
     (root / "watch.py").write_text(programs.WATCHER)
+    write_pairs(root / "pairs.jsonl")
     return workspace
 
 
@@ -76,8 +88,6 @@ def record_library(root):
 
 
 def record_surface(root, records):
-    from fournee.tasks.workspace import create_workspace
-
     create_workspace(root)
     found = {
         "names": dict.fromkeys(surface.library.__all__, ""),
@@ -119,12 +129,15 @@ def main(scratch):
     library, finished, killed, bucket = (
         scratch / name for name in ("library", "finished", "killed", "bucket")
     )
+    STORED.mkdir()
     record_surface(scratch / "new", record_library(library))
     pack(library, scratch)
     with shared_prefect_server(), running_s3(scratch / "s3") as server:
-        workspace = new_workspace(finished, library, tiny=TINY, child=CHILD)
+        workspace = new_workspace(finished, library, tiny=TINY, **OTHERS)
         workspace.fournee("run", "tiny")
         workspace.fournee("run", "child", "--set", "train.steps=2", "--name", "short")
+        for name in ("taught", "rewarded"):
+            workspace.fournee("run", name, "--until", "train")
         pack(finished, scratch)
         record_killed(killed, library, bucket, server)
     pack(killed, scratch)

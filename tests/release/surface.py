@@ -9,21 +9,27 @@ import yaml
 
 import fournee.training as library
 
-METHODS = {"Trainer": ["train", "save"], "ModelShape": ["of", "flops_per_token"]}
+METHODS = {
+    "Trainer": ["train", "save"],
+    "ModelShape": ["of", "flops_per_token"],
+    "Objective": ["loss", "weight"],
+    "Scores": ["by_sequence", "sums"],
+}
 
 
 def arguments_of(function):
-    """Each argument in order, as [name, kind, default]."""
+    """Each public argument in order, as [name, kind, default]."""
     return [
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
         for p in inspect.signature(function).parameters.values()
+        if not p.name.startswith("_")
     ]
 
 
 def functions():
     named = {name: getattr(library, name) for name in library.__all__}
     found = {name: value for name, value in named.items() if inspect.isfunction(value)}
-    found["Trainer"] = library.Trainer
+    found |= {"Trainer": library.Trainer, "Loss": library.Loss}
     hooks = [name for name in dir(library.Callback) if name.startswith("on_")]
     for owner, methods in (METHODS | {"Callback": hooks}).items():
         found |= {f"{owner}.{name}": getattr(named[owner], name) for name in methods}

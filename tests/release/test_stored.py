@@ -1,4 +1,4 @@
-"""What the release stored opens whole: no finished run is repeated, and no half-done one lost."""
+"""What each release stored opens whole: no finished run is repeated, and no half-done one lost."""
 
 import json
 import shutil
@@ -17,6 +17,7 @@ from tests.workspaces import Workspace, shared_prefect_server
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release")]
 
 STORED = Path(__file__).parent / "stored"
+each_release = pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +27,9 @@ def prefect_server():
 
 
 @pytest.fixture
-def unpack(tmp_path):
+def unpack(release, tmp_path):
     def unpacked(name):
-        with tarfile.open(STORED / f"{name}.tar.xz") as archive:
+        with tarfile.open(STORED / release / f"{name}.tar.xz") as archive:
             archive.extractall(tmp_path / name, filter="tar")
         (tmp_path / name / "steps.txt").unlink(missing_ok=True)
         return (tmp_path / name).resolve()
@@ -54,20 +55,26 @@ def assert_went_on_from_step_4(root, finished):
     assert [step["step"] for step in history["steps"]] == list(range(1, 9))
 
 
-@pytest.mark.parametrize("name", ["tiny", "short"])  # short: a launched LoRA run on tiny's export
-def test_a_finished_run_is_not_trained_again(unpack, prefect_server, name):
+@each_release
+def test_no_finished_run_is_trained_again(unpack, prefect_server):
+    """Among them are a launched LoRA run on tiny's export and, from 0.2, other objectives."""
     workspace = Workspace(unpack("finished"))
     shutil.rmtree(workspace.root / "checkpoints")  # or training again would have nothing to do
-    outputs = workspace.root / "outputs" / name
-    results = [outputs / "model/model.safetensors", outputs / "train.json"]
+    trained = sorted(workspace.root.glob("outputs/*/train.json"))
+    results = trained + [path.parent / "model/model.safetensors" for path in trained]
     before = [path.read_bytes() for path in results]
-    assert name in workspace.fournee("status", name).stdout
-    workspace.fournee("run", name, *([] if name == "tiny" else ["--until", "train"]))
+    names = [path.parent.name for path in trained]
+    assert {"tiny", "short"} <= set(names)
+    for name in names:
+        assert name in workspace.fournee("status", name).stdout
+        workspace.fournee("run", name, *([] if name == "tiny" else ["--until", "train"]))
     assert steps_trained(workspace.root) == []
     assert [path.read_bytes() for path in results] == before
-    assert (outputs / "report.html").stat().st_size
+    assert (workspace.root / "outputs/tiny/report.html").stat().st_size
+    assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr
 
 
+@each_release
 def test_a_killed_run_goes_on_to_the_weights_of_an_unbroken_one(unpack, prefect_server):
     root = unpack("killed")
     params = yaml.safe_load((root / "params.yaml").read_bytes())
@@ -77,12 +84,13 @@ def test_a_killed_run_goes_on_to_the_weights_of_an_unbroken_one(unpack, prefect_
     assert_went_on_from_step_4(root, unpack("finished"))
 
 
+@each_release
 def test_a_new_machine_goes_on_from_the_bucket(unpack, prefect_server, tmp_path):
     lost, root = unpack("killed"), tmp_path.resolve() / "new"
     Workspace(tmp_path).fournee("init", root)
     shutil.copytree(lost / "model", root / "model")
-    for name in ("params.yaml", "chats.jsonl", "watch.py"):
-        shutil.copyfile(lost / name, root / name)
+    for path in (lost / "params.yaml", lost / "watch.py", *lost.glob("*.jsonl")):
+        shutil.copyfile(path, root / path.name)
     with running_s3(tmp_path / "s3") as server:
         server.files().mkdir("release")
         server.files().put(str(unpack("bucket")), "release/lab", recursive=True)
@@ -90,16 +98,12 @@ def test_a_new_machine_goes_on_from_the_bucket(unpack, prefect_server, tmp_path)
     assert_went_on_from_step_4(root, unpack("finished"))
 
 
-def test_a_trainer_goes_on_from_its_folder_and_hands_out_the_same_records(unpack):
+@each_release
+def test_a_trainer_goes_on_from_its_folder_and_hands_out_the_same_records(unpack, release):
     root, witness = unpack("library"), programs.Witness()
     handed = programs.fine_tune(root, witness) | programs.measure(root)
     assert witness.steps == [5, 6, 7, 8]
     assert_same_weights(root / "run-tuned", root / "unbroken-tuned")
-    for record, names in json.loads((STORED / "surface.json").read_bytes())["records"].items():
+    surface = json.loads((STORED / release / "surface.json").read_bytes())
+    for record, names in surface["records"].items():
         assert [name for name in names if not hasattr(handed[record], name)] == [], record
-
-
-def test_a_machine_that_joins_a_finished_run_does_not_wait(unpack, prefect_server):
-    workspace = Workspace(unpack("finished"))
-    workspace.fournee("run", "tiny", "--until", "train")
-    assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr

@@ -1,4 +1,4 @@
-"""Later releases may add to the release's names, commands and settings, and take nothing away."""
+"""Later releases may add to a release's names, commands and settings, and take nothing away."""
 
 import json
 import subprocess
@@ -10,8 +10,26 @@ import fournee.training as library
 from tests.release import surface
 from tests.workspaces import BIN
 
-RELEASE = json.loads((Path(__file__).parent / "stored" / "surface.json").read_bytes())
+RELEASES = {
+    path.parent.name: json.loads(path.read_bytes())
+    for path in sorted(Path(__file__).parent.glob("stored/*/surface.json"))
+}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def each_of(part):
+    """A test for each entry of that part, in each release."""
+    cases = [
+        pytest.param(name, then, id=f"{version}-{name}")
+        for version, release in RELEASES.items()
+        for name, then in release[part].items()
+    ]
+    return pytest.mark.parametrize(("name", "then"), cases)
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RELEASES[request.param]
 
 
 @pytest.fixture(scope="module")
@@ -35,19 +53,19 @@ def assert_old_calls_work(then, now):
     assert required <= {name for name, *_ in then}
 
 
-def test_every_public_name_is_there():
-    assert set(RELEASE["names"]) <= set(library.__all__)
+def test_every_public_name_is_there(release):
+    assert set(release["names"]) <= set(library.__all__)
     assert issubclass(library.FourneeError, Exception)
 
 
-@pytest.mark.parametrize("name", RELEASE["functions"])
-def test_a_function_takes_the_same_arguments(name):
-    assert_old_calls_work(RELEASE["functions"][name], surface.functions()[name])
+@each_of("functions")
+def test_a_function_takes_the_same_arguments(name, then):
+    assert_old_calls_work(then, surface.functions()[name])
 
 
-@pytest.mark.parametrize("name", RELEASE["commands"])
-def test_a_command_takes_the_same_arguments_and_flags(name):
-    then, now = RELEASE["commands"][name], surface.commands()[name]
+@each_of("commands")
+def test_a_command_takes_the_same_arguments_and_flags(name, then):
+    now = surface.commands()[name]
     assert set(then["flags"]) <= set(now["flags"])
     assert len(then["arguments"]) <= len(now["arguments"])
     kept = [(old, now["flags"].pop(flag)) for flag, old in then["flags"].items()]
@@ -59,10 +77,10 @@ def test_a_command_takes_the_same_arguments_and_flags(name):
     assert not any(added["required"] for added in [*now["arguments"], *now["flags"].values()])
 
 
-def test_every_setting_keeps_its_default_and_accepts_what_it_did(new_workspace):
+def test_every_setting_keeps_its_default_and_accepts_what_it_did(release, new_workspace):
     now = surface.settings(new_workspace)
-    assert set(RELEASE["settings"]) - set(now) == set()
-    for key, then in RELEASE["settings"].items():
+    assert set(release["settings"]) - set(now) == set()
+    for key, then in release["settings"].items():
         # Left out, drop_if does what it did. An empty list now turns a data set's own flags off.
         if "default" in then and not key.endswith("drop_if"):
             assert now[key].get("default") == then["default"], key
@@ -73,13 +91,13 @@ def test_every_setting_keeps_its_default_and_accepts_what_it_did(new_workspace):
         ), key
 
 
-def test_a_new_workspace_has_the_same_presets_and_deployments(new_workspace):
-    assert set(RELEASE["presets"]) <= set(surface.presets(new_workspace))
+def test_a_new_workspace_has_the_same_presets_and_deployments(release, new_workspace):
+    assert set(release["presets"]) <= set(surface.presets(new_workspace))
     now = surface.deployments(new_workspace)
-    assert {name: now.get(name) for name in RELEASE["deployments"]} == RELEASE["deployments"]
+    assert {name: now.get(name) for name in release["deployments"]} == release["deployments"]
 
 
-def test_the_deployments_flow_takes_the_same_parameters():
-    then, now = RELEASE["flow"], surface.flow()
+def test_the_deployments_flow_takes_the_same_parameters(release):
+    then, now = release["flow"], surface.flow()
     assert now["name"] == then["name"]
     assert_old_calls_work(then["arguments"], now["arguments"])

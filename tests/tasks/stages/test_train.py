@@ -1,6 +1,5 @@
 """The dry run and the train stage, called in this process."""
 
-import json
 import math
 import os
 import shutil
@@ -20,7 +19,7 @@ from fournee.training.errors import Paused, Stopped
 from fournee.training.models import merging
 from fournee.training.records import History, Profile
 from tests.s3_server import running_s3
-from tests.tiny import chats
+from tests.tiny import write_pairs
 from tests.workspaces import make_workspace
 
 LONGER = {"train": {"steps": 12, "batch_size": 36}, "checkpoint": {"every": 100}}
@@ -160,19 +159,6 @@ def test_a_budgeted_run_keeps_its_length_through_new_prices(workspace, monkeypat
 
     shutil.rmtree(job.layout.checkpoints)
     assert Length.read(priced(3).layout.length).steps == 6
-
-
-def write_pairs(path):
-    rows = (
-        {
-            "prompt": chat[-2]["content"],
-            "chosen": chat[-1]["content"],
-            "rejected": "No. " * (1 + n % 5),
-        }
-        for n, chat in enumerate(chats())
-    )
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return {"source": path.name}
 
 
 def test_a_file_of_pairs_gives_dpo_and_other_betas_share_its_reference(workspace, monkeypatch):

@@ -10,7 +10,7 @@ from fournee.tasks.workspace.table import EACH, STAGES, Stage
 from fournee.tasks.workspace.upgrade import pipeline, upgrade
 from fournee.training.errors import UserError
 
-RELEASED = Path(__file__).parents[2] / "release/stored/finished.tar.xz"
+RELEASED = Path(__file__).parents[2] / "release/stored/0.1/finished.tar.xz"
 OWN_STAGE = """\
   # My own.
   measure:
