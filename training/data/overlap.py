@@ -12,9 +12,9 @@ _SIEVE_BITS = 25
 
 
 def near_copies(train: TokenStore, held_out: dict[str, TokenStore]) -> dict[str, int]:
-    """The rows of each split with 80% of their runs of 8 supervised tokens somewhere in `train`."""
-    rows = {split: _rows(store) for split, store in held_out.items()}
-    every = [runs for split in rows.values() for runs in split]
+    """Each split's samples with 80% of their runs of 8 supervised tokens somewhere in `train`."""
+    samples = {split: _samples(store) for split, store in held_out.items()}
+    every = [runs for split in samples.values() for runs in split]
     if not every:
         return dict.fromkeys(held_out, 0)
     sought = np.unique(np.concatenate(every))
@@ -28,13 +28,13 @@ def near_copies(train: TokenStore, held_out: dict[str, TokenStore]) -> dict[str,
         seen[places[sought[places] == runs]] = True
     return {
         split: sum(int(seen[np.searchsorted(sought, runs)].mean() >= _NEARLY_ALL) for runs in own)
-        for split, own in rows.items()
+        for split, own in samples.items()
     }
 
 
-def _rows(store: TokenStore) -> list[np.ndarray]:
+def _samples(store: TokenStore) -> list[np.ndarray]:
     within = np.flatnonzero(np.cumsum(store.lengths) - store.lengths < _MOST_TOKENS)
-    return [runs for row in within if len(runs := _runs(store[int(row)]))]
+    return [runs for index in within if len(runs := _runs(store[int(index)]))]
 
 
 def _runs(sample: Sample) -> np.ndarray:

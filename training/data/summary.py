@@ -84,7 +84,7 @@ class Overlap(Record):
     shared_prompts: int = 0
     """Rows whose prompt was in the training source too, and was taken out of it."""
     near_copies: int = 0
-    """Rows whose supervised text stands, all or nearly all, in the training split."""
+    """Samples whose supervised text stands, all or nearly all, in the training split."""
 
 
 class DataSummary(StoredRecord):
