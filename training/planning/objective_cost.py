@@ -53,8 +53,10 @@ class ObjectiveCost:
             yield (
                 f"Every answer runs to its limit of {self._new_tokens:,} tokens. A card writes "
                 f"{self._at_once:,} at once, and waits {1000 * speed.step_seconds:g} ms for each "
-                "token beside the arithmetic. The time that rewards take is not counted."
+                "token beside the arithmetic."
             )
+        if self.work.train.rewards:
+            yield "The time that rewards take is not counted."
         if teacher := self.work.teacher:
             yield f"Each card holds the whole teacher, of {teacher.parameters:,} parameters."
 
