@@ -22,6 +22,7 @@ def test_progress_is_shown_only_for_answers_that_are_written(tmp_path, monkeypat
     assert (shown[0].done, shown[-1].done) == (2, 5)
 
     shown.clear()
+    caplog.clear()
     with caplog.at_level(logging.INFO, "fournee"):
         assert answers(PROMPTS, lambda: pytest.fail("It was loaded.")) == written
     assert shown == caplog.records == []
