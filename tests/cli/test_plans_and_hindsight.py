@@ -11,7 +11,7 @@ from fournee.cli.app import main
 from fournee.training.errors import Paused
 from tests.finished import TRAINING, finished_workspace, run_stages
 
-pytestmark = pytest.mark.xdist_group("plans-and-hindsight")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("plans-and-hindsight")]
 
 
 @pytest.fixture(scope="module")

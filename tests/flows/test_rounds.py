@@ -10,6 +10,9 @@ from tests.hub_server import running_hub
 from tests.tiny import WORDS
 from tests.workspaces import make_workspace
 
+pytestmark = pytest.mark.slow
+
+
 ROUNDS = {"scorer": "score.py:reward", "prompts": "prompts.jsonl", "count": 1, "candidates": 4}
 
 
@@ -19,7 +22,6 @@ def write_task(root, body):
     (root / "score.py").write_text(f"def reward(answer, row):\n    return {body}\n")
 
 
-@pytest.mark.slow
 def test_a_round_raises_the_reward_and_only_the_last_model_is_published(
     tmp_path, tiny_model_folder, prefect_server
 ):

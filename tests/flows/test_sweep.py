@@ -14,6 +14,9 @@ from fournee.training.errors import UserError
 from tests.finished import run_stages
 from tests.workspaces import ending, make_workspace, wait_until
 
+pytestmark = pytest.mark.slow
+
+
 TINY = {"train": {"steps": 20}, "checkpoint": {"every": 4}}
 
 
@@ -22,7 +25,6 @@ def workspace(tmp_path, tiny_model_folder, chats_file):
     return make_workspace(tmp_path, tiny_model_folder, chats_file, tiny=TINY)
 
 
-@pytest.mark.slow
 def test_a_killed_sweep_goes_on_and_gives_up_a_hopeless_trial(workspace, prefect_server):
     command = ("sweep", "tiny", "--vary", "train.lr=1e-2,3e-3,1e-7", "--name", "rates")
     with ending(workspace.start("fournee", *command)) as killed:

@@ -7,6 +7,8 @@ from fournee.tasks.commands.sweep_design import claim, design_sweep
 from fournee.training.diagnosis.sweep_results import Trial
 from fournee.training.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def root(tmp_path):

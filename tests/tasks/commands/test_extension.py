@@ -13,6 +13,9 @@ from fournee.training.order import SampleOrder
 from fournee.training.records import History
 from tests.workspaces import make_workspace
 
+pytestmark = pytest.mark.slow
+
+
 STEADY = {"schedule": "constant", "warmup": 2, "export": "last"}
 
 

@@ -15,6 +15,9 @@ from fournee.training.planning.plan import Plan
 from fournee.training.records import History, RunSummary
 from tests.workspaces import make_workspace
 
+pytestmark = pytest.mark.slow
+
+
 PLANNED, MINUTE = 36, 60.0  # steps of a minute, in a budget of 38
 
 

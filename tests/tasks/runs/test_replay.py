@@ -8,6 +8,8 @@ from fournee.training.engine.examples import examples_of
 from fournee.training.errors import UserError
 from tests.finished import SETTINGS, TRAINING, finished_workspace, run_stages
 
+pytestmark = pytest.mark.slow
+
 
 def test_replay_is_its_share_of_the_samples_and_holds_drift_down(tmp_path_factory, monkeypatch):
     workspace = finished_workspace(tmp_path_factory)

@@ -4,6 +4,8 @@ from fournee.tasks.runs.validation_metric import validation_metric
 from fournee.training.errors import UserError
 from tests.finished import TRAINING, finished_workspace, run_stages
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_metric_chooses_the_export_even_against_the_loss(tmp_path_factory):
     workspace = finished_workspace(tmp_path_factory)

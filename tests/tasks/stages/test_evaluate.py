@@ -21,6 +21,9 @@ from fournee.training.generation import sampling
 from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, finished_workspace, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
+
 METRICS = "outputs/tiny/metrics.json"
 
 

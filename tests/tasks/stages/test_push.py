@@ -16,6 +16,9 @@ from tests.finished import RESULTS, finished_workspace, run_stages
 from tests.hub_server import READER, WRITER, Repo, hub_in_use
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
+
 REPO = "baker/loaf"
 PUSH = f"push.repo={REPO}"
 

@@ -22,6 +22,9 @@ from tests.s3_server import running_s3
 from tests.tiny import write_pairs
 from tests.workspaces import make_workspace
 
+pytestmark = pytest.mark.slow
+
+
 LONGER = {"train": {"steps": 12, "batch_size": 36}, "checkpoint": {"every": 100}}
 SIGNALLER = """
 import os
@@ -175,7 +178,6 @@ def test_a_file_of_pairs_gives_dpo_and_other_betas_share_its_reference(workspace
     assert workspace.weights("firm") != workspace.weights("polite")
 
 
-@pytest.mark.slow
 def test_a_new_machine_takes_the_reference_from_the_bucket(
     workspace, tmp_path_factory, monkeypatch
 ):

@@ -10,6 +10,8 @@ from fournee.tasks.workspace.resolved import fingerprint
 from tests.in_process import QUICK
 from tests.workspaces import merged
 
+pytestmark = pytest.mark.slow
+
 
 def changed(workspace, *overrides):
     resolution = resolve(workspace.root, Params.read(workspace.root), "tiny", list(overrides))

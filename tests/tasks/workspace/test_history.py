@@ -10,6 +10,8 @@ from fournee.training.errors import UserError
 from tests.in_process import QUICK, run, steps_trained
 from tests.workspaces import merged
 
+pytestmark = pytest.mark.slow
+
 
 def rename(workspace, old, new):
     params = workspace.root / "params.yaml"

@@ -11,6 +11,8 @@ from fournee.tasks.workspace.outputs import link_adapter
 from tests.in_process import QUICK, run, steps_trained
 from tests.workspaces import merged
 
+pytestmark = pytest.mark.slow
+
 
 def write_over(path):
     """In place, and leaving the size, the mode and the mtime as they were."""

@@ -14,6 +14,8 @@ from fournee.training.records import Event, History, Placement, ValidationRecord
 from tests.training.diagnosis.runs import counting, trained
 from tests.training.planning.profiles import METHOD, experiment, profile, step
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

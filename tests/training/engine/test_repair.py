@@ -11,6 +11,8 @@ from fournee.training.errors import DivergedError
 from tests.engines import cramped, same_weights
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 class Poison(Callback):
     """Multiplies the model's last hidden states in the given steps."""

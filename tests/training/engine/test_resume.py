@@ -19,6 +19,9 @@ from fournee.training.settings.model import LoraSettings
 from tests.engines import Crash, same_weights
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
+
 FILES = ["checkpoint.json", "state.json", "weights-0.safetensors", "optimizer-0.safetensors"]
 PLATEAU = {"max_batch_size": 8, "patience": 2, "on_plateau": True, "window": 1, "lookback": 1}
 

@@ -24,6 +24,9 @@ from tests.rewarded import lively, prepare, train, trainer_of
 from tests.tiny import tiny_tokenizer
 from tests.training.engine import sampling_on_ranks
 
+pytestmark = pytest.mark.slow
+
+
 LETTERS = ["rewards.py:letters"]
 BOTH = {
     "grpo": {"rewards": LETTERS, "grpo": {"kl_weight": 0.1}},
@@ -127,7 +130,6 @@ def test_groups_with_equal_rewards_cost_no_backward_pass(prompts):
     assert max(step.flops for step in flat) < min(step.flops for step in taught) / 20
 
 
-@pytest.mark.slow
 def test_a_reward_that_raises_hangs_or_gives_nan_is_named_with_its_row(prepared, monkeypatch):
     monkeypatch.chdir(prepared[0])
     settings = {"rewards": ["rewards.py:fragile"], "reward_seconds": 0.5, "batch_size": 12}
@@ -178,7 +180,6 @@ def test_settings_that_cannot_apply_are_refused(settings, cause):
         TrainSettings(**settings)
 
 
-@pytest.mark.slow
 def test_two_devices_train_as_one_does(prompts, prepared):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -24,6 +24,9 @@ from tests.engines import Crash, random_pairs, random_store, reference_loss, sam
 from tests.tiny import tiny_model
 from tests.training.objectives import on_two_ranks
 
+pytestmark = pytest.mark.slow
+
+
 OBJECTIVES = ["dpo", "ipo", "simpo", "orpo", "kto"]
 
 
@@ -191,7 +194,6 @@ def test_what_cannot_apply_is_refused(settings, message, tmp_path):
         train(random_store(tmp_path), **settings)
 
 
-@pytest.mark.slow
 def test_two_processes_give_the_losses_of_one(pairs, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
