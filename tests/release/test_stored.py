@@ -70,8 +70,8 @@ def test_no_finished_run_is_trained_again(unpack, prefect_server):
         workspace.fournee("run", name, *([] if name == "tiny" else ["--until", "train"]))
     assert steps_trained(workspace.root) == []
     assert [path.read_bytes() for path in results] == before
-    assert (workspace.root / "outputs/tiny/report.html").stat().st_size
-    assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr
+    for name in ("tiny", "short"):
+        assert (workspace.root / "outputs" / name / "report.html").stat().st_size
 
 
 @each_release
@@ -107,3 +107,10 @@ def test_a_trainer_goes_on_from_its_folder_and_hands_out_the_same_records(unpack
     surface = json.loads((STORED / release / "surface.json").read_bytes())
     for record, names in surface["records"].items():
         assert [name for name in names if not hasattr(handed[record], name)] == [], record
+
+
+@each_release
+def test_a_machine_that_joins_a_finished_run_does_not_wait(unpack, prefect_server):
+    workspace = Workspace(unpack("finished"))
+    workspace.fournee("run", "tiny", "--until", "train")
+    assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr
