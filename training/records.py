@@ -20,6 +20,10 @@ class Placement(Record):
     bucket_mb: int = 25
     reason: str = ""
 
+    @property
+    def sharded(self) -> bool:
+        return self.strategy in ("hybrid", "full")
+
 
 class ShownAnswer(Record):
     """An answer that the model sampled in training."""

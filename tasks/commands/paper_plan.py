@@ -9,6 +9,7 @@ from typing import Any
 
 from ...training import hub
 from ...training.errors import FourneeError
+from ...training.paths import at_home
 from ...training.planning.data_size import DataSize
 from ...training.planning.paper import Rental, plan_on_paper
 from ...training.planning.plan import Plan
@@ -16,7 +17,6 @@ from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY
 from ...training.settings.experiment import Experiment
 from ..config.ancestry import check_ancestry
 from ..config.params import Params
-from ..workspace.contents import at_home
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,11 @@ def paper_plans(
 
 def _found(name: str | None, revision: str | None) -> str | None:
     """A folder with `~` spelt out, or a Hub id that exists."""
-    if name and Path(at_home(name)).is_dir():
-        return at_home(name)
-    if name:
-        hub.pin(name, revision, "model")  # fails at once; transformers would retry
+    if not name:
+        return name
+    if Path(folder := at_home(name)).is_dir():
+        return folder
+    hub.pin(name, revision, "model")  # fails at once; transformers would retry
     return name
 
 

@@ -91,7 +91,7 @@ class OpenRun:
         self.job, self.placement, self.world = job, placement, world
         self.wait_for_leader = world.side_channel(_LONGEST_WAIT_SECONDS).follow
         self.folder = run_folder(job.layout)
-        self.sharded = placement.strategy in ("hybrid", "full")
+        self.sharded = placement.sharded
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")

@@ -1,12 +1,12 @@
 """The local files that settings name, by their content."""
 
 import glob
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from ...training.digests import digest_of
 from ...training.errors import UserError, did_you_mean
+from ...training.paths import at_home
 from .hashing import Hasher
 
 Counts = Callable[[str], bool]
@@ -55,11 +55,6 @@ class Contents:
         if path.is_dir():
             return {str(file.relative_to(path)): file for file in files}
         return {f"{number} {file.name}": file for number, file in enumerate(files)}
-
-
-def at_home(named: str) -> str:
-    """`named` with `~` spelt out. Unlike pathlib, this leaves the `~draft` of no user as it is."""
-    return str(Path(os.path.expanduser(named)))  # noqa: PTH111
 
 
 def _missing(named: str, path: Path) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from ...training.data.sources import is_data
 from ...training.errors import TransientError, UserError
-from .contents import Contents, Counts, at_home, every_file
+from ...training.paths import at_home
+from .contents import Contents, Counts, every_file
 from .layout import Layout
 from .resolved import Origin, Resolved
 from .table import STAGES

@@ -8,6 +8,7 @@ from ...training import hub
 from ...training.data.sources import pinned
 from ...training.errors import FourneeError, UserError, did_you_mean
 from ...training.models.families import refuse_unknown_family
+from ...training.paths import at_home
 from ...training.settings.credentials import check_credentials
 from ...training.settings.experiment import Experiment
 from ...training.settings.model import ModelSettings
@@ -18,7 +19,7 @@ from ..config.ancestry import check_ancestry, link_parents
 from ..config.launched import editing_launched, read_launched
 from ..config.params import Params
 from .aliases import Alias, choose_aliases, remember_aliases
-from .contents import Contents, at_home
+from .contents import Contents
 from .history import keep_run
 from .inputs import files_read, is_not_weights
 from .layout import Layout, former_experiments

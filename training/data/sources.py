@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from typing import Any
 from ..digests import text_digest
 from ..errors import TransientError, UserError, did_you_mean
 from ..hub import hub_errors
+from ..paths import at_home
 from ..settings.data import SHORTCUTS, DataSettings, Source
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _local_files(source: Source) -> list[DataFile]:
         raise UserError("data.source: the only URLs read are s3:// ones. Download the file first.")
     if source.revision:
         raise UserError(f"data.revision is for Hub data sets, and {source.location} is local.")
-    path = Path(os.path.expanduser(source.location))  # noqa: PTH111 (Path's fails on ~a.csv)
+    path = Path(at_home(source.location))
     if path.is_dir():
         return _chosen(list(map(str, files_under(path))), str(path), source)
     if path.is_file():

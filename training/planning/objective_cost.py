@@ -28,15 +28,19 @@ class ObjectiveCost:
         return self.given + self._new_tokens
 
     @property
+    def group_size(self) -> int:
+        return self.work.train.sampling.group_size or 1
+
+    @property
     def trained_tokens(self) -> float:
         """For one example. The answers to a prompt share it."""
-        return self.given + self._group_size * self._new_tokens
+        return self.given + self.group_size * self._new_tokens
 
     def step_seconds(self, examples: int, speed: Inference) -> float:
         """Beside the forward and the backward pass. `speed` is one card's."""
         passes = _BASELINE_PASSES.get(self.work.train.objective or "", 0) + self._guide_passes
         reading = Work(round(passes * examples * self.trained_tokens / self.gpus))
-        return reading.seconds(speed) + self._sampling(examples, self._group_size).seconds(speed)
+        return reading.seconds(speed) + self._sampling(examples, self.group_size).seconds(speed)
 
     def validation_seconds(self, examples: float, speed: Inference) -> float:
         """Rewards score a held-out answer as it is written. Other objectives read it."""
@@ -64,10 +68,6 @@ class ObjectiveCost:
     def _new_tokens(self) -> int:
         train = self.work.train
         return train.sampling.max_new_tokens if train.samples_answers else 0
-
-    @property
-    def _group_size(self) -> int:
-        return self.work.train.sampling.group_size or 1
 
     @property
     def _guide_passes(self) -> float:

@@ -262,9 +262,7 @@ class _Sketch:
         """The tokens of the usual micro-batch, and whether it recomputes its activations."""
         hardware, least = self.settings.hardware, math.ceil(self.length)
         budget, plain = self.work.gpu_budget(self.placement, self.rental.gpu.memory_bytes)
-        share = math.ceil(self.train.batch_size / self.rental.gpus) * (
-            self.train.sampling.group_size or 1
-        )
+        share = math.ceil(self.train.batch_size / self.rental.gpus) * self.cost.group_size
         samples = min(share, hardware.micro_batch_size or share)
         tokens = max(least, min(samples * least, hardware.micro_batch_tokens or budget))
         switch = hardware.activation_checkpointing

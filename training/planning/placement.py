@@ -53,7 +53,7 @@ class Workload:
 
     def _other_models(self, placement: Placement, activations: int) -> float:
         """None of them is ever sharded."""
-        precision, sharded = self.precision(placement), placement.strategy in ("hybrid", "full")
+        precision, sharded = self.precision(placement), placement.sharded
         whole = weight_bytes(self.shape, precision, self.quantized)
         held = weight_bytes(self.teacher, precision) if self.teacher else 0
         if self.train.grpo.kl_weight:  # the copy shares whole weights that are frozen

@@ -1,12 +1,12 @@
 """The length of a run, its batch, its optimizer and its schedule."""
 
-import os
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from ..errors import did_you_mean
+from ..paths import at_home
 from ..user_code import user_file
 from .evaluation import MetricName
 from .interval import Every
@@ -275,7 +275,7 @@ class TrainSettings(Section):
     def local_files(self) -> dict[str, list[str]]:
         named = self.objective, self.best_by, *self.rewards
         files = [file for name in named if (file := user_file(name or ""))]
-        if self.teacher and Path(os.path.expanduser(self.teacher)).is_dir():  # noqa: PTH111
+        if self.teacher and Path(at_home(self.teacher)).is_dir():
             files.append(self.teacher)
         return {"train": files} if files else {}
 

@@ -69,7 +69,7 @@ class Tracking(Callback):
         self._started = time.monotonic() - run.earlier_seconds
         self._channels = [Channel(destination) for destination in self._destinations]
         self._answers = bool(self._tracking.prompts)
-        if self._answers and run.method.placement.strategy in ("hybrid", "full"):
+        if self._answers and run.method.placement.sharded:
             log.warning("tracking.prompts get no answers: no device holds the whole model.")
             self._answers = False
         self._catch_up(run)
