@@ -20,7 +20,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fournee.training import load_tokens
-from fournee.training.data.tokenizer import leave_torch_unloaded
+from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
 from fournee.training.errors import UserError
 
 Turn = dict[str, Any]

@@ -22,12 +22,12 @@ import torch
 from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
-from fournee.training.allocator import keep_freed_memory
 from fournee.training.data.store import Sample, TokenStore, write_store
 from fournee.training.engine.precision import Precision
-from fournee.training.memory import peak_memory
+from fournee.training.network.telemetry import turn_telemetry_off
 from fournee.training.order import shuffled
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.system.allocator import keep_freed_memory
+from fournee.training.system.memory import peak_memory
 
 _RATE, _SEED = 1e-6, 42
 _LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}

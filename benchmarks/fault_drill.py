@@ -25,8 +25,8 @@ from pathlib import Path
 import psutil
 
 from fournee.tasks.warm import warm_process
-from fournee.training.stored import Record, StoredRecord
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.disk.stored import Record, StoredRecord
+from fournee.training.network.telemetry import turn_telemetry_off
 from tests.hub_server import running_hub
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, S3Server, one_in_ten

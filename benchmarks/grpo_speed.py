@@ -23,10 +23,10 @@ import torch
 from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
-from fournee.training.allocator import keep_freed_memory
 from fournee.training.engine.precision import Precision
-from fournee.training.memory import peak_memory
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.system.allocator import keep_freed_memory
+from fournee.training.system.memory import peak_memory
 
 _RATE = 1e-6
 _NORM_TOLERANCE = {"cpu": 0.01, "cuda": 0.1}

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training.diagnosis.verdict import Verdict
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
 from tests.finished import RESULTS, TRAINING, run_stages
 from tests.workspaces import Workspace
 

@@ -15,7 +15,7 @@ import yaml
 
 from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
-from fournee.training.data.rows import read_rows
+from fournee.training.data.splits.rows import read_rows
 
 OPTIMIZERS = {"muon": {}, "adamw": {"optimizer": "adamw", "lr": 0.01, "betas": [0.9, 0.95]}}
 

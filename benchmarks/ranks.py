@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training.engine.journal import read_journal
+from fournee.training.network.telemetry import turn_telemetry_off
 from fournee.training.records import History
-from fournee.training.telemetry import turn_telemetry_off
 from tests.saboteur import CALLBACK, DAWDLER
 from tests.tiny import save_tiny_model, write_chats
 from tests.workspaces import Workspace, merged

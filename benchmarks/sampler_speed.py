@@ -15,9 +15,9 @@ import torch
 from speed import machine
 
 from fournee.training import load, load_tokens
-from fournee.training.allocator import keep_freed_memory
-from fournee.training.generation.sampling import generate
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.sampling.sampler import generate
+from fournee.training.system.allocator import keep_freed_memory
 
 _LEAST_AGREEMENT = {"cpu": 0.95, "cuda": 0.5}  # in bf16, rounding decides many a near tie
 

@@ -19,8 +19,8 @@ from speed import machine
 from fournee.training import Trainer, load, load_tokens
 from fournee.training.engine.assembly import Engine
 from fournee.training.engine.language import LanguageModelWithLoss
-from fournee.training.fastpath.packing import inputs_of, pack
-from fournee.training.memory import peak_memory
+from fournee.training.forward.packing import inputs_of, pack
+from fournee.training.system.memory import peak_memory
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.chat_templates import Turn, byte_tokenizer, learnt, templates
 from fournee.training import score
-from fournee.training.data.tokenizer import leave_torch_unloaded
+from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
 from fournee.training.errors import UserError
 from fournee.training.scoring.reader import read_response
 

@@ -23,10 +23,10 @@ import numpy as np
 
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training import load_tokens
-from fournee.training.data.cleaning import Kept
-from fournee.training.data.intake import Bookmark, read_source
+from fournee.training.data.shapes.cleaning import Kept
+from fournee.training.data.splits.intake import Bookmark, read_source
 from fournee.training.data.summary import DataSummary
-from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.settings.data import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

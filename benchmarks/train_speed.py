@@ -23,7 +23,7 @@ from speed.workload import Workload, draw_round, model_settings, tokenize
 
 from fournee.training import FourneeError
 from fournee.training.models.shape import shape_of
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
 
 _SHORT = ("Fournée", "TRL, tuned")
 _QUIET_ENOUGH = 0.05

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..training.terminal import printable
+from fournee.training.display.terminal import printable
 
 
 def chat(

@@ -22,13 +22,14 @@ def compare(
     """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json
 
+    from fournee.training.disk.files import write_atomically
+
     from ..tasks.runs.past_runs import read_run
     from ..tasks.workspace.history import locate
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.data_differences import PreparedData, data_differences
     from ..training.diagnosis.standing import standing
     from ..training.errors import UserError
-    from ..training.files import write_atomically
     from ..training.reporting import comparison
     from .columns import columns
     from .printing import say, show

@@ -13,8 +13,9 @@ def doctor(
     ] = False,
 ) -> None:
     """Name a run's most important problem, and the one change to try."""
+    from fournee.tasks.evaluation.results import read_verdict
+
     from ..tasks.runs.past_runs import read_run
-    from ..tasks.runs.results import read_verdict
     from ..tasks.workspace.mends import mends_notice
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace

@@ -4,7 +4,7 @@ import sys
 
 from rich.console import Console
 
-from ..training.terminal import printable
+from fournee.training.display.terminal import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 

@@ -12,9 +12,10 @@ def rounds(
     overrides: Overrides = None,
 ) -> None:
     """Improve a model by rounds of rejection sampling."""
+    from fournee.training.display.units import count, number, percent
+    from fournee.training.evaluation.generation.results import Generations
+
     from ..flows.rounds import run_rounds
-    from ..training.generation.results import Generations
-    from ..training.units import count, number, percent
     from .columns import columns
     from .printing import say
 

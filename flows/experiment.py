@@ -13,6 +13,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed, Failed
 
+from fournee.training.network.retries import stage_waits
+
 from ..tasks.logs import log_to_console
 from ..tasks.stopping import stopping_at_once
 from ..tasks.warm import warm_process
@@ -21,7 +23,6 @@ from ..tasks.workspace.root import enter_workspace
 from ..tasks.workspace.spending import metering
 from ..tasks.workspace.table import stages_until
 from ..training.errors import FourneeError, Paused, Stopped, TransientError
-from ..training.retries import stage_waits
 from .artifacts import publish_summary, relaying, showing_own_log
 from .deployments import is_overtaken
 from .dvc import remote

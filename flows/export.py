@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
+from fournee.training.evaluation.generation.results import Generations
+
 from ..tasks.config.params import Params
 from ..tasks.stopping import stopping_at_once
 from ..tasks.warm import warm_process
@@ -16,7 +18,6 @@ from ..training.errors import GateError, UserError
 from ..training.exporting.gates import export_gates
 from ..training.exporting.llama_cpp import require_llama_cpp
 from ..training.exporting.results import Exports
-from ..training.generation.results import Generations
 from ..training.models.portable import make_portable, respelled
 from .dvc.amend import accept_outputs
 from .dvc.repro import Staleness, reproduce

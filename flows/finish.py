@@ -13,6 +13,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+from fournee.training.display.units import duration, money
+from fournee.training.network.retries import stage_waits, with_retries
+
 from ..tasks.config.params import Params
 from ..tasks.launch.gpu_locks import is_machine_in_use, machine_in_use
 from ..tasks.stopping import stopping_at_once
@@ -28,9 +31,7 @@ from ..training.errors import (
     Stopped,
     UserError,
 )
-from ..training.retries import stage_waits, with_retries
 from ..training.settings.experiment import Experiment
-from ..training.units import duration, money
 from .dvc import remote
 from .notices import check_receivers, send_notice
 
@@ -182,7 +183,8 @@ def _event(ending: BaseException | None, name: str) -> tuple[str, str]:
 
 
 def _findings(request: "Request", whole: bool) -> str:
-    from ..tasks.runs.results import read_verdict
+    from fournee.tasks.evaluation.results import read_verdict
+
     from ..tasks.workspace.resolved import load_job
 
     with suppress(OSError, ValueError, FourneeError):

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from fournee.training.system.locks import holding
+
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.outputs import Outputs, link_adapter
 from ..tasks.workspace.request import Request, read_request
 from ..tasks.workspace.table import stages_until
-from ..training.locks import holding
 from .dvc.repro import Staleness
 
 

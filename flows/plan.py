@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from fournee.training.display.units import duration, money
+
 from ..tasks.workspace.resolved import load_job
 from ..tasks.workspace.root import enter_workspace
 from ..tasks.workspace.spending import read_spending
 from ..tasks.workspace.table import STAGES
 from ..training.planning.plan import Plan
-from ..training.units import duration, money
 from .dvc.repro import Staleness
 from .pipeline import run_experiment
 

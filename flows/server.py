@@ -20,10 +20,11 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from fournee.training.network.proxies import LOOPBACK, prepare_proxies
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.system.locks import holding, holding_if_free, is_held
+
 from ..training.errors import TransientError, UserError
-from ..training.locks import holding, holding_if_free, is_held
-from ..training.proxies import LOOPBACK, prepare_proxies
-from ..training.telemetry import turn_telemetry_off
 from .sign_in import FILE, Login, with_sign_in
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from fournee.training.disk.files import write_privately
+
 from ..tasks.workspace.root import ignore_in_git
-from ..training.files import write_privately
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,17 @@ from typing import Self
 
 import psutil
 
+from fournee.training.display.progress import Snapshot
+from fournee.training.display.units import duration
+from fournee.training.system.locks import is_held
+
 from ..tasks.workspace.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.request import Request
 from ..training.checkpoints.uploader import LAST_UPLOAD
 from ..training.errors import FourneeError, KilledError
-from ..training.locks import is_held
 from ..training.planning.plan import Plan
-from ..training.progress import Snapshot
 from ..training.settings.experiment import Experiment
-from ..training.units import duration
 from .notices import send_notice
 
 log = logging.getLogger(__name__)

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Literal
 
+from fournee.training.disk.stored import Record
+from fournee.training.display.progress import Snapshot
+from fournee.training.system.locks import is_held
+
 from ..tasks.config.params import Params
 from ..tasks.workspace.attempt import Attempt, is_running, last_attempt
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolution import resolve
 from ..tasks.workspace.table import STAGES
 from ..training.errors import FourneeError, Paused, Stopped
-from ..training.locks import is_held
-from ..training.progress import Snapshot
-from ..training.stored import Record
 from .dvc.repro import Staleness
 
 State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]

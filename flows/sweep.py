@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 import optuna
 
+from fournee.training.disk.files import write_atomically
+from fournee.training.system.locks import holding
+
 from ..tasks.commands.sweep_design import Design, claim
 from ..tasks.config.params import load_experiment
 from ..tasks.runs.past_runs import read_answers, read_run, run_folder
@@ -22,8 +25,6 @@ from ..training.diagnosis.standing import not_beaten
 from ..training.diagnosis.sweep_results import SweepResults, Trial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
-from ..training.files import write_atomically
-from ..training.locks import holding
 from ..training.planning.plan import Plan
 from ..training.reporting.sweep import sweep_page
 from ..training.settings.interval import Interval

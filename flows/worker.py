@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from fournee.training.network.proxies import LOOPBACK
+
 from ..tasks.stopping import deferring_stop, stopping_at_once
 from ..training.errors import FourneeError, Stopped, UserError
-from ..training.proxies import LOOPBACK
 from .server import is_embedded, prefect_server, server_folder
 from .sign_in import signing_in
 

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 
-from ..training.allocator import restart_without_thread_cache
+from fournee.training.system.allocator import restart_without_thread_cache
+
 from .stopping import leave_workers_group, stop_when_orphaned
 from .warm import WITHOUT_TORCH, run_in_fork
 from .workspace.table import FLOW_VARIABLE

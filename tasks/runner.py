@@ -10,10 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from ..training import progress
+from fournee.training.display import progress
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.system.locks import holding
+
 from ..training.errors import FourneeError, Stopped, UserError
-from ..training.locks import holding
-from ..training.telemetry import turn_telemetry_off
 from .config.params import check_name
 from .logs import log_to_console, log_to_file
 from .stopping import deferring_stop, stopping_at_once
@@ -67,7 +68,7 @@ def _load(stage: str) -> ModuleType:
     gc.disable()
     try:
         if stage in _WITHOUT_TORCH:
-            from ..training.data.tokenizer import leave_torch_unloaded
+            from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
 
             leave_torch_unloaded()
         return import_module(f".stages.{stage}", __package__)

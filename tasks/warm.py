@@ -20,8 +20,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..training.allocator import restart_without_thread_cache
-from ..training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.system.allocator import restart_without_thread_cache
+
 from .stopping import STOP_SIGNALS, leave_workers_group
 from .workspace.table import STAGES
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fournee.training.telemetry import turn_telemetry_off
+from fournee.training.network.telemetry import turn_telemetry_off
 from tests.homes import make_home
 
 _HOME = Path(tempfile.mkdtemp(prefix="fournee-tests-"))

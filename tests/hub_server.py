@@ -63,7 +63,7 @@ def hub_in_use(monkeypatch):
     """This process's client talks to it as `WRITER`, and does not wait between tries."""
     with running_hub() as hub:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
-        monkeypatch.setattr("fournee.training.retries.WAITS", (0, 0))
+        monkeypatch.setattr("fournee.training.network.retries.WAITS", (0, 0))
         monkeypatch.setenv("HF_TOKEN", WRITER)
         yield hub
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from .stored import Record, StoredRecord
+from .disk.stored import Record, StoredRecord
 
 Strategy = Literal["single", "ddp", "hybrid", "full"]
 
@@ -156,3 +156,9 @@ class Profile(StoredRecord):
             return cls.read(path)
         except (FileNotFoundError, ValueError):
             return None
+
+
+class Answer(Record):
+    text: str  # special tokens are spelled out, apart from the one that ended it
+    ids: list[int]
+    stopped: bool  # the model ended it, before it ran out of tokens

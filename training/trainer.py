@@ -27,7 +27,8 @@ from .checkpoints.origin import (
 )
 from .checkpoints.state import RunState
 from .data.store import TokenStore
-from .digests import digest_of
+from .disk.digests import digest_of
+from .distributed.world import World
 from .engine.assembly import Engine, RunSettings
 from .engine.batches import Batches
 from .engine.checkpointer import Checkpointer
@@ -52,7 +53,6 @@ from .models.shape import ModelShape, teacher_shape
 from .objectives.choice import instance_of, learnt_from, objective_of
 from .objectives.protocol import Objective
 from .objectives.sampled import GuidedObjective
-from .parallel.world import World
 from .planning.placement import Workload, place
 from .recipe import Recipe, count_steps, settle
 from .records import History, Placement, RunSummary

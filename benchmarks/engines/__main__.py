@@ -17,13 +17,14 @@ from pathlib import Path
 
 import yaml
 
-from fournee.tasks.runs.examination import examination_of
+from fournee.tasks.evaluation.examination import examination_of
 from fournee.tasks.workspace.job import Job
 from fournee.tasks.workspace.resolved import load_job
-from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.evaluation.gates import tests_needed
+from fournee.training.evaluation.generation.results import Generations
 from fournee.training.exporting.results import Exports
-from fournee.training.generation.results import Answer, Generations
+from fournee.training.records import Answer
 from tests.workspaces import Workspace
 
 from . import engines

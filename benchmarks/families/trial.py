@@ -10,7 +10,6 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from fournee.training import FourneeError, Trainer, load_tokens
-from fournee.training.generation.sampling import generate
 from fournee.training.models.classes import (
     refuse_unfit_family,
     refuse_unless_causal,
@@ -19,6 +18,7 @@ from fournee.training.models.export import export_trained
 from fournee.training.models.loading import build_model, build_trainable, open_model
 from fournee.training.models.sdpa import attention_options
 from fournee.training.models.towers import tower_parameters
+from fournee.training.sampling.sampler import generate
 from fournee.training.settings.model import ModelSettings
 from tests.tiny import CHATML, tiny_tokenizer, write_chats
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from fournee.training.allocator import restart_without_thread_cache
+from fournee.training.system.allocator import restart_without_thread_cache
 
 _WITH_GLIBCS_DEFAULTS = ("TRL, defaults", "TRL, tuned", "no allocator settings")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from fournee.training.fastpath.cpu.products import fastest_products
+from fournee.training.forward.cpu.products import fastest_products
 
 _SHAPES = {
     "cpu": [(2048, 2048, 2048), (1024, 576, 1536), (1024, 512, 512)],

@@ -8,15 +8,15 @@ import numpy as np
 from transformers import CONFIG_MAPPING
 
 from fournee.training import FourneeError, load_tokens
-from fournee.training.data.bpe import train_bpe
-from fournee.training.data.gathering import gather_rows
+from fournee.training.data.splits.gathering import gather_rows
 from fournee.training.data.store import TokenStore, write_store
-from fournee.training.data.tokenizer import load_tokenizer, save_tokenizer
+from fournee.training.data.tokens.bpe import train_bpe
+from fournee.training.data.tokens.tokenizer import load_tokenizer, save_tokenizer
+from fournee.training.disk.stored import StoredRecord
 from fournee.training.models.loading import build_model
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.data import DataSettings, TokenizerSettings
 from fournee.training.settings.model import LoraSettings, ModelSettings
-from fournee.training.stored import StoredRecord
 
 
 class Workload(StoredRecord):

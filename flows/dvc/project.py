@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from fournee.training.disk.files import write_atomically
+
 from ...tasks.config.launched import FILE
 from ...tasks.workspace.lockfile import lock_text, part_for, with_entry
-from ...training.files import write_atomically
 
 if TYPE_CHECKING:
     from dvc.repo import Repo

@@ -16,15 +16,16 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, ValidationError
 
+from fournee.training.disk.digests import file_digest
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.network.bucket import STORAGE_ERRORS, Bucket
+from fournee.training.system.locks import holding_if_free
+
 from ...tasks.runs.mirror import go_on_or_stop, mirror_of, reference_mirror_of
 from ...tasks.workspace.layout import Layout
 from ...tasks.workspace.lockfile import lock_text, part_for
 from ...tasks.workspace.outputs import Outputs
-from ...training.bucket import STORAGE_ERRORS, Bucket
-from ...training.digests import file_digest
 from ...training.errors import TransientError, UserError
-from ...training.locks import holding_if_free
-from ...training.stored import StoredRecord
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,9 @@ from multiprocessing.pool import ThreadPool
 
 import yaml
 
+from fournee.training.network.bucket import Bucket
+
 from ...tasks.workspace.lockfile import Entry, parse
-from ...training.bucket import Bucket
 from ...training.errors import UserError
 from .remote import TRANSFERS, Inventory
 

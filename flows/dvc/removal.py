@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fournee.training.system.locks import holding, is_held
+
 from ...tasks.config.ancestry import link_parents
 from ...tasks.config.launched import editing_launched
 from ...tasks.config.params import Params, check_name
@@ -17,7 +19,6 @@ from ...tasks.workspace.layout import Layout
 from ...tasks.workspace.outputs import Outputs
 from ...tasks.workspace.sharing import STORE, sweep_store
 from ...training.errors import UserError
-from ...training.locks import holding, is_held
 from .repro import open_repo
 
 log = logging.getLogger(__name__)

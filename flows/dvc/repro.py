@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
+from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.system.locks import holding
+
 from ...tasks.stopping import StopRequest, deferring_stop
 from ...tasks.workspace.attempt import last_attempt
 from ...tasks.workspace.layout import Layout
@@ -24,8 +27,6 @@ from ...tasks.workspace.table import (
     RESUME_VARIABLE,
 )
 from ...training.errors import FourneeError, KilledError, Stopped, UserError
-from ...training.locks import holding
-from ...training.telemetry import turn_telemetry_off
 from .debris import clear_debris
 from .project import record, stages_of
 

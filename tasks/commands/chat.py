@@ -1,10 +1,11 @@
 """Opens an experiment's export for a conversation."""
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer, prompt_ids
+from fournee.training.evaluation.generation.conversation import Conversation
+from fournee.training.sampling.sampler import temperature_for
+
 from ...training.data.store import TokenStore
-from ...training.data.tokenizer import load_tokenizer, prompt_ids
 from ...training.errors import UserError
-from ...training.generation.conversation import Conversation
-from ...training.generation.sampling import temperature_for
 from ...training.models.loading import open_model
 from ..workspace.job import Job
 

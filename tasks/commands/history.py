@@ -3,9 +3,10 @@
 from datetime import datetime
 from pathlib import Path
 
+from fournee.training.disk.stored import Record
+
 from ...training.evaluation.metrics import Metrics
 from ...training.records import RunSummary
-from ...training.stored import Record
 from ..workspace.changes import changes_between
 from ..workspace.history import finished_runs
 from ..workspace.layout import Layout

@@ -3,18 +3,19 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizing import tokenize_split
+from fournee.training.disk.digests import text_digest
+from fournee.training.evaluation.generation.results import Generations
+
 from ...training.data.store import TokenStore
-from ...training.data.tokenizer import load_tokenizer
-from ...training.data.tokenizing import tokenize_split
-from ...training.digests import text_digest
 from ...training.errors import UserError
 from ...training.evaluation.answers import Answers, against
 from ...training.evaluation.intervals import Comparison
 from ...training.evaluation.metrics import JUDGE, Metrics
-from ...training.generation.results import Generations
-from ..runs.cached_models import cached_base, cached_other
-from ..runs.evaluation import evaluation_of, held_out_split, scored
-from ..runs.examination import examination_of
+from ..evaluation.cached_models import cached_base, cached_other
+from ..evaluation.examination import examination_of
+from ..evaluation.held_out import evaluation_of, held_out_split, scored
 from ..runs.past_runs import read_answers
 from ..workspace.job import Job
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...training import hub
+from fournee.training.disk.paths import at_home
+from fournee.training.network import hub
+
 from ...training.errors import FourneeError
-from ...training.paths import at_home
 from ...training.planning.data_size import DataSize
 from ...training.planning.paper import Rental, plan_on_paper
 from ...training.planning.plan import Plan
@@ -77,7 +78,7 @@ def _vocabulary(settings: Experiment) -> int | None:
 
 
 def _tokenizer(settings: Experiment) -> Any | None:
-    from ...training.data.tokenizer import load_tokenizer
+    from fournee.training.data.tokens.tokenizer import load_tokenizer
 
     if settings.tokenizer.is_trained(settings.model.name):
         return None
@@ -87,7 +88,8 @@ def _tokenizer(settings: Experiment) -> Any | None:
 
 def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
     """Files on this machine are believed before a stated size, which may be a preset's."""
-    from ...training.data.tokenizer import context_of
+    from fournee.training.data.tokens.tokenizer import context_of
+
     from ...training.planning.data_sample import sampled_size
 
     data = settings.data

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...training.data.tokenizer import context_of, load_tokenizer
+from fournee.training.data.tokens.tokenizer import context_of, load_tokenizer
+
 from ...training.errors import UserError
 from ...training.settings.experiment import Experiment
 from ..config.params import from_overrides, load_experiment

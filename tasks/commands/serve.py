@@ -11,14 +11,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fournee.training.sampling.sampler import temperature_for
+
 from ...training.data.store import Kind, TokenStore
 from ...training.errors import UserError
 from ...training.exporting.llama_cpp import SERVER, program
 from ...training.exporting.loopback import Running, running
 from ...training.exporting.results import Exports
-from ...training.generation.sampling import temperature_for
+from ..evaluation.results import export_digest
 from ..launch.gpu_locks import one_device
-from ..runs.results import export_digest
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)

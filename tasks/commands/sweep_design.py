@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.stored import StoredRecord
+
 from ...training.diagnosis.search_space import Dimension
 from ...training.diagnosis.sweep_results import DEPTH, Ranking
-from ...training.digests import digest_of
 from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
 from ...training.settings.train import LENGTHS
-from ...training.stored import StoredRecord
 from ..config.params import Params, check_name
 from ..config.validation import kinds_at
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from fournee.training.disk.files import write_atomically, write_privately
+from fournee.training.disk.stored import Record, StoredRecord
+from fournee.training.system.locks import holding
+
 from ...training.errors import UserError
-from ...training.files import write_atomically, write_privately
-from ...training.locks import holding
 from ...training.settings.private import is_private_override
-from ...training.stored import Record, StoredRecord
 from .document import Loader
 
 FILE = "launched.yaml"

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ...training import hub
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.network import hub
+from fournee.training.system.locks import holding_if_free
+
 from ...training.data.store import TokenStore
-from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.examples import examples_of
 from ...training.errors import TransientError
-from ...training.locks import holding_if_free
 from ...training.models.shape import shape_of, teacher_shape
 from ...training.planning.placement import Workload, place
 from ...training.recipe import settle

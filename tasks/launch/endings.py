@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Self
 
+from fournee.training.disk.stored import StoredRecord
+
 from ...training import errors
 from ...training.errors import FourneeError, KilledError, Paused, Stopped, TransientError
-from ...training.stored import StoredRecord
 
 STOPPED = "Stopped by a signal. The same command goes on."
 _FAULTS = (TransientError.__name__, KilledError.__name__)

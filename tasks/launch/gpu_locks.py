@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fournee.training.display.progress import queueing
+from fournee.training.system.locks import holding, holding_if_free, is_held
+
 from ...training.errors import UserError
-from ...training.locks import holding, holding_if_free, is_held
-from ...training.progress import queueing
 
 log = logging.getLogger(__name__)
 

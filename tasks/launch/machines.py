@@ -15,8 +15,9 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
+from fournee.training.display.progress import queueing
+
 from ...training.errors import Stopped, TransientError, UserError
-from ...training.progress import queueing
 from ..stopping import deferring_stop
 from ..workspace.layout import Layout
 from .endings import cause_of_end

@@ -14,9 +14,10 @@ from typing import Any
 
 import submitit
 
+from fournee.training.disk.stored import StoredRecord
+
 from ...training.errors import Paused, Stopped, TransientError, UserError
 from ...training.settings.slurm import SlurmSettings
-from ...training.stored import StoredRecord
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
 from ..workspace.layout import Layout

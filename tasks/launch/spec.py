@@ -5,7 +5,8 @@ import uuid
 from pathlib import Path
 from typing import Self
 
-from ...training.stored import StoredRecord
+from fournee.training.disk.stored import StoredRecord
+
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 

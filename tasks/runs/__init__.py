@@ -1,1 +1,1 @@
-"""An experiment's run, as stages and commands open it: its trainer, models and results."""
+"""An experiment's training run: its folder, its budget and its copies elsewhere."""

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from ...training.checkpoints.folder import list_checkpoints, step_of
 from ...training.planning.bill import stage_seconds, with_bill
 from ...training.planning.plan import Plan
+from ..evaluation.workload import evaluation_work
 from ..workspace.job import Job
-from .evaluation_work import evaluation_work
 from .past_runs import run_folder
 
 

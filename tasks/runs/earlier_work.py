@@ -4,9 +4,10 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from fournee.training.disk.files import set_aside, write_atomically
+
 from ...training.checkpoints.folder import Manifest, holding_run, list_checkpoints, step_of
 from ...training.errors import UserError
-from ...training.files import set_aside, write_atomically
 from ...training.records import RunSummary
 from ..config.params import Params
 from ..workspace.changes import changes_between

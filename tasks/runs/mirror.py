@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...training.bucket import Bucket
+from fournee.training.network.bucket import Bucket
+
 from ...training.callbacks import Callback
 from ...training.checkpoints.mirror import Mirror
 from ...training.checkpoints.reference_mirror import ReferenceMirror

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import yaml
 
-from ...training.bucket import Bucket
+from fournee.training.network.bucket import Bucket
+
 from ...training.errors import TransientError, UserError
 from ...training.settings.experiment import Experiment
 from ..workspace.contents import Contents

@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
+from fournee.training.evaluation.generation.results import Generations
+
 from ...training.diagnosis.past_run import PastRun
 from ...training.engine.journal import read_journal
 from ...training.errors import UserError
 from ...training.evaluation.answers import Answers
 from ...training.evaluation.metrics import Metrics
-from ...training.generation.results import Generations
 from ...training.records import History, Profile, RunSummary
+from ..evaluation.results import export_digest
 from ..workspace.layout import Layout
 from ..workspace.marks import mark_of
 from ..workspace.resolved import load_job, stage_identity
-from .results import export_digest
 
 
 def run_folder(layout: Layout) -> Path:

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.system.locks import holding
+
 from ...training.data.store import Sample
-from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.examples import Examples
 from ...training.errors import UserError
 from ...training.evaluation.general_prompts import replay_prompts
-from ...training.locks import holding
 from ...training.recipe import settle
+from ..evaluation.cached_models import cached_base
+from ..evaluation.held_out import general_kind
 from ..workspace.job import Job
-from .cached_models import cached_base
-from .evaluation import general_kind
 
 log = logging.getLogger(__name__)
 

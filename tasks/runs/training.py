@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.distributed.world import World
+
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
 from ...training.checkpoints.origin import FINGERPRINT
 from ...training.checkpoints.tensors import load_weights, saved_weight_names
 from ...training.data.store import TokenStore
-from ...training.data.tokenizer import load_tokenizer
 from ...training.engine.assembly import Engine
 from ...training.engine.examples import Examples
 from ...training.engine.precision import Precision
@@ -27,12 +30,11 @@ from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable
 from ...training.models.lora import targets_of
 from ...training.objectives.choice import learnt_from
-from ...training.parallel.world import World
 from ...training.recipe import Recipe, settle
 from ...training.records import Placement
-from ...training.stored import StoredRecord
 from ...training.trainer import Launch, Trainer
 from ...training.user_code import source_of
+from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
 from ..workspace.resolved import Identity, is_of_earlier_edition, references_folder
 from .inheritance import inherit
@@ -40,7 +42,6 @@ from .mirror import mirrored
 from .pacing import budget_of, forecast_of
 from .past_runs import run_folder
 from .replay import with_replay
-from .validation_metric import validation_metric
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,10 @@
 import logging
 from functools import partial
 
-from ...training.data.cleaning import refuse_too_many
-from ...training.data.gathering import gather_rows
-from ...training.data.rows import SKIPPED, read_summary
+from fournee.training.data.shapes.cleaning import refuse_too_many
+from fournee.training.data.splits.gathering import gather_rows
+from fournee.training.data.splits.rows import SKIPPED, read_summary
+
 from ...training.data.summary import columns_named, reasons
 from ..workspace.job import Job
 from ..workspace.sharing import build_once

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import torch
 
+from fournee.training.disk.files import size_on_disk
+from fournee.training.system.memory import peak_memory
+
 from ...training.checkpoints.folder import discard, list_checkpoints
 from ...training.engine.assembly import conditions
 from ...training.engine.narrator import Narrator
 from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
-from ...training.files import size_on_disk
-from ...training.memory import peak_memory
 from ...training.planning.forecast import (
     forecast,
     refuse_if_unaffordable,
@@ -29,13 +30,13 @@ from ...training.recipe import count_steps
 from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
 from ...training.trainer import as_callback
+from ..evaluation.held_out import check_evaluation
 from ..launch.dispatch import launch
+from ..preflight.later_stages import refuse_too_large, try_export
+from ..preflight.shipping import refuse_unshippable
 from ..runs.bill import billed
-from ..runs.evaluation import check_evaluation
 from ..runs.inheritance import refuse_nothing_added, tell_schedule
 from ..runs.kept_export import kept_export
-from ..runs.later_stages import refuse_too_large, try_export
-from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import deferring_stop
 from ..workspace.job import Job

@@ -4,21 +4,22 @@ import logging
 import re
 from pathlib import Path
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.display.units import number
+
 from ...training.checkpoints.folder import list_checkpoints
-from ...training.data.tokenizer import load_tokenizer
 from ...training.errors import UserError
 from ...training.evaluation.answers import Answers
 from ...training.evaluation.conclusion import conclude, drift_limit, forgets
 from ...training.evaluation.metrics import BASELINE_NAMES, Metrics, label
 from ...training.records import RunSummary
-from ...training.units import number
+from ..evaluation.cached_models import cached, cached_export
+from ..evaluation.held_out import answers_beside_base, scored
+from ..evaluation.models import placed
+from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
 from ..launch.rank import is_rank
-from ..runs.cached_models import cached, cached_export
-from ..runs.evaluation import answers_beside_base, scored
-from ..runs.models import placed
 from ..runs.past_runs import run_folder
-from ..runs.results import export_digest
 from ..runs.training import model_at
 from ..workspace.contents import Contents
 from ..workspace.job import Job

@@ -11,25 +11,26 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from transformers import GenerationConfig
 
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.disk.digests import file_digest
+from fournee.training.disk.files import write_atomically
+from fournee.training.display.units import number, size
+from fournee.training.evaluation.generation.results import Generations
+from fournee.training.sampling.sampler import temperature_for
+
 from ...training.data.store import TokenStore
-from ...training.data.tokenizer import load_tokenizer
-from ...training.digests import file_digest
 from ...training.exporting.checks import Trial
 from ...training.exporting.exporter import Exporter, Source
 from ...training.exporting.formats import exporters
 from ...training.exporting.modelfile import modelfile
 from ...training.exporting.reference import Reference, good_answers, own_answers
 from ...training.exporting.results import CHECKS, MODELFILE, Exports
-from ...training.files import write_atomically
-from ...training.generation.results import Generations
-from ...training.generation.sampling import temperature_for
 from ...training.models.export import save
 from ...training.models.loading import open_model
-from ...training.units import number, size
+from ..evaluation.examination import examination_of
+from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
-from ..runs.examination import examination_of
-from ..runs.results import export_digest
-from ..runs.shipping import is_adapter, source_of
+from ..preflight.shipping import is_adapter, source_of
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)

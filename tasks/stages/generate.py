@@ -4,19 +4,20 @@ import json
 import logging
 from pathlib import Path
 
-from ...training.data.tokenizer import load_tokenizer
-from ...training.files import write_atomically
-from ...training.generation.cached_model import CachedModel
-from ...training.generation.cases import seen_in_training, spell
-from ...training.generation.examination import Examination
-from ...training.generation.rejection import Sampling, draw_prompts, keep_best, summarise
-from ...training.generation.results import Generations, Outcome, Round
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.disk.files import write_atomically
+from fournee.training.display.units import number
+from fournee.training.evaluation.cached_model import CachedModel
+from fournee.training.evaluation.generation.cases import seen_in_training, spell
+from fournee.training.evaluation.generation.examination import Examination
+from fournee.training.evaluation.generation.results import Generations, Outcome, Round
+from fournee.training.evaluation.rejection import Sampling, draw_prompts, keep_best, summarise
+
 from ...training.scoring.metric import load_metric
-from ...training.units import number
+from ..evaluation.cached_models import cached_base, cached_export
+from ..evaluation.examination import examination_of
+from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
-from ..runs.cached_models import cached_base, cached_export
-from ..runs.examination import examination_of
-from ..runs.results import export_digest
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)

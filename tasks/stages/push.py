@@ -3,16 +3,17 @@
 import logging
 from pathlib import Path
 
+from fournee.training.disk.digests import digest_of, file_digest
+from fournee.training.network.retries import with_retries
+
 from ...training.diagnosis.verdict import Verdict
-from ...training.digests import digest_of, file_digest
 from ...training.errors import GateError
 from ...training.publishing.access import check_license
 from ...training.publishing.card import model_card
 from ...training.publishing.files import public_files, refuse_secrets_in_model
 from ...training.publishing.upload import Receipt, publish
 from ...training.reporting.results import Results
-from ...training.retries import with_retries
-from ..runs.results import read_results, read_verdict
+from ..evaluation.results import read_results, read_verdict
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 

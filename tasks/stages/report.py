@@ -2,16 +2,17 @@
 
 import logging
 
+from fournee.training.disk.files import write_atomically
+
 from ...training.diagnosis.past_run import PastRun
 from ...training.diagnosis.verdict import decide
 from ...training.evaluation.answers import Answers
-from ...training.files import write_atomically
 from ...training.planning.plan import Plan
 from ...training.records import History
 from ...training.reporting.curves import curves_table
 from ...training.reporting.report import report_page
+from ..evaluation.results import grounds_of, read_results
 from ..runs.past_runs import read_answers
-from ..runs.results import grounds_of, read_results
 from ..workspace.job import Job
 from ..workspace.spending import read_spending
 

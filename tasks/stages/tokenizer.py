@@ -3,9 +3,10 @@
 import logging
 from pathlib import Path
 
-from ...training.data.bpe import train_bpe
-from ...training.data.tokenizer import save_tokenizer
-from ...training.files import write_atomically
+from fournee.training.data.tokens.bpe import train_bpe
+from fournee.training.data.tokens.tokenizer import save_tokenizer
+from fournee.training.disk.files import write_atomically
+
 from ..workspace.job import Job
 from ..workspace.sharing import build_once
 

@@ -5,19 +5,20 @@ import math
 import time
 from functools import partial
 
+from fournee.training.disk.files import size_on_disk
+from fournee.training.display.units import duration
+from fournee.training.system.memory import peak_memory
+
 from ...training.checkpoints.folder import discard, list_checkpoints
 from ...training.engine.loop import Run
 from ...training.errors import CapReached, Paused, Stopped
-from ...training.files import size_on_disk
-from ...training.memory import peak_memory
 from ...training.records import Placement, RunSummary
 from ...training.settings.experiment import Experiment
 from ...training.tracking.trackers import trackers
 from ...training.trainer import Trainer
-from ...training.units import duration
 from ..launch.dispatch import launch
+from ..preflight.shipping import refuse_unshippable
 from ..runs.kept_export import keep, restore
-from ..runs.shipping import refuse_unshippable
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job

@@ -12,11 +12,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...training.digests import digest_of
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.stored import Record, StoredRecord
+
 from ...training.errors import UserError
 from ...training.settings.model import ModelSettings
 from ...training.settings.train import TrainSettings
-from ...training.stored import Record, StoredRecord
 from .layout import Layout
 from .outputs import Outputs
 from .resolved import Identity

@@ -2,6 +2,10 @@
 
 from typing import Literal
 
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.display.progress import Snapshot
+from fournee.training.system.locks import is_held
+
 from ...training.errors import (
     CapReached,
     DivergedError,
@@ -13,9 +17,6 @@ from ...training.errors import (
     TransientError,
     UserError,
 )
-from ...training.locks import is_held
-from ...training.progress import Snapshot
-from ...training.stored import StoredRecord
 from .layout import Layout
 
 Ending = Literal[

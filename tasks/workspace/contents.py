@@ -4,9 +4,10 @@ import glob
 from collections.abc import Callable
 from pathlib import Path
 
-from ...training.digests import digest_of
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.paths import at_home
+
 from ...training.errors import UserError, did_you_mean
-from ...training.paths import at_home
 from .hashing import Hasher
 
 Counts = Callable[[str], bool]

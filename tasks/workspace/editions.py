@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from fournee.training.disk.digests import digest_of
+
 from ...training.data.cache import EDITION
-from ...training.digests import digest_of
 from ...training.settings.data import DataSettings
 from ...training.settings.experiment import Experiment
 from .aliases import Alias, Aliases, choose_aliases, read_kept_runs

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fournee.training.disk.files import write_atomically
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.system.locks import holding
+
 from ...training.errors import UserError
-from ...training.files import write_atomically
-from ...training.locks import holding
-from ...training.stored import StoredRecord
 from .layout import Layout
 from .outputs import Outputs
 from .resolved import fingerprint, load_job

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from ...training.data.sources import is_data
+from fournee.training.data.sources.locations import is_data
+from fournee.training.disk.paths import at_home
+
 from ...training.errors import TransientError, UserError
-from ...training.paths import at_home
 from .contents import Contents, Counts, every_file
 from .layout import Layout
 from .resolved import Origin, Resolved

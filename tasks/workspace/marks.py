@@ -5,9 +5,10 @@ from typing import Any, Literal, get_args
 
 import yaml
 
+from fournee.training.disk.stored import Record, StoredRecord
+from fournee.training.system.locks import holding
+
 from ...training.errors import UserError, did_you_mean
-from ...training.locks import holding
-from ...training.stored import Record, StoredRecord
 from ..config.params import Params, check_name
 from .layout import Layout
 from .resolved import stage_identity

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ...training.files import set_aside, write_atomically
-from ...training.stored import StoredRecord
+from fournee.training.disk.files import set_aside, write_atomically
+from fournee.training.disk.stored import StoredRecord
+
 from .cache import Cache, digest_of_folder
 from .hashing import Hasher
 from .layout import Layout

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...training.digests import digest_of
+from fournee.training.disk.digests import digest_of
+
 from ...training.errors import UserError
 from ..config.ancestry import link_parents
 from ..config.launched import Variant, editing_launched

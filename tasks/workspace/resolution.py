@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...training import hub
-from ...training.data.sources import pinned
-from ...training.digests import digest_of
+from fournee.training.data.sources.locations import pinned
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.paths import at_home
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.network import hub
+
 from ...training.errors import FourneeError, UserError, did_you_mean
 from ...training.models.families import refuse_unknown_family
-from ...training.paths import at_home
 from ...training.settings.credentials import check_credentials
 from ...training.settings.experiment import Experiment
 from ...training.settings.model import ModelSettings
 from ...training.settings.private import private_settings, with_values
 from ...training.settings.section import Section
 from ...training.settings.train import TrainSettings
-from ...training.stored import StoredRecord
 from ..config.ancestry import check_ancestry, link_parents
 from ..config.launched import editing_launched, read_launched
 from ..config.params import Params

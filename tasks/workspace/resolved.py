@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from ...training.digests import digest_of
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.files import write_privately
+from fournee.training.disk.stored import Record, StoredRecord
+
 from ...training.errors import UserError, did_you_mean
-from ...training.files import write_privately
 from ...training.settings.experiment import Experiment
 from ...training.settings.private import private_settings, with_values, without_private
-from ...training.stored import Record, StoredRecord
 from .job import Job
 from .layout import Layout
 from .table import RESUME_VARIABLE, STAGES

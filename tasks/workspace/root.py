@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fournee.training.disk.files import write_atomically
+
 from ...training.errors import UserError
-from ...training.files import write_atomically
 from ..config.launched import FILE, Launched
 from ..config.schema import SCHEMA_FILE, schema_text
 from .upgrade import SHIPPED, pipeline_text, upgrade

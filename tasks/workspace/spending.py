@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fournee.training.disk.stored import StoredRecord
+from fournee.training.display.units import money
+
 from ...training.errors import CapReached, Stopped
 from ...training.planning.plan import Plan
 from ...training.settings.experiment import Experiment
-from ...training.stored import StoredRecord
-from ...training.units import money
 from .job import Job
 from .layout import Layout
 from .resolved import stage_identity

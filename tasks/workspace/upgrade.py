@@ -9,9 +9,10 @@ from typing import Any
 
 import yaml
 
-from ...training.digests import digest_of
+from fournee.training.disk.digests import digest_of
+from fournee.training.disk.files import write_atomically
+
 from ...training.errors import UserError
-from ...training.files import write_atomically
 from .table import EACH, PREPARATIONS, STAGES, Stage
 
 log = logging.getLogger(__name__)

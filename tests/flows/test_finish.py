@@ -13,7 +13,6 @@ from fournee.tasks.workspace.attempt import Attempt
 from fournee.tasks.workspace.request import read_request
 from fournee.tasks.workspace.spending import read_spending
 from fournee.tasks.workspace.table import stages_until
-from fournee.training.bucket import Bucket
 from fournee.training.errors import (
     CapReached,
     GateError,
@@ -23,6 +22,7 @@ from fournee.training.errors import (
     TransientError,
     UserError,
 )
+from fournee.training.network.bucket import Bucket
 from fournee.training.publishing.upload import Receipt
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, running_s3
@@ -228,7 +228,7 @@ def test_a_failure_before_training_keeps_its_error_and_a_bad_key_keeps_the_machi
 def test_the_last_upload_outlasts_an_outage_and_takes_in_the_parent(
     workspace, s3, proxy, monkeypatch
 ):
-    monkeypatch.setattr("fournee.training.bucket.ATTEMPTS", 1)
+    monkeypatch.setattr("fournee.training.network.bucket.ATTEMPTS", 1)
     storage = s3.new_bucket()
     child = {"model": {"experiment": "tiny"}, "storage": None}
     workspace.write_params(tiny={"storage": storage}, child=child)

@@ -4,7 +4,7 @@ import pytest
 
 from fournee.flows.rounds import next_round, run_rounds
 from fournee.training.errors import UserError
-from fournee.training.generation.results import Generations
+from fournee.training.evaluation.generation.results import Generations
 from tests.finished import finished_workspace, run_stages
 from tests.hub_server import running_hub
 from tests.tiny import WORDS

@@ -11,7 +11,7 @@ import pytest
 from fournee.flows.dvc.debris import clear_debris
 from fournee.flows.server import server_folder
 from fournee.flows.sign_in import Login, signing_in
-from fournee.training.locks import is_held
+from fournee.training.system.locks import is_held
 from tests.workspaces import ending, wait_until
 
 HOLD = (

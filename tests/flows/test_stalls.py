@@ -10,9 +10,9 @@ import pytest
 from fournee.flows.stalls import StallDetector, Usage, watching_for_stall
 from fournee.tasks.launch import gpu_locks
 from fournee.tasks.workspace.layout import Layout
-from fournee.training import progress
+from fournee.training.display import progress
+from fournee.training.display.progress import Snapshot
 from fournee.training.errors import FourneeError, KilledError
-from fournee.training.progress import Snapshot
 from fournee.training.settings.finish import FinishSettings
 
 IDLE, COMPUTING, DOWNLOADING = (0.002, 100), (1, 0), (0.01, 200_000)  # cores, bytes a second
@@ -22,8 +22,8 @@ import sys, time
 from pathlib import Path
 from fournee.tasks.workspace.attempt import Attempt
 from fournee.tasks.workspace.layout import Layout
-from fournee.training.locks import holding
-from fournee.training.progress import Snapshot
+from fournee.training.system.locks import holding
+from fournee.training.display.progress import Snapshot
 
 layout = Layout(Path.cwd(), "tiny")
 wait = Snapshot(label="", done=0, total=None, unit="", is_wait=True)

@@ -8,7 +8,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
 
 from fournee.training import Callback
-from fournee.training.generation.sampler import rows
+from fournee.training.sampling import rows
 
 
 @dataclass(frozen=True)

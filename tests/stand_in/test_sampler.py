@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fournee.training import load
-from fournee.training.generation.sampling import generate
+from fournee.training.sampling.sampler import generate
 from tests.stand_in.card import Counts
 
 PROMPTS = [list(range(3, 3 + length)) for length in range(100, 164)]

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from ..disk.files import flush_to_disk, set_aside
+from ..disk.stored import Record, StoredRecord
 from ..errors import TransientError, UserError
-from ..files import flush_to_disk, set_aside
-from ..locks import holding
-from ..stored import Record, StoredRecord
+from ..system.locks import holding
 
 MANIFEST = "checkpoint.json"
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from ..bucket import Bucket
-from ..digests import text_digest
-from ..files import flush_to_disk, set_aside, write_atomically
+from ..disk.digests import text_digest
+from ..disk.files import flush_to_disk, set_aside, write_atomically
+from ..network.bucket import Bucket
 from .folder import MANIFEST, Manifest, find_damage, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from ..distributed import shards
 from ..errors import UserError
-from ..parallel import shards
 from ..recipe import Recipe
 from ..records import Event
 from ..settings.train import EXTENDABLE, TrainSettings

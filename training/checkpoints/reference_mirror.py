@@ -7,9 +7,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..bucket import Bucket
-from ..files import write_atomically
-from ..locks import holding_if_free
+from ..disk.files import write_atomically
+from ..network.bucket import Bucket
+from ..system.locks import holding_if_free
 
 _SCORES = re.compile(r"[0-9a-f]+\.f32")
 

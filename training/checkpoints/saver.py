@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..disk.files import size_on_disk, write_atomically
+from ..distributed import shards
+from ..distributed.world import World
 from ..errors import UserError
-from ..files import size_on_disk, write_atomically
-from ..memory import free_host_memory
-from ..parallel import shards
-from ..parallel.world import World
 from ..records import Event
 from ..settings.train import CheckpointSettings
+from ..system.memory import free_host_memory
 from . import folder as disk
 from .state import STATE_FILE, RunState
 from .tensors import Part, load_optimizers, load_weights, state_of, take_parts, weights_of

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import ConfigDict
 
+from ..disk.stored import Record, StoredRecord
 from ..records import History
-from ..stored import Record, StoredRecord
 
 STATE_FILE = "state.json"
 

@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..disk.files import flush_to_disk
+from ..distributed import shards
 from ..errors import UserError
-from ..files import flush_to_disk
-from ..parallel import shards
 
 PART_BYTES = 2**30  # what a save holds on the host at once, unless one tensor is larger
 

@@ -4,9 +4,9 @@ import logging
 import threading
 from pathlib import Path
 
-from ..bucket import STORAGE_ERRORS
 from ..callbacks import Callback
-from ..locks import holding
+from ..network.bucket import STORAGE_ERRORS
+from ..system.locks import holding
 from .mirror import Mirror
 from .reference_mirror import ReferenceMirror
 

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
-from ..digests import file_digest
+from ..disk.digests import file_digest
+from ..disk.stored import StoredRecord
 from ..errors import UserError
-from ..locks import holding, is_held
-from ..stored import StoredRecord
+from ..system.locks import holding, is_held
 
 log = logging.getLogger(__name__)
 

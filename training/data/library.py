@@ -5,21 +5,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import hub
-from ..digests import digest_of, file_digest
+from ..disk.digests import digest_of, file_digest
 from ..errors import UserError
+from ..network import hub
 from ..settings.data import DataSettings
 from ..settings.keywords import section_of
 from .cache import EDITION, cached
-from .cleaning import refuse_too_many
-from .gathering import gather_rows
-from .rows import SKIPPED, SUMMARY, read_summary
-from .sources import list_files, pinned
-from .special_tokens import WRITABLE
+from .shapes.cleaning import refuse_too_many
+from .sources.locations import list_files, pinned
+from .splits.gathering import gather_rows
+from .splits.rows import SKIPPED, SUMMARY, read_summary
 from .store import TokenStore
 from .summary import SPLITS, DataSummary
-from .tokenizer import context_of, fit_tokenizer
-from .tokenizing import tokenize_rows
+from .templates.special_tokens import WRITABLE
+from .tokens.tokenizer import context_of, fit_tokenizer
+from .tokens.tokenizing import tokenize_rows
 
 
 class Tokens(NamedTuple):

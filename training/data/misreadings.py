@@ -2,8 +2,8 @@
 
 from ..errors import UserError
 from ..settings.data import DataSettings, Source
-from .cleaning import Kept, clean_rows
-from .sources import list_files
+from .shapes.cleaning import Kept, clean_rows
+from .sources.locations import list_files
 from .summary import DataSummary
 
 

@@ -9,16 +9,16 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..settings.data import DataSettings
-from .cleaning import Filtered, refusal, refuse_too_many
-from .encoding import Encoded, Encoder
-from .gathering import no_rows
-from .intake import Bookmark, Forms, read_source
-from .reading.records import BadRow
 from .row import Row
+from .shapes.cleaning import Filtered, refusal, refuse_too_many
+from .sources.records import BadRow
+from .splits.gathering import no_rows
+from .splits.intake import Bookmark, Forms, read_source
 from .store import Kind, Sample, StoredRow
-from .tokenizer import fit_tokenizer
-from .tokenizing import nothing_left, refuse_loss_on_all
-from .truncation import Fit, fate_of, within_context
+from .tokens.encoding import Encoded, Encoder
+from .tokens.tokenizer import fit_tokenizer
+from .tokens.tokenizing import nothing_left, refuse_loss_on_all
+from .tokens.truncation import Fit, fate_of, within_context
 
 
 class Piece(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from ..files import flush_to_disk
-from ..stored import StoredRecord
+from ..disk.files import flush_to_disk
+from ..disk.stored import StoredRecord
 
 SHARD_BYTES = 64 << 20
 SHARD_SECONDS = 30.0

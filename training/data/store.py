@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..digests import file_digest, text_digest
-from ..stored import StoredRecord
+from ..disk.digests import file_digest, text_digest
+from ..disk.stored import StoredRecord
 from .row import Row
 
 Kind = Literal["chat", "text"]

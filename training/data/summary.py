@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field
 
-from ..stored import Record, StoredRecord
+from ..disk.stored import Record, StoredRecord
 from .store import Kind, LearnFrom, TokenStore
 
 SPLITS = ("train", "validation", "test")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.rows import read_index
+from ..data.splits.rows import read_index
 from ..data.store import TokenStore
 from ..data.summary import SPLITS
 

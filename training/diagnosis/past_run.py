@@ -6,18 +6,18 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from ..disk.stored import Record
 from ..evaluation.answers import Answers
 from ..evaluation.conclusion import drift_limit
 from ..evaluation.gates import Gate, check_gates
+from ..evaluation.generation.results import Generations
 from ..evaluation.metrics import Metrics
 from ..exporting.gates import export_gates
 from ..exporting.results import Exports
-from ..generation.results import Generations
 from ..recipe import Recipe, settle
 from ..records import History, Method, Placement, Profile, RunSummary
 from ..settings.experiment import Experiment
 from ..settings.train import TrainSettings
-from ..stored import Record
 
 
 class Diagnosis(Record):

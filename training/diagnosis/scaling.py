@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, linear_regression
 
-from ..stored import Record
+from ..disk.stored import Record
 
 _FLOORS_TRIED = 1000
 

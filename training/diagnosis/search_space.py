@@ -2,8 +2,8 @@
 
 import re
 
+from ..disk.stored import Record
 from ..errors import UserError
-from ..stored import Record
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER})\s*\.\.\s*({_NUMBER})")

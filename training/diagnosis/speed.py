@@ -1,7 +1,7 @@
 """Faults in where a run's time and memory went."""
 
+from ..display.units import duration
 from ..planning.advice import OVERHEAD_SHARE, cheap_validation_interval
-from ..units import duration
 from .past_run import Diagnosis, PastRun
 
 _LEAST_BUSY = 0.7

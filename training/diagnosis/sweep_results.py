@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from .. import units
-from ..stored import Record, StoredRecord
+from ..disk.stored import Record, StoredRecord
+from ..display import units
 from .scaling import ScalingLaw, fit_law
 
 Ranking = Literal["validation_loss", "bits_per_byte"]

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from ..disk.stored import StoredRecord
+from ..display.units import number
 from ..evaluation.conclusion import MIXED, Conclusion, conclude, goes_by_length
 from ..evaluation.gates import Gate
 from ..evaluation.metrics import Metrics, label
-from ..stored import StoredRecord
-from ..units import number
 from .doctor import diagnose
 from .past_run import Diagnosis, PastRun
 

@@ -11,13 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..allocator import keep_freed_memory
+from ..distributed.world import World
+from ..distributed.wrapping import spread
 from ..errors import UserError
-from ..internals import let_gpu_segments_grow
-from ..memory import gpu_memory_within_reach, is_out_of_memory
 from ..models.shape import ModelShape
-from ..parallel.world import World
-from ..parallel.wrapping import spread
 from ..planning.devices import peak_flops
 from ..planning.placement import BUSY_TOKENS, USABLE_SHARE
 from ..planning.sharding import require_shardable
@@ -25,6 +22,9 @@ from ..recipe import Recipe
 from ..records import Event, Method, Placement
 from ..settings.hardware import HardwareSettings
 from ..settings.train import CheckpointSettings, RepairSettings, ValidationSettings
+from ..system.allocator import keep_freed_memory
+from ..system.internals import let_gpu_segments_grow
+from ..system.memory import gpu_memory_within_reach, is_out_of_memory
 from .cutting import Limits
 from .examples import Examples
 from .fitting import Fitting, first_limits, nothing_fits

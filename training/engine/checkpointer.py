@@ -13,8 +13,8 @@ from ..checkpoints.origin import Origin
 from ..checkpoints.saver import Saver
 from ..checkpoints.state import RunState
 from ..checkpoints.tensors import load_weights
+from ..distributed.wrapping import named_tensors
 from ..errors import UserError
-from ..parallel.wrapping import named_tensors
 from ..records import Event, History, ValidationRecord
 from ..settings.interval import Interval
 from . import spikes

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ..data.store import Sample
-from ..memory import is_out_of_memory
-from ..parallel.world import World
+from ..distributed.world import World
+from ..system.memory import is_out_of_memory
 from .cutting import Limits
 from .language import LanguageModelWithLoss
 from .precision import Precision

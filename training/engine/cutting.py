@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 
-from ..stored import StoredRecord
+from ..disk.stored import StoredRecord
 
 
 class Limits(StoredRecord):

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from ..errors import TransientError, UserError
-from ..memory import free_host_memory
 from ..models.shape import ModelShape, teacher_shape
 from ..planning.memory_estimate import activation_bytes
 from ..planning.placement import Workload
 from ..recipe import Recipe
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
+from ..system.memory import free_host_memory
 from .cutting import Limits
 from .precision import Precision
 from .stepper import DoesNotFit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..fastpath.attention import PackedAttention
+from ..forward.attention import PackedAttention
 from ..objectives.protocol import Loss, Objective, Scores
 from ..objectives.sampled import GuidedObjective
 from .language import LanguageModelWithLoss

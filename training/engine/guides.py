@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import hub
-from ..data.tokenizer import load_tokenizer
-from ..digests import digest_of, file_digest
+from ..data.tokens.tokenizer import load_tokenizer
+from ..disk.digests import digest_of, file_digest
+from ..disk.paths import at_home
 from ..errors import UserError
 from ..models.loading import build_model
-from ..paths import at_home
+from ..network import hub
 from ..settings.model import ModelSettings
 
 

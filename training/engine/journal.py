@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..files import write_atomically
+from ..disk.files import write_atomically
 from ..records import Event, History, StepRecord, ValidationRecord
 
 Entry = StepRecord | ValidationRecord | Event

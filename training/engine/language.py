@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.store import Sample
-from ..fastpath.attention import IMPLEMENTATION, Kernel, PackedAttention
-from ..fastpath.head import Head
-from ..fastpath.packing import Pack, pack
-from ..internals import attention_named
+from ..forward.attention import IMPLEMENTATION, Kernel, PackedAttention
+from ..forward.head import Head
+from ..forward.packing import Pack, pack
 from ..models.compiling import Compiled
 from ..models.layers import Forwards, swapped
 from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
 from ..objectives.protocol import Loss, Objective, Scores
 from ..objectives.sft import SFT
+from ..system.internals import attention_named
 from .model_with_loss import Batch, ModelWithLoss
 from .parts import Parts
 

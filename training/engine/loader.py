@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..distributed.world import World
 from ..order import SampleOrder
-from ..parallel.world import World
 from ..records import ShownAnswer
 from .cutting import Limits
 from .examples import Examples

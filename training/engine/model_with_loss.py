@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from ..fastpath.working_copies import working_copies
-from ..internals import map_nested
+from ..forward.working_copies import working_copies
 from ..models.hub_code import drop_hub_kernels
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
 from ..models.sdpa import without_cudnn
 from ..objectives.protocol import Loss, Objective
+from ..system.internals import map_nested
 from .parts import Parts
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..parallel import shards
+from ..distributed import shards
 
 # Five rounds of this quintic bring every singular value close to 1.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

@@ -4,7 +4,7 @@ import logging
 import math
 
 from ..callbacks import Callback, RunView
-from ..progress import Progress
+from ..display.progress import Progress
 from ..records import Event, StepRecord, ValidationRecord
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..distributed.shards import is_sharded
 from ..errors import UserError
 from ..models.lora import require_bitsandbytes
-from ..parallel.shards import is_sharded
 from ..recipe import Recipe
 from .muon import Muon
 

@@ -9,8 +9,8 @@ from functools import partial
 from statistics import fmean, median
 
 from ..checkpoints.state import Resize, RunState
+from ..display.units import duration
 from ..records import Event, StepRecord
-from ..units import duration
 
 _RECENT_STEPS = range(4, 200)  # a quarter of those to come: steady early on, and quick at the end
 _STALL, _MOST_STALLS = 3.0, 2  # a compile after a resume is not the machine's speed

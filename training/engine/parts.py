@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..data.store import Sample
-from ..fastpath.packing import inputs_of, overlap
+from ..forward.packing import inputs_of, overlap
 from .cutting import Limits, cut
 
 _SAVED_SHARE = 7 / 8  # of a shared token's memory: each sample still keeps its keys and values

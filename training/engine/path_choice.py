@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from ..data.store import Sample
-from ..fastpath.attention import kernels_for
-from ..fastpath.cpu.lean import lean_forwards
-from ..fastpath.working_copies import worth_copying
+from ..distributed.world import World
+from ..forward.attention import kernels_for
+from ..forward.cpu.lean import lean_forwards
+from ..forward.working_copies import worth_copying
 from ..models.layers import text_model
 from ..models.lora import has_adapter
-from ..parallel.world import World
 from .compile_trial import compile_and_check
 from .cutting import Limits
 from .language import LanguageModelWithLoss

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import UserError
-from ..fastpath.cpu.products import fastest_products
+from ..forward.cpu.products import fastest_products
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ..data.store import TokenStore
+from ..display.progress import Progress
+from ..distributed.world import World
 from ..objectives.choice import objective_of
 from ..objectives.dpo import DPO
 from ..objectives.preference import Answers, PreferenceObjective, wins
-from ..parallel.world import World
-from ..progress import Progress
 from ..recipe import settle
 from ..settings.train import TrainSettings
 from .cutting import Limits

@@ -7,10 +7,10 @@ from statistics import median
 import numpy as np
 
 from ..checkpoints.folder import checkpoint_path
+from ..disk.files import size_on_disk
 from ..errors import Stopped, TransientError
-from ..files import size_on_disk
-from ..memory import peak_memory
 from ..records import Profile, StepRecord
+from ..system.memory import peak_memory
 from .loop import Run, StopCheck
 
 _MOST_STEPS = 20

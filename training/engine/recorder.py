@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from ..callbacks import Callback, RunView
 from ..checkpoints.state import RunState
-from ..memory import peak_memory
 from ..order import SampleOrder
 from ..records import Event, RunSummary, StepRecord, ValidationRecord
+from ..system.memory import peak_memory
 from .assembly import Engine
 from .journal import Entry, add_to_history, append_to_journal, restart_journal
 from .loader import StepBatch

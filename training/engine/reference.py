@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from ..data.store import Sample
-from ..digests import text_digest
+from ..disk.digests import text_digest
+from ..disk.files import flush_to_disk
+from ..display.progress import Progress
+from ..distributed.world import World
 from ..errors import UserError
-from ..files import flush_to_disk
-from ..locks import holding
 from ..objectives.protocol import Judged, Loss, Objective, Scores
 from ..order import shuffled
-from ..parallel.world import World
-from ..progress import Progress
 from ..recipe import validation_tokens
+from ..system.locks import holding
 from .assembly import Engine
 from .cutting import Limits
 from .language import LanguageModelWithLoss

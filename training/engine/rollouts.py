@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ..generation.sampler.requests import Request
 from ..objectives.grpo import GRPO
 from ..objectives.sampled import Group
 from ..records import ShownAnswer
+from ..sampling.requests import Request
 from ..scoring.rewards import Verdict
 
 _SHOWN_CHARACTERS = 600

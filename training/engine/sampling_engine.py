@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..data.tokenizer import load_tokenizer
+from ..data.tokens.tokenizer import load_tokenizer
 from ..errors import Stopped, UserError
-from ..generation.sampler.requests import Request
-from ..generation.sampling import answer_of, compile_sampler, requests_for, write
 from ..models.compiling import Compiled
 from ..objectives.grpo import GRPO
 from ..objectives.sampled import Group
 from ..planning.memory_estimate import ANSWERS_AT_ONCE
 from ..records import Event
+from ..sampling.requests import Request
+from ..sampling.sampler import answer_of, compile_sampler, requests_for, write
 from ..scoring.built_in import Fields
 from ..scoring.reader import read_response
 from ..scoring.rewards import Rewards

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..memory import is_out_of_memory
+from ..distributed import shards
+from ..distributed.world import World
+from ..distributed.wrapping import Unwrapped
 from ..objectives.protocol import Loss
-from ..parallel import shards
-from ..parallel.world import World
-from ..parallel.wrapping import Unwrapped
+from ..system.memory import is_out_of_memory
 from .cutting import Limits
 from .loader import MicroBatch, StepBatch
 from .model_with_loss import Batch, ModelWithLoss, map_tensors

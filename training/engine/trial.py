@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..data.store import Sample
-from ..memory import is_out_of_memory
+from ..distributed import shards
+from ..distributed.world import World
 from ..objectives.sft import SFT
-from ..parallel import shards
-from ..parallel.world import World
+from ..system.memory import is_out_of_memory
 from .language import LanguageModelWithLoss
 from .model_with_loss import map_tensors
 from .precision import Precision

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.store import TokenStore
-from ..parallel.world import World
-from ..progress import Progress
+from ..display.progress import Progress
+from ..distributed.world import World
 from .cutting import Limits
 from .examples import Examples, examples_of
 from .language import LanguageModelWithLoss

@@ -4,8 +4,8 @@ import math
 from statistics import fmean
 from typing import Any, Literal
 
+from ..disk.stored import Record, StoredRecord
 from ..scoring.response import Response
-from ..stored import Record, StoredRecord
 from .intervals import (
     FEWEST_ROWS,
     Comparison,

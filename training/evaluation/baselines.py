@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
-from ..data.turns import Message
+from ..data.shapes.turns import Message
 from ..errors import UserError
 from ..scoring.built_in import expected
 from ..scoring.metric import Metric

@@ -7,9 +7,9 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from ..digests import digest_of
-from ..generation.sampling import context_length
-from ..progress import Progress
+from ..disk.digests import digest_of
+from ..display.progress import Progress
+from ..sampling.sampler import context_length
 from .answers import ScoredTask
 from .likelihood import Likelihood, Request, encode, encode_for_core, likelihoods
 from .metrics import Score

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from ..data.store import Kind
-from ..generation.cached_model import CachedModel
-from ..generation.sampling import context_length, generate
-from ..stored import Record
+from ..disk.stored import Record
+from ..sampling.sampler import context_length, generate
 from .answers import GeneralAnswer
+from .cached_model import CachedModel
 from .likelihood import Request, predictions
 
 ANSWER_TOKENS = 48

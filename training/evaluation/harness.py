@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import Any, SupportsFloat
 
 from ..errors import UserError, did_you_mean
-from ..hub import hub_errors
 from ..models.sdpa import without_cudnn
+from ..network.hub import hub_errors
 from ..settings.evaluation import EvaluateSettings
 from ..user_code import explaining
 from .answers import RowScores, ScoredTask

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..data.reading.records import RowError
-from ..data.rows import Row, read_index, rows_at
-from ..data.turns import UNLEARNT, Message
-from ..digests import digest_of
+from ..data.shapes.turns import UNLEARNT, Message
+from ..data.sources.records import RowError
+from ..data.splits.rows import Row, read_index, rows_at
+from ..disk.digests import digest_of
 from ..errors import UserError
-from ..generation.cases import spell
 from ..scoring.writer import Writer, Written
 from .answers import AskedRow
+from .generation.cases import spell
 
 _WITHOUT_REFERENCE = 256  # new tokens
 

@@ -3,15 +3,15 @@
 import os
 
 from ..errors import UserError
-from ..generation.cases import own_tests
-from ..generation.rejection import read_prompts
 from ..scoring.built_in import BUILT_IN
 from ..scoring.metric import load_metric
 from ..settings.experiment import Experiment
 from ..settings.rounds import RoundSettings
+from .generation.cases import own_tests
 from .harness import task_directions
 from .judge import check_judge
 from .questions import read_benchmarks
+from .rejection import read_prompts
 
 
 def check_inputs(settings: Experiment) -> None:

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from ..cache_file import read_cached, write_cached
-from ..digests import digest_of
+from ..disk.cache_file import read_cached, write_cached
+from ..disk.digests import digest_of
+from ..display.progress import Progress
+from ..display.terminal import printable
 from ..errors import TransientError, UserError
-from ..progress import Progress
-from ..retries import with_retries
+from ..network.retries import with_retries
 from ..scoring.reader import read_response
 from ..settings.evaluation import JudgeSettings
-from ..terminal import printable
 from .answers import AskedRow, Reply, RowScores
 
 log = logging.getLogger(__name__)

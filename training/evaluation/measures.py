@@ -5,18 +5,18 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from ..data.overlap import copied_prompts
 from ..data.store import TokenStore
-from ..data.tokenizer import token_bytes
+from ..data.tokens.overlap import copied_prompts
+from ..data.tokens.tokenizer import token_bytes
+from ..disk.stored import Record
 from ..engine.examples import examples_of
 from ..engine.validation import held_out_losses, subset
-from ..generation.cached_model import CachedModel
 from ..scoring.reader import read_response
 from ..settings.evaluation import EvaluateSettings
-from ..stored import Record
 from .answers import Answers, Findings, Reply, ScoredTask
 from .baselines import Encode, FewShot
 from .benchmarks import score
+from .cached_model import CachedModel
 from .harness import harness_scores
 from .held_out import Exercise
 from .intervals import LossPart

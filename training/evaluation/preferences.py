@@ -4,9 +4,9 @@ import numpy as np
 
 from ..data.store import TokenStore
 from ..engine.preference_accuracy import answer_log_probs, preference_scores
-from ..generation.cached_model import CachedModel
 from ..settings.train import TrainSettings
 from .answers import Agreement
+from .cached_model import CachedModel
 
 
 def log_probs(model: CachedModel, held_out: TokenStore, cap: int) -> np.ndarray | None:

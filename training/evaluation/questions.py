@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ..data.reading.listings import as_typed, parse_rows
+from ..data.sources.listings import as_typed, parse_rows
 from ..errors import UserError
 from ..settings.evaluation import BenchmarkSettings, EvaluateSettings
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..generation.cases import Prompt, spell
-from ..generation.examination import Examination
-from ..generation.results import Answer
-from ..generation.sampling import temperature_for
-from ..progress import Progress
+from ..display.progress import Progress
+from ..evaluation.generation.cases import Prompt, spell
+from ..evaluation.generation.examination import Examination
+from ..records import Answer
+from ..sampling.sampler import temperature_for
 from .exporter import Exporter, Server, Source
 from .loopback import ServerError
 from .reference import Reference

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..data.store import Kind
-from ..generation.cases import Case, Prompt
-from ..generation.results import Answer
+from ..evaluation.generation.cases import Case, Prompt
+from ..records import Answer
 
 
 @dataclass(frozen=True)

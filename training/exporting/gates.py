@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from ..display.units import number
 from ..evaluation.gates import Gate, tests_needed
-from ..generation.results import Generations
+from ..evaluation.generation.results import Generations
 from ..settings.experiment import Experiment
-from ..units import number
 from .results import CheckedFile, Exports
 
 

@@ -13,8 +13,8 @@ from urllib.request import Request
 
 from ..data.store import Kind
 from ..errors import UserError
-from ..generation.cases import Case, Prompt
-from ..generation.results import Answer
+from ..evaluation.generation.cases import Case, Prompt
+from ..records import Answer
 from .llama_cpp import DO_WITHOUT, SERVER, program
 from .loopback import Running, ServerError, direct, running
 

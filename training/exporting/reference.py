@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ..data.store import Sample, TokenStore
-from ..generation.examination import Examination
-from ..generation.results import Generations
+from ..evaluation.generation.examination import Examination
+from ..evaluation.generation.results import Generations
 
 
 @dataclass(frozen=True)

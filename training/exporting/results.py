@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..generation.results import Generations, MarkedAnswer, Outcome
-from ..stored import Record, StoredRecord
+from ..disk.stored import Record, StoredRecord
+from ..evaluation.generation.results import Generations, MarkedAnswer, Outcome
 
 CHECKS, MODELFILE = "checks.json", "Modelfile"
 

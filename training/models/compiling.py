@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 
-from ..internals import whole_graphs_for_any_size
+from ..system.internals import whole_graphs_for_any_size
 
 _GRAPHS_OF_A_FUNCTION = 64  # kinds of layer, with and without gradients, a shared prefix or dropout
 # This fusion is chosen by the number of tokens, so each side of its thresholds needs a new graph.

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from ..errors import UserError, did_you_mean
-from ..hub import hub_errors
+from ..network.hub import hub_errors
 from ..settings.model import ModelSettings
 from .classes import refuse_unfit_family, refuse_unless_causal
 from .families import refuse_unknown_family

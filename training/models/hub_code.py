@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from transformers.utils.import_utils import is_env_variable_true
 
-from ..internals import before_kernel_loads
+from ..system.internals import before_kernel_loads
 
 _SWITCH = "USE_HUB_KERNELS"  # transformers reads it at each use
 

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.utils import logging as transformers_logging
 
 from ..errors import UserError
-from ..hub import hub_errors
+from ..network.hub import hub_errors
 from ..settings.model import LoraSettings, ModelSettings
 from ..tokenizer_files import read_tokenizer
 from .classes import auto_class

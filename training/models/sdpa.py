@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..internals import attention_of
+from ..system.internals import attention_of
 
 
 def attention_options(config: Any) -> dict[str, Any]:

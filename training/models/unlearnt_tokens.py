@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoTokenizer
 
-from ..hub import hub_errors
+from ..network.hub import hub_errors
 from ..settings.model import ModelSettings
 
 # Tokens that never occurred all got the same gradients, and so end up with the same row. The

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from ..display.units import duration, money
 from ..recipe import Recipe
 from ..records import Method, Profile
 from ..settings.experiment import Experiment
 from ..settings.model import ModelSettings
-from ..units import duration, money
 from .timeline import Timeline, settled
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem

@@ -7,14 +7,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pyarrow import parquet
 
-from ..data.cleaning import Kept, clean_rows
-from ..data.encoding import Encoded, Encoder
-from ..data.intake import Forms
 from ..data.row import Row
-from ..data.sources import DataFile, list_files, remote_errors
+from ..data.shapes.cleaning import Kept, clean_rows
+from ..data.sources.locations import DataFile, list_files, remote_errors
+from ..data.splits.intake import Forms
 from ..data.store import Kind
-from ..data.tokenizer import fit_tokenizer
-from ..data.truncation import Fit, within_context
+from ..data.tokens.encoding import Encoded, Encoder
+from ..data.tokens.tokenizer import fit_tokenizer
+from ..data.tokens.truncation import Fit, within_context
 from ..errors import UserError
 from ..settings.data import DataSettings, Source
 from .data_size import DataSize

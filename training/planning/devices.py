@@ -159,7 +159,7 @@ def _measure_cpu(threads: int) -> float:
     """The best of a few fp32 matrix products; the best is the one that nothing interrupted."""
     import torch
 
-    from ..fastpath.cpu.products import fastest_products
+    from ..forward.cpu.products import fastest_products
 
     rows, size = 256 * threads, 512
     left, right = torch.ones(rows, size), torch.ones(size, size)
@@ -175,7 +175,7 @@ def _measure_cpu(threads: int) -> float:
 
 def machine_memory() -> int:
     """The machine's memory, or its container's limit where that is lower."""
-    from ..memory import container_memory_limit
+    from ..system.memory import container_memory_limit
 
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(total, container_memory_limit() or total)

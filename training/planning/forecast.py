@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_right
 
+from ..display.units import duration, money, size
 from ..errors import UserError
 from ..records import Profile
 from ..settings.experiment import Experiment
-from ..units import duration, money, size
 from .advice import warnings_for
 from .bill import conversion_disk_bytes
 from .plan import Plan

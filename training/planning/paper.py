@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..display.units import size
 from ..errors import UserError
 from ..recipe import count_steps, settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
-from ..units import size
 from .bill import (
     BETWEEN_STAGES_SECONDS,
     NETWORK_BYTES_A_SECOND,

@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ..display.units import size
 from ..errors import UserError
 from ..records import Placement, Strategy
 from ..settings.hardware import HardwareSettings
 from ..settings.train import TrainSettings
-from ..units import size
 from .devices import Devices, detect_devices
 from .memory_estimate import (
     ANSWERS_AT_ONCE,

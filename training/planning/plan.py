@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import model_validator
 
+from ..disk.stored import StoredRecord
 from ..records import Inference, Method
-from ..stored import StoredRecord
 
 
 class Plan(StoredRecord):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..display.units import size
 from ..errors import UserError
 from ..settings.model import LoraSettings, ModelSettings
-from ..units import size
 from .devices import GPUS, Devices
 from .placement import Workload, choose
 

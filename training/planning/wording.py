@@ -3,8 +3,8 @@
 import math
 import textwrap
 
+from ..display.units import duration, money, size
 from ..records import Method
-from ..units import duration, money, size
 from .plan import Plan
 
 

@@ -4,8 +4,8 @@ from huggingface_hub import HfApi, ModelCard, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from ..errors import UserError
-from ..hub import hub_errors
-from ..retries import with_retries
+from ..network.hub import hub_errors
+from ..network.retries import with_retries
 from ..settings.push import PushSettings
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from ..diagnosis.verdict import Verdict
+from ..display.units import count, duration, number, size
 from ..exporting.results import MODELFILE
 from ..reporting.results import Results
 from ..reporting.secrets import without_secrets
-from ..units import count, duration, number, size
 
 _RECIPE = ("model", "data", "tokenizer", "train", "validation", "evaluate", "rounds", "gates")
 _WEIGHTS = (".safetensors", ".gguf")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from ..disk.stored import StoredRecord
 from ..errors import TransientError
-from ..hub import hub_errors
-from ..retries import with_retries
-from ..stored import StoredRecord
+from ..network.hub import hub_errors
+from ..network.retries import with_retries
 from .access import open_repo
 from .files import is_model_file
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from .. import units
 from ..diagnosis.past_run import PastRun
 from ..diagnosis.standing import between, standing
+from ..display import units
 from ..evaluation.intervals import Comparison
 from ..evaluation.metrics import label
 from ..settings.experiment import Experiment

@@ -6,7 +6,7 @@ import math
 
 from markupsafe import Markup
 
-from ..generation.results import Round
+from ..evaluation.generation.results import Round
 from ..records import History
 from .charts import Series, line_chart
 

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..units import change, count, duration, money, number, percent, size
+from ..display.units import change, count, duration, money, number, percent, size
 from .secrets import without_folders, without_secrets
 
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from ..diagnosis.verdict import Verdict, as_specialist
+from ..display.units import change, count, duration, money, percent, size
 from ..evaluation.answers import Answers, AskedRow, Reply
 from ..evaluation.conclusion import conclude, goes_by_length
+from ..evaluation.generation.results import Outcome
 from ..evaluation.intervals import paired
 from ..evaluation.metrics import label
-from ..generation.results import Outcome
 from ..planning.plan import Plan
 from ..records import Event, History, RunSummary
 from ..settings.cost import CostSettings
-from ..units import change, count, duration, money, percent, size
 from .curves import rounds_chart, training_charts
 from .page import render, spelled
 from .results import Results

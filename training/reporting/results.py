@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.summary import DataSummary, SourceSummary
+from ..evaluation.generation.results import Generations
 from ..evaluation.metrics import Metrics
 from ..exporting.results import Exports
-from ..generation.results import Generations
 from ..recipe import settle
 from ..records import RunSummary
 from ..settings.experiment import Experiment

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from ..data.reading.records import RowError
+from ..data.sources.records import RowError
 from . import calls
 from .calls import ARGUMENTS, NAME, ODD_ARGUMENTS, Block, CallSyntax, json_call, learn_syntax
 from .markup import CALL_ID, TAG, atoms, pattern_of

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, SupportsFloat
 
+from ..disk.stored import Record
 from ..errors import UserError, did_you_mean
-from ..stored import Record
 from ..user_code import code_digest, explaining, load_user_code
 from .built_in import BUILT_IN, Fields
 from .isolation import IsolatedFunction

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ..stored import Record
+from ..disk.stored import Record
 
 
 class ToolCall(Record):

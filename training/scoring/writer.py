@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from ..data.chat.adapting import adapt
-from ..data.chat.dialect import learn
-from ..data.chat.targets import Targets
-from ..data.chat.template import Template
-from ..data.special_tokens import turn_tokens
-from ..data.turns import Message, as_context
+from ..data.shapes.turns import Message, as_context
+from ..data.templates.adapting import adapt
+from ..data.templates.dialect import learn
+from ..data.templates.special_tokens import turn_tokens
+from ..data.templates.targets import Targets
+from ..data.templates.template import Template
 
 
 class Written(NamedTuple):

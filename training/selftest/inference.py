@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..data.store import Sample
-from ..generation.sampler.refilling import suits
-from ..generation.sampler.requests import Request
-from ..generation.sampling import compile_sampler, requests_for, write
 from ..models.compiling import Compiled
 from ..models.export import export_trained
 from ..models.loading import cast_weights
 from ..models.sdpa import without_cudnn
+from ..sampling.refilling import suits
+from ..sampling.requests import Request
+from ..sampling.sampler import compile_sampler, requests_for, write
 from ..settings.model import LoraSettings
 from .machine import Fault, Machine, Mismatch, within
 from .pretrained import (

@@ -16,9 +16,9 @@ from typing import Literal
 
 import torch
 
+from ..disk.stored import Record
 from ..errors import UserError, did_you_mean
 from ..planning.devices import GIB
-from ..stored import Record
 from .checks import CHECKS
 from .inference import INFERENCE
 from .machine import Fault, Machine, Mismatch, NotHere

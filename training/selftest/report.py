@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from ..disk.stored import StoredRecord
+from ..display.units import duration, size
 from ..planning.devices import detect_devices
-from ..stored import StoredRecord
-from ..units import duration, size
 from .machine import Machine
 from .parts import Finding, chosen_parts, run_parts
 

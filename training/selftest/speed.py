@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..data.store import Sample
 from ..engine.loop import Run
-from ..memory import peak_memory
 from ..models.layers import repeated_layers
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
+from ..system.memory import peak_memory
 from .machine import Machine, NotHere
 from .random_runs import store_of, trainer_for
 from .workloads import LR, TIMED_STEPS, Speed, Timed

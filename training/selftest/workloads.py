@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from ..data.store import Sample
+from ..disk.stored import Record
+from ..display.units import percent, size
 from ..models.lora import add_adapter
 from ..models.shape import ModelShape
 from ..planning.devices import peak_flops
@@ -16,8 +18,6 @@ from ..records import Placement
 from ..settings.hardware import HardwareSettings
 from ..settings.model import LoraSettings
 from ..settings.train import TrainSettings
-from ..stored import Record
-from ..units import percent, size
 from .machine import Machine, NotHere
 from .pretrained import require_packages
 from .random_runs import SMALL, SMOLLM3_3B, Size, chat_lengths, random_chats, random_model

@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from ..disk.paths import at_home
 from ..errors import did_you_mean
-from ..paths import at_home
 from ..user_code import user_file
 from .evaluation import MetricName
 from .interval import Every

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 
-from ..stored import Record
+from ..disk.stored import Record
 from .messages import Destination
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..files import write_atomically
+from ..disk.files import write_atomically
 from .messages import Alert, Destination, Point, Saved
 
 _COLUMNS = ["prompt", "answer"]

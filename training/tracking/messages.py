@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..digests import text_digest
+from ..disk.digests import text_digest
+from ..disk.stored import Record
 from ..settings.tracking import TrackingSettings
-from ..stored import Record
 
 
 class Destination(Record):

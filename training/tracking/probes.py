@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..data.tokenizer import prompt_ids
-from ..generation.sampling import generate
+from ..data.tokens.tokenizer import prompt_ids
+from ..sampling.sampler import generate
 from ..settings.experiment import Experiment
 from .messages import Histogram
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ..digests import text_digest
-from ..locks import holding
+from ..disk.digests import text_digest
+from ..system.locks import holding
 from .clients import TRACKERS, Tracker
 from .messages import Alert, Destination, Message, Point
 

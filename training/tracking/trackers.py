@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks import Callback, RunView
+from ..disk.stored import Record
 from ..errors import UserError
 from ..records import Event, StepRecord, ValidationRecord
 from ..settings.experiment import Experiment
 from ..settings.private import without_private
 from ..settings.tracking import TrackingSettings
-from ..stored import Record
 from .channel import Channel
 from .clients import TRACKERS
 from .messages import Alert, Destination, Point, Saved

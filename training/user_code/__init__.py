@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..digests import text_digest
+from ..disk.digests import text_digest
 from ..errors import FourneeError, UserError, did_you_mean
 from .importer import SnapshotFinder, SnapshotLoader
 from .snapshot import Module, Snapshot

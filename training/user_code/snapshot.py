@@ -14,9 +14,9 @@ from importlib.util import decode_source, resolve_name
 from pathlib import Path
 from typing import Self
 
-from ..digests import digest_of
+from ..disk.digests import digest_of
+from ..disk.stored import Record
 from ..errors import UserError
-from ..stored import Record
 
 _OWN_PACKAGE = __name__.partition(".")[0]
 LIBRARIES = (_OWN_PACKAGE, "torch", "transformers", "peft", "datasets", "accelerate")

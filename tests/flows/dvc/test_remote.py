@@ -9,8 +9,8 @@ from dvc.repo import Repo
 
 from fournee.flows.dvc import remote
 from fournee.flows.dvc.remote_removal import remove_from_storage
-from fournee.training.bucket import Bucket
 from fournee.training.errors import TransientError, UserError
+from fournee.training.network.bucket import Bucket
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, running_s3
 from tests.training.checkpoints.test_mirror import save

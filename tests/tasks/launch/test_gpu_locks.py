@@ -12,7 +12,7 @@ import pytest
 from fournee.tasks.launch import gpu_locks
 from fournee.tasks.launch.gpu_locks import claim, one_device
 from fournee.training.errors import UserError
-from fournee.training.locks import is_held
+from fournee.training.system.locks import is_held
 
 GPUS = ["GPU-a", "GPU-b", "GPU-c"]
 

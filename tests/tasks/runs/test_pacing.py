@@ -8,7 +8,7 @@ import pytest
 from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.runs.training import Length
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
-from fournee.training import progress
+from fournee.training.display import progress
 from fournee.training.engine import checkpointer, recorder, validator
 from fournee.training.engine.batches import Batches
 from fournee.training.planning.plan import Plan

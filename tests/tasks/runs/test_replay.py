@@ -20,7 +20,7 @@ def test_replay_is_its_share_of_the_samples_and_holds_drift_down(tmp_path_factor
     plain, replayed = (workspace.read(f"outputs/{name}/metrics.json") for name in ("tiny", "held"))
     assert replayed["drift"] < plain["drift"] / 2
 
-    monkeypatch.setattr("fournee.tasks.runs.cached_models.base_model", pytest.fail)
+    monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
     own = examples_of(TokenStore(job.layout.tokens / "train"))
     mixed = with_replay(job, own)
     assert len(mixed) == 2 * len(own)

@@ -13,9 +13,9 @@ import pytest
 
 from fournee.tasks.stages import download, tokenize, tokenizer
 from fournee.tasks.workspace.sharing import STORE, build_once, sweep_store
-from fournee.training.data.rows import read_rows, read_summary
+from fournee.training.data.splits.rows import read_rows, read_summary
 from fournee.training.data.store import TokenStore
-from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
 from tests.s3_server import running_s3
 from tests.training.data.dataset_server import REPO, serving_dataset

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fournee.tasks.runs import later_stages
+from fournee.tasks.preflight import later_stages
 from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training.checkpoints.folder import list_checkpoints

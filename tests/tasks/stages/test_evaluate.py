@@ -9,19 +9,19 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
-from fournee.tasks.runs.cached_models import encoder
-from fournee.tasks.runs.evaluation import check_evaluation, evaluation_of
-from fournee.tasks.runs.evaluation_work import evaluation_work
-from fournee.tasks.runs.results import read_verdict
+from fournee.tasks.evaluation.cached_models import encoder
+from fournee.tasks.evaluation.held_out import check_evaluation, evaluation_of
+from fournee.tasks.evaluation.results import read_verdict
+from fournee.tasks.evaluation.workload import evaluation_work
 from fournee.tasks.stages.evaluate import choose_checkpoint
 from fournee.training.data.store import TokenStore, write_store
-from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
 from fournee.training.evaluation.answers import Answers
 from fournee.training.evaluation.gates import check_gates
 from fournee.training.evaluation.intervals import Comparison
 from fournee.training.evaluation.metrics import Metrics
-from fournee.training.generation import sampling
+from fournee.training.sampling import sampler as sampling
 from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, finished_workspace, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -133,7 +133,7 @@ def test_a_metric_that_fails_loses_no_answer_and_its_mend_loads_no_model(workspa
         run_stages(workspace, ["evaluate"], named)
     assert workspace.read("outputs/tiny/answers.json")["tuned"]["replies"][0]["text"] == ANSWER
 
-    monkeypatch.setattr("fournee.tasks.runs.models.placed", None)
+    monkeypatch.setattr("fournee.tasks.evaluation.models.placed", None)
     metric.write_text("def score(answer, row):\n    return row['prompt'].startswith('Répète')\n")
     run_stages(workspace, ["evaluate"], named)
     assert workspace.read(METRICS)["tasks"]["mine.py:score"]["value"] == 1
@@ -141,7 +141,7 @@ def test_a_metric_that_fails_loses_no_answer_and_its_mend_loads_no_model(workspa
 
 def test_another_experiment_on_the_same_base_does_not_load_it(workspace, monkeypatch):
     workspace.write_params(tiny=SETTINGS, other={"train": {"steps": 2, "seed": 1}})
-    monkeypatch.setattr("fournee.tasks.runs.cached_models.base_model", pytest.fail)
+    monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
     run_stages(workspace, (*TRAINING, "evaluate", "generate"), name="other")
     ours, theirs = workspace.read(METRICS), workspace.read("outputs/other/metrics.json")
     assert ours["base_loss"] == theirs["base_loss"] and ours["drift"] > theirs["drift"] > 0
@@ -270,5 +270,5 @@ def test_labels_get_accuracy_beside_its_baselines_and_make_a_specialist(workspac
     assert all({"salt", "bread"} <= set(re.findall(r"\w+", tokenizer.decode(p))) for p in prompts)
     saved = before.read_tokens - evaluation_work(job)["evaluate"].read_tokens
     assert saved > sum(map(len, prompts))
-    monkeypatch.setattr("fournee.tasks.runs.cached_models.base_model", pytest.fail)
+    monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
     run_stages(workspace, ["evaluate"])

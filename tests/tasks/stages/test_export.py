@@ -8,7 +8,7 @@ import pytest
 from openai import OpenAI
 
 from fournee.tasks.commands.serve import serving
-from fournee.training.data.tokenizer import load_tokenizer
+from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.exporting import llama_cpp
 from fournee.training.exporting.llama_server import llama_server

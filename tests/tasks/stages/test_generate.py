@@ -5,12 +5,13 @@ import pytest
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
-from fournee.tasks.runs.examination import examination_of
-from fournee.training.data.rows import read_rows
+from fournee.tasks.evaluation.examination import examination_of
+from fournee.training.data.splits.rows import read_rows
 from fournee.training.data.store import TokenStore
-from fournee.training.data.tokenizer import load_tokenizer
-from fournee.training.generation.examination import forbidden_markers
-from fournee.training.generation.results import Answer, Generations
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.evaluation.generation.examination import forbidden_markers
+from fournee.training.evaluation.generation.results import Generations
+from fournee.training.records import Answer
 from tests.finished import ANSWER, RESULTS, TRAINING, finished_workspace, run_stages
 from tests.tiny import chats
 from tests.training.data.samples import write

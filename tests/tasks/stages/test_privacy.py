@@ -9,8 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fournee.tasks.config.validation import is_section, kinds_of
+from fournee.tasks.preflight.publishable import refuse_unpublishable
 from fournee.tasks.runs.past_runs import read_run
-from fournee.tasks.runs.publishable import refuse_unpublishable
 from fournee.tasks.stages import push, report
 from fournee.training.errors import UserError
 from fournee.training.publishing.files import public_files

@@ -11,9 +11,9 @@ from fournee.tasks.stages import settings as settings_stage
 from fournee.tasks.workspace import contents, hashing
 from fournee.tasks.workspace.resolved import Identity, load_job, stage_identity
 from fournee.tasks.workspace.table import STAGES
-from fournee.training import hub
 from fournee.training.data.store import TokenStore
 from fournee.training.errors import UserError
+from fournee.training.network import hub
 from tests.workspaces import make_workspace
 
 

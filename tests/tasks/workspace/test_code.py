@@ -8,8 +8,8 @@ import pytest
 from fournee.tasks import runner
 from fournee.tasks.config.params import Params
 from fournee.tasks.workspace.resolution import resolve
-from fournee.training import hub
 from fournee.training.errors import UserError
+from fournee.training.network import hub
 from fournee.training.user_code import load_user_code
 from tests.workspaces import make_workspace
 

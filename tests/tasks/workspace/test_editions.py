@@ -15,7 +15,7 @@ from fournee.tasks.workspace.mends import mended_faults
 from fournee.tasks.workspace.request import read_request
 from fournee.tasks.workspace.resolved import Identity, fingerprint, is_of_earlier_edition
 from fournee.tasks.workspace.table import SHAPE_THE_MODEL
-from fournee.training import hub
+from fournee.training.network import hub
 from tests.in_process import run
 from tests.release.test_stored import STORED, steps_trained
 from tests.s3_server import running_s3

@@ -8,17 +8,17 @@ import pytest
 
 from fournee.tasks.runs.mirror import mirror_of, mirrored, restore
 from fournee.tasks.stopping import stopping_at_once
-from fournee.training import bucket as bucket_module
-from fournee.training.bucket import Bucket
 from fournee.training.checkpoints import folder as disk
 from fournee.training.checkpoints import mirror as mirror_module
 from fournee.training.checkpoints import uploader as uploader_module
 from fournee.training.checkpoints.mirror import Mirror
 from fournee.training.checkpoints.reference_mirror import ReferenceMirror
 from fournee.training.checkpoints.uploader import Uploader
+from fournee.training.disk.files import set_aside
 from fournee.training.errors import TransientError, UserError
-from fournee.training.files import set_aside
-from fournee.training.locks import holding
+from fournee.training.network import bucket as bucket_module
+from fournee.training.network.bucket import Bucket
+from fournee.training.system.locks import holding
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, one_in_ten, running_s3
 from tests.workspaces import make_workspace

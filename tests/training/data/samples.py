@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import yaml
 
-from fournee.training.data.cleaning import Kept
-from fournee.training.data.gathering import gather_rows
-from fournee.training.data.intake import Bookmark, read_source
-from fournee.training.data.reading.records import BadRow
+from fournee.training.data.shapes.cleaning import Kept
+from fournee.training.data.sources.records import BadRow
+from fournee.training.data.splits.gathering import gather_rows
+from fournee.training.data.splits.intake import Bookmark, read_source
 from fournee.training.settings.data import DataSettings, Source
 
 WHOLE = {"validation_size": 0, "test_size": 0}

@@ -3,8 +3,8 @@ import pytest
 from fournee.training import load_tokens
 from fournee.training.errors import UserError
 from tests.tiny import CHATML
+from tests.training.data.known_templates import tokenizer_with
 from tests.training.data.samples import WHOLE, advice_in, assistant, faults, rows, user, write
-from tests.training.data.templates import tokenizer_with
 
 SIDES = {"chosen": "good", "rejected": "bad"}
 EARLIER = [user("Q"), assistant("old"), user("Q2")]

@@ -3,12 +3,12 @@ import pickle
 import pytest
 
 from fournee.training import load_tokens
-from fournee.training.data.tokenizer import prompt_ids
+from fournee.training.data.tokens.tokenizer import prompt_ids
 from fournee.training.errors import UserError
 from fournee.training.settings.data import DataSettings
 from tests.tiny import CHATML
+from tests.training.data.known_templates import tokenizer_with
 from tests.training.data.samples import WHOLE, assistant, faults, rows, system, user, write
-from tests.training.data.templates import tokenizer_with
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@ import itertools
 
 import pytest
 
-from fournee.training.data import gathering, intake, shards, tokenizing
-from fournee.training.data.tokenizer import fit_tokenizer
+from fournee.training.data import shards
+from fournee.training.data.splits import gathering, intake
+from fournee.training.data.tokens import tokenizing
+from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.settings.data import DataSettings
 from tests.tiny import CHATML
+from tests.training.data.known_templates import tokenizer_with
 from tests.training.data.samples import numbered, write
-from tests.training.data.templates import tokenizer_with
 
 
 class Crash(BaseException):

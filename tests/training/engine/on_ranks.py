@@ -10,7 +10,7 @@ import torch
 
 from fournee.training import Callback, Trainer
 from fournee.training.data.store import TokenStore
-from fournee.training.parallel.shards import local
+from fournee.training.distributed.shards import local
 from tests.engines import cramped
 from tests.tiny import tiny_model
 

@@ -11,9 +11,9 @@ from fournee.training.engine.language import LanguageModelWithLoss
 from fournee.training.engine.path_choice import choose_path
 from fournee.training.engine.precision import Precision
 from fournee.training.engine.validation import held_out_losses
-from fournee.training.fastpath import attention, head
-from fournee.training.fastpath.cpu import blockwise, products
-from fournee.training.fastpath.cpu.lean import lean_forwards
+from fournee.training.forward import attention, head
+from fournee.training.forward.cpu import blockwise, products
+from fournee.training.forward.cpu.lean import lean_forwards
 from fournee.training.models import compiling
 from fournee.training.models.lora import add_adapter
 from fournee.training.settings.model import LoraSettings

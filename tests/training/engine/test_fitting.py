@@ -3,7 +3,7 @@ import pytest
 from fournee.training.engine.cutting import Limits
 from fournee.training.engine.fitting import Fitting
 from fournee.training.engine.stepper import DoesNotFit
-from fournee.training.memory import is_out_of_memory
+from fournee.training.system.memory import is_out_of_memory
 
 
 def fail(fitting):

@@ -8,7 +8,7 @@ from fournee.training.data.store import Sample, write_store
 from fournee.training.engine import fitting
 from fournee.training.engine.cutting import Limits
 from fournee.training.engine.parts import Parts
-from fournee.training.fastpath.packing import pack
+from fournee.training.forward.packing import pack
 from tests.training.engine.references import assert_matches_reference, lively, tree_samples
 
 

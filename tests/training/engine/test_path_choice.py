@@ -6,7 +6,7 @@ import torch
 
 from fournee.training.engine import path_choice
 from fournee.training.engine.precision import Precision
-from fournee.training.fastpath import attention, working_copies
+from fournee.training.forward import attention, working_copies
 from tests.engines import random_samples
 from tests.training.engine.references import assert_matches_reference, lively
 

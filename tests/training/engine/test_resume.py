@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 from fournee.training import Callback, FourneeError, Trainer
 from fournee.training.checkpoints import folder as disk
 from fournee.training.checkpoints import tensors
+from fournee.training.distributed import shards
 from fournee.training.engine.journal import read_journal
 from fournee.training.errors import TransientError
 from fournee.training.models.lora import add_adapter
-from fournee.training.parallel import shards
 from fournee.training.settings.model import LoraSettings
 from tests.engines import Crash, same_weights
 from tests.tiny import tiny_model

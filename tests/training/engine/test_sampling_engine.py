@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from fournee.training import FourneeError, Trainer, load_tokens
 from fournee.training.checkpoints.folder import list_checkpoints
 from fournee.training.errors import Stopped
-from fournee.training.generation.sampler import rows
 from fournee.training.models.lora import add_adapter
 from fournee.training.records import History
+from fournee.training.sampling import rows
 from fournee.training.scoring import rewards
 from fournee.training.scoring.metric import load_metric
 from fournee.training.scoring.reader import read_response

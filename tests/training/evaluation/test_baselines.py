@@ -8,9 +8,9 @@ from fournee.training.data.row import Row
 from fournee.training.evaluation.answer_form import answer_form
 from fournee.training.evaluation.answers import Answers, Findings
 from fournee.training.evaluation.baselines import FewShot, commonest_answer
+from fournee.training.evaluation.generation.results import Generations
 from fournee.training.evaluation.held_out import _exercise
 from fournee.training.evaluation.metrics import Metrics
-from fournee.training.generation.results import Generations
 from fournee.training.scoring.metric import load_metric
 from tests.training.data.samples import assistant, user
 

@@ -5,12 +5,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fournee.training import retries
 from fournee.training.errors import TransientError, UserError
 from fournee.training.evaluation import judge
 from fournee.training.evaluation.answers import AskedRow, Reply
 from fournee.training.evaluation.inputs import check_inputs
 from fournee.training.evaluation.judge import KEY_VARIABLE, Judge
+from fournee.training.network import retries
 from fournee.training.settings.evaluation import JudgeSettings
 from fournee.training.settings.experiment import Experiment
 

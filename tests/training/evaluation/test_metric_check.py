@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.chat_templates import byte_tokenizer, templates
 from fournee.training.data.row import Row
-from fournee.training.data.tokenizer import fit_tokenizer
+from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.errors import UserError
 from fournee.training.evaluation.held_out import _exercise, answer_length
 from fournee.training.evaluation.metric_check import Limit, check_metric

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from fournee.training import FourneeError, Trainer, load_tokens
-from fournee.training.generation.sampling import generate
 from fournee.training.models.loading import build_skeleton, open_model
 from fournee.training.models.lora import targets_of
+from fournee.training.sampling.sampler import generate
 from tests.engines import random_store
 from tests.tiny import VOCABULARY, tiny_tokenizer, write_chats
 from tests.training.models.bases import (

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from fournee.training.distributed.world import World
 from fournee.training.engine.assembly import Engine, RunSettings
 from fournee.training.engine.examples import Items
 from fournee.training.engine.language import LanguageModelWithLoss
 from fournee.training.objectives.protocol import Loss, Objective
-from fournee.training.parallel.world import World
 from fournee.training.recipe import settle
 from fournee.training.records import Placement
 from fournee.training.settings.hardware import HardwareSettings

@@ -5,11 +5,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fournee.training.checkpoints.saver import Saver
 from fournee.training.engine.stepper import Stepper
-from fournee.training.fastpath import attention
-from fournee.training.generation.sampler import refilling
+from fournee.training.forward import attention
 from fournee.training.models import export, export_check
 from fournee.training.objectives.grpo import GRPO
 from fournee.training.objectives.preference import Answers
+from fournee.training.sampling import refilling
 from fournee.training.selftest.parts import PARTS, TIMINGS, run_part
 
 pytestmark = pytest.mark.slow

@@ -1,8 +1,8 @@
 import pytest
 
-from fournee.training.bucket import Bucket
 from fournee.training.errors import UserError
-from fournee.training.hub import pin
+from fournee.training.network.bucket import Bucket
+from fournee.training.network.hub import pin
 from fournee.training.settings.credentials import check_credentials, refuse_credentials_in
 
 

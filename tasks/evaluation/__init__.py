@@ -1,0 +1,1 @@
+"""An experiment's models, and what they are asked."""

@@ -1,0 +1,100 @@
+"""The work that the evaluate and generate stages have to do, for a forecast of their time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from fournee.training.data.store import TokenStore
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.engine.examples import examples_of
+from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
+from fournee.training.evaluation.drift import ANSWER_TOKENS, SHOWN
+from fournee.training.evaluation.measures import Evaluation
+from fournee.training.planning.bill import Work
+
+from ..workspace.job import Job
+from .cached_models import cached_base
+from .examination import examination_of
+from .held_out import drift_probe, evaluation_of, held_out_split
+
+
+class _NotCached(Exception):
+    pass
+
+
+def evaluation_work(job: Job, most: bool = False) -> dict[str, Work]:
+    """By stage. The trained model is expected to answer as briefly as the data does, and the base
+    to run to the limit. With `most` both do, and nothing is cached."""
+    tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
+    evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
+    examination, base = examination_of(job, tokenizer), cached_base(job, tokenizer)
+    held_out = TokenStore(job.layout.tokens / held_out_split(job))
+
+    def lengths(references: list[str | None], limit: int) -> list[int]:
+        return [
+            min(limit, len(tokenizer.encode(text)) + 1) if text and not most else limit
+            for text in references
+        ]
+
+    def of_base(ask: Callable[[CachedModel], object], *work: Work) -> list[Work]:
+        return list(work) if most or not _is_cached(base, ask) else []
+
+    asked = [exercise.ids(examination.encode) for exercise in evaluation.exercises]
+    reading, limit = Work(_read_tokens(evaluation, held_out, tokenizer)), evaluation.max_new_tokens
+    parts = [reading, _writing(asked, lengths([e.written for e in evaluation.exercises], limit))]
+    parts += of_base(
+        lambda model: evaluation.measure(model, held_out),
+        reading,
+        _writing(asked, [limit] * len(asked)),
+    )
+    prompted = evaluation.few_shot_prompts(examination.encode)
+    parts += of_base(evaluation.prompted, _writing(prompted, [limit] * len(prompted)))
+    if probe:
+        reading = Work(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
+        parts += [reading, _writing(probe.ids[:SHOWN], [ANSWER_TOKENS] * SHOWN)]
+        writing = _writing(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
+        parts += of_base(probe.ask_base, reading, writing)
+
+    cases, limit = examination.cases, examination.max_new_tokens
+    prompts = [examination.prompt_ids(case) for case in cases]
+    expected = lengths([case.reference or case.test.exact for case in cases], limit)
+    testing = [_writing(prompts, expected, tests.batch_size)]
+    testing += of_base(
+        examination.put_to, _writing(prompts, [limit] * len(cases), tests.batch_size)
+    )
+    return {"evaluate": _total(parts), "generate": _total(testing)}
+
+
+def _is_cached(model: CachedModel, ask: Callable[[CachedModel], object]) -> bool:
+    def refuse() -> NoReturn:
+        raise _NotCached
+
+    try:
+        ask(replace(model, load=refuse))
+    except _NotCached:
+        return False
+    return True
+
+
+def _read_tokens(evaluation: Evaluation, held_out: TokenStore, tokenizer: Any) -> int:
+    cap, learn_from = evaluation.settings.tokens, held_out.learn_from
+    read = 0 if learn_from == "prompts" else min(cap, int(examples_of(held_out).sizes.sum()))
+    if learn_from in ("pairs", "labels"):  # a labelled answer is read beside another row's
+        read += min(cap, int(held_out.lengths.sum())) * (2 if learn_from == "labels" else 1)
+    for benchmark in evaluation.benchmarks:
+        items = min(len(benchmark.questions), evaluation.settings.items or math.inf)
+        sample = range(0, len(benchmark.questions), math.ceil(len(benchmark.questions) / 20))
+        texts = ["".join(option) for place in sample for option in benchmark.texts(place)]
+        read += min(cap, round(sum(map(len, tokenizer(texts)["input_ids"])) * items / len(sample)))
+    return read
+
+
+def _writing(prompts: list[list[int]], lengths: list[int], batch_size: int = BATCH_SIZE) -> Work:
+    """A batch lasts as long as its longest answer."""
+    steps = sum(max(lengths[n : n + batch_size]) for n in range(0, len(lengths), batch_size))
+    return Work(sum(map(len, prompts)), sum(lengths), steps)
+
+
+def _total(parts: list[Work]) -> Work:
+    return Work(*map(sum, zip(*parts, strict=True)))

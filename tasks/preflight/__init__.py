@@ -1,0 +1,1 @@
+"""What would stop a later stage, found before training is paid for."""

@@ -1,0 +1,115 @@
+"""What evaluation and generation could not do, found before training is paid for."""
+
+import gc
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fournee.training.data.store import TokenStore, write_store
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.display.units import size
+from fournee.training.engine.validation import held_out_losses
+from fournee.training.errors import UserError
+from fournee.training.evaluation.generation.cases import Prompt, own_tests, spell
+from fournee.training.evaluation.likelihood import encode
+from fournee.training.evaluation.questions import read_benchmarks
+from fournee.training.evaluation.rejection import read_prompts
+from fournee.training.models.configs import config_of
+from fournee.training.models.shape import shape_of
+from fournee.training.planning.devices import detect_devices, machine_memory
+from fournee.training.planning.memory_estimate import inference_bytes
+from fournee.training.records import Inference, Placement
+from fournee.training.sampling.sampler import generate
+from fournee.training.sampling.timing import time_inference
+from fournee.training.system.memory import is_out_of_memory
+
+from ..evaluation.cached_models import encoder
+from ..evaluation.held_out import held_out_split
+from ..evaluation.models import exported_model
+from ..workspace.job import Job
+
+_LONGEST_SAMPLES_ON_A_GPU = 16  # enough to fill a micro-batch of evaluation
+
+
+def refuse_overlong_inputs(job: Job) -> None:
+    """The held-out rows are cut to fit the model, but the user's own prompts are not."""
+    settings, prompts = job.settings, list(_own_prompts(job))
+    benchmarks = [task for task in read_benchmarks(settings.evaluate) if not task.in_bundle]
+    if not (prompts or benchmarks):
+        return
+    tokenizer = load_tokenizer(job.layout.tokenizer)
+    config = config_of(settings.model, len(tokenizer), settings.data.max_length).get_text_config()
+    if not (limit := getattr(config, "max_position_embeddings", None)):
+        return
+    ids_of = encoder(job, tokenizer)
+    for where, prompt in prompts:
+        if (length := len(ids_of(prompt))) >= limit:
+            raise UserError(
+                f"{where}: the prompt {spell(prompt)[:40]!r} has {length:,} tokens, which leaves "
+                f"no room for an answer: the model reads at most {limit:,}. Shorten or remove it."
+            )
+    for benchmark in benchmarks:
+        options = (option for question in benchmark.questions for option in question.options)
+        encode(tokenizer, *max(options, key=lambda option: len(option[1])), limit)
+
+
+def refuse_too_large(job: Job, placement: Placement) -> None:
+    """By the weights alone, before any is loaded: a host that runs out gives no error to catch."""
+    vocabulary = len(load_tokenizer(job.layout.tokenizer))
+    shape = shape_of(job.settings.model, vocabulary, job.settings.data.max_length)
+    if placement.device != "cpu":
+        need, room = inference_bytes(shape, "cuda"), detect_devices(placement.device).memory_bytes
+        if need > room:
+            raise _does_not_fit(f"its weights take {size(need)} of the card's {size(room)}")
+    if (need := inference_bytes(shape, "cpu")) > (room := machine_memory()):
+        raise UserError(
+            f"The model could not be exported after training: that holds all of it in fp32, which "
+            f"takes {size(need)} of the host's memory, and this machine has {size(room)}. Choose "
+            "a machine with more memory, or a smaller model."
+        )
+
+
+def try_export(job: Job, folder: Path, tokenizer: Any) -> Inference:
+    """Load the dry run's export as the later stages will, time it, and give it their worst case."""
+    gc.collect()
+    load = cache(lambda: exported_model(job, folder))
+    text = TokenStore(job.layout.tokens / "train")[0].ids.tolist()
+    try:
+        speed = time_inference(load, tokenizer, text)
+        _read_longest(job, load(), folder.with_name("longest"))
+        if prompts := [encoder(job, tokenizer)(prompt) for _, prompt in _own_prompts(job)]:
+            generate(load(), tokenizer, [max(prompts, key=len)], 2)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise _does_not_fit("the dry run's export ran out of memory there") from error
+    return speed
+
+
+def _read_longest(job: Job, model: Any, scratch: Path) -> None:
+    store = TokenStore(job.layout.tokens / held_out_split(job))
+    count = 1 if model.device.type == "cpu" else _LONGEST_SAMPLES_ON_A_GPU
+    longest = (store.slice(int(n), 0, store.max_length) for n in np.argsort(-store.lengths)[:count])
+    samples = [sample._replace(mask=np.ones_like(sample.mask)) for sample in longest]
+    held_out_losses(model, write_store(scratch, samples, "chat", store.max_length))
+
+
+def _own_prompts(job: Job) -> Iterator[tuple[str, Prompt]]:
+    """Each after the place that it is written in."""
+    generating, rounds = job.settings.generate, job.settings.rounds
+    for place, test in enumerate(own_tests(generating)):
+        where = "generate.tests" if place < len(generating.tests) else str(generating.file)
+        yield where, test.model_dump()["prompt"]
+    if rounds and rounds.prompts:
+        yield from ((rounds.prompts, row["prompt"]) for row in read_prompts(rounds.prompts))
+
+
+def _does_not_fit(how: str) -> UserError:
+    return UserError(
+        "Evaluation could not run after training. It holds the whole model on one device, "
+        f"unsharded and not quantized, and {how}. Choose a larger card or a smaller model: "
+        "`fournee plan NAME --gpu CARD` says which cards are enough."
+    )

@@ -1,0 +1,1 @@
+"""From a record to a row: which column holds what."""

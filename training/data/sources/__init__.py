@@ -1,0 +1,1 @@
+"""From a source's files, as people save them, to records."""

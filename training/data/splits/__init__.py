@@ -1,0 +1,1 @@
+"""The download: rows are gathered, deduplicated and split three ways."""

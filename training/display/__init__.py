@@ -1,0 +1,1 @@
+"""What a terminal shows: progress, quantities and untrusted text."""

@@ -1,0 +1,1 @@
+"""Generation tests: prompts, and the checks on their answers."""

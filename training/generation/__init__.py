@@ -1,1 +1,0 @@
-"""Answers from a model: sampling, generation tests and rejection sampling."""

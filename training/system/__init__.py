@@ -1,0 +1,1 @@
+"""The process and its machine: memory, locks and the private names of libraries."""
