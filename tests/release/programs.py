@@ -22,23 +22,13 @@ class Watcher(Callback):
 
 
 class Witness(Callback):
-    """Keeps what each hook was last given."""
+    """Records the steps that were trained, and can die at a checkpoint."""
 
     def __init__(self, die_at=None):
-        self.steps, self.given, self.die_at = [], {}, die_at
-
-    def on_train_start(self, run):
-        self.given["run"] = run
+        self.steps, self.die_at = [], die_at
 
     def on_step_end(self, record):
         self.steps.append(record.step)
-        self.given["step"] = record
-
-    def on_validation(self, record):
-        self.given["validation"] = record
-
-    def on_event(self, event):
-        self.given["event"] = event
 
     def on_checkpoint(self, step, folder):
         if step == self.die_at:
@@ -46,7 +36,7 @@ class Witness(Callback):
 
 
 def fine_tune(root, witness, folder="run"):
-    """Trains `root`/model on `root`/chats.jsonl. Returns all that the library handed out."""
+    """Trains `root`/model on `root`/chats.jsonl."""
     model, tokenizer = load(str(root / "model"))
     tokens = load_tokens(root / "chats.jsonl", tokenizer, cache=root / "cache", max_length=64)
     trainer = Trainer(
@@ -60,18 +50,5 @@ def fine_tune(root, witness, folder="run"):
         checkpoint={"every": 4},
         callbacks=[witness],
     )
-    summary = trainer.train()
+    trainer.train()
     trainer.save(root / f"{folder}-tuned", tokenizer)
-    return witness.given | {
-        "summary": summary,
-        "history": trainer.history,
-        "tokens": tokens,
-        "data": tokens.summary,
-    }
-
-
-def measure(root):
-    from fournee.training import ModelShape, detect_devices, estimate_memory
-
-    shape = ModelShape.of(load(str(root / "model"))[0])
-    return {"shape": shape, "memory": estimate_memory(shape, 64), "devices": detect_devices("cpu")}

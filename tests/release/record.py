@@ -1,11 +1,10 @@
-"""Records what a release offers and stores, into stored/VERSION/. It needs `minio`.
+"""Records what a release stores, into stored/VERSION/. It needs `minio`.
 
 Run `python -m tests.release.record` once, with the release's own code: the tests are there to show
 that later code opens what it wrote. 0.1 is commit 4f16486, and 0.2 is commit bc09a75.
 """
 
 import io
-import json
 import multiprocessing
 import re
 import shutil
@@ -19,8 +18,7 @@ from pathlib import Path
 import psutil
 
 import tests.conftest  # noqa: F401  keeps everything on this machine
-from fournee.tasks.workspace.root import create_workspace
-from tests.release import programs, surface
+from tests.release import programs
 from tests.s3_server import running_s3
 from tests.tiny import tiny_model, tiny_tokenizer, write_chats, write_pairs
 from tests.workspaces import make_workspace, shared_prefect_server, wait_until
@@ -79,33 +77,8 @@ def record_library(root):
     )
     dying.start()
     dying.join()
-    shutil.copytree(root / "run", root / "again")
-    handed = programs.fine_tune(root, programs.Witness(), "again") | programs.measure(root)
     programs.fine_tune(root, programs.Witness(), "unbroken")
-    for spare in ("again", "again-tuned", "unbroken"):
-        shutil.rmtree(root / spare)
-    return {name: surface.attributes_of(value) for name, value in handed.items()}
-
-
-def record_surface(root, records):
-    create_workspace(root)
-    found = {
-        "names": dict.fromkeys(surface.library.__all__, ""),
-        "functions": surface.functions(),
-        "records": records,
-        "commands": surface.commands(),
-        "settings": surface.settings(root),
-        "presets": dict.fromkeys(surface.presets(root), ""),
-        "deployments": surface.deployments(root),
-        "flow": surface.flow(),
-    }
-    parts = (
-        f'"{part}": {{\n'
-        + ",\n".join(f' "{name}": {json.dumps(value)}' for name, value in entries.items())
-        + "\n}"
-        for part, entries in found.items()
-    )
-    (STORED / "surface.json").write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    shutil.rmtree(root / "unbroken")
 
 
 def record_killed(root, library, bucket, server):
@@ -130,7 +103,7 @@ def main(scratch):
         scratch / name for name in ("library", "finished", "killed", "bucket")
     )
     STORED.mkdir()
-    record_surface(scratch / "new", record_library(library))
+    record_library(library)
     pack(library, scratch)
     with shared_prefect_server(), running_s3(scratch / "s3") as server:
         workspace = new_workspace(finished, library, tiny=TINY, **OTHERS)

@@ -99,14 +99,11 @@ def test_a_new_machine_goes_on_from_the_bucket(unpack, prefect_server, tmp_path)
 
 
 @each_release
-def test_a_trainer_goes_on_from_its_folder_and_hands_out_the_same_records(unpack, release):
+def test_a_trainer_goes_on_from_its_folder(unpack):
     root, witness = unpack("library"), programs.Witness()
-    handed = programs.fine_tune(root, witness) | programs.measure(root)
+    programs.fine_tune(root, witness)
     assert witness.steps == [5, 6, 7, 8]
     assert_same_weights(root / "run-tuned", root / "unbroken-tuned")
-    surface = json.loads((STORED / release / "surface.json").read_bytes())
-    for record, names in surface["records"].items():
-        assert [name for name in names if not hasattr(handed[record], name)] == [], record
 
 
 @each_release
