@@ -3,23 +3,31 @@
 import os
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Replace `path` in one step, so that a reader sees the old content or all of the new."""
+    with replacing(path, mode) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yield an empty temporary file, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not named by the process id, which containers on one disk can share.
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
     try:
-        draft.touch(mode, exist_ok=False)
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        flush_to_disk(draft)
-        draft.replace(path)
+        temporary.touch(mode, exist_ok=False)
+        yield temporary
+        flush_to_disk(temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_privately(path: Path, content: str) -> None:

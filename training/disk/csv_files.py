@@ -1,0 +1,34 @@
+"""The one CSV writer. A spreadsheet that opens its files runs no cell as a formula."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+from .files import replacing
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_HARMLESS = re.compile(r"[+-]([\d.,]+(e[+-]?\d+)?%?)?", re.IGNORECASE | re.ASCII)
+
+
+def write_csv(
+    path: Path, header: Iterable[str], rows: Iterable[Iterable[object]], bom: bool = False
+) -> None:
+    """Stream `rows` into `path`, atomically. Excel needs `bom` to recognise UTF-8."""
+    encoding = "utf-8-sig" if bom else "utf-8"
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerows(map(csv_cell, row) for row in chain([header], rows))
+
+
+def csv_cell(value: object) -> str:
+    """None is empty, and a structure is JSON. Text that begins like a formula gets a `'`."""
+    if value is None:
+        return ""
+    is_json = isinstance(value, bool | list | dict)
+    text = json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
