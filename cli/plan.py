@@ -32,9 +32,10 @@ def plan(
     """Forecast a run's time, memory, disk and cost, from a dry run or on paper."""
     from pydantic_core import to_json
 
+    from fournee.training.planning.formatting import comparison_table, describe
+
     from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
-    from ..training.planning.wording import describe, side_by_side
     from .columns import columns
 
     root, spent = enter_workspace(), ""
@@ -62,6 +63,6 @@ def plan(
         print(to_json(plans if others else made, indent=2).decode())
     elif others:
         show("Estimates on paper. With one --gpu, a plan gives its range and its assumptions.\n")
-        show(columns(side_by_side(plans)))
+        show(columns(comparison_table(plans)))
     else:
         show(describe(made, spent))

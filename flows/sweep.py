@@ -22,7 +22,7 @@ from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.past_run import PastRun
 from ..training.diagnosis.standing import not_beaten
-from ..training.diagnosis.sweep_results import SweepResults, Trial
+from ..training.diagnosis.sweep_results import SweepResults, SweepTrial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
 from ..training.planning.plan import Plan
@@ -93,13 +93,15 @@ def _search(sweep: Sweep, study: Study) -> None:
         _write_results(sweep, study)
 
 
-def _try(sweep: Sweep, trial: optuna.Trial, values: dict[str, str], done: list[Trial]) -> Trial:
+def _try(
+    sweep: Sweep, trial: optuna.Trial, values: dict[str, str], done: list[SweepTrial]
+) -> SweepTrial:
     name, design = f"{sweep.name}-{trial.number + 1}", sweep.design
     overrides = design.overrides_for(values)
     try:
         load_experiment(sweep.root, design.experiment, overrides)
     except UserError as error:  # values that are each valid may not go together
-        return Trial(experiment=name, values=values, state="failed", reason=str(error))
+        return SweepTrial(experiment=name, values=values, state="failed", reason=str(error))
     finished = sum(earlier.state == "finished" for earlier in done)
     judged = sweep.stop_early and design.objective == "validation_loss"
     try:
@@ -115,15 +117,17 @@ def _try(sweep: Sweep, trial: optuna.Trial, values: dict[str, str], done: list[T
             return _trial(run, values, state="stopped early", score=score, reason=reason)
         run_experiment(design.experiment, [*overrides, "window={}"], "evaluate", as_name=name)
     except DivergedError as error:
-        return Trial(experiment=name, values=values, state="diverged", reason=str(error))
+        return SweepTrial(experiment=name, values=values, state="diverged", reason=str(error))
     except UserError as error:
         if not finished:  # the fault may be every trial's, and mending it must not cost this one
             raise
-        return Trial(experiment=name, values=values, state="failed", reason=str(error))
+        return SweepTrial(experiment=name, values=values, state="failed", reason=str(error))
     return _finished(read_run(sweep.root, name), design, trial, values)
 
 
-def _finished(run: PastRun, design: Design, trial: optuna.Trial, values: dict[str, str]) -> Trial:
+def _finished(
+    run: PastRun, design: Design, trial: optuna.Trial, values: dict[str, str]
+) -> SweepTrial:
     score = run.results()[design.objective]
     if score is None and not run.history.validations:
         raise UserError(f"{run.name} holds no data out, so trials cannot be ranked. Hold some out.")
@@ -161,14 +165,16 @@ def _report(trial: optuna.Trial, loss: float, mark: int) -> None:
         trial.report(loss, mark)
 
 
-def _trial(run: PastRun, values: dict[str, str], **outcome: object) -> Trial:
+def _trial(run: PastRun, values: dict[str, str], **outcome: object) -> SweepTrial:
     history = run.history
     measured = {
         "steps": history.steps[-1].step,
         "flops": sum(step.flops for step in history.steps),
         "curve": [(record.step, record.loss) for record in history.validations],
     }
-    return Trial.model_validate({"experiment": run.name, "values": values} | measured | outcome)
+    return SweepTrial.model_validate(
+        {"experiment": run.name, "values": values} | measured | outcome
+    )
 
 
 def _write_results(sweep: Sweep, study: Study) -> SweepResults:

@@ -9,7 +9,7 @@ from optuna.trial import TrialState
 
 from ..tasks.commands.sweep_design import Design, takes_whole_numbers
 from ..training.diagnosis.search_space import Dimension
-from ..training.diagnosis.sweep_results import Trial
+from ..training.diagnosis.sweep_results import SweepTrial
 
 _RANDOM_TRIALS_FIRST = 4  # before the Bayesian search trusts its model
 FINISHED_BEFORE_STOPPING = 2  # a median needs this many
@@ -28,9 +28,9 @@ class Study:
             load_if_exists=True,
         )
 
-    def done(self) -> list[Trial]:
+    def done(self) -> list[SweepTrial]:
         return [
-            Trial.model_validate_json(trial.user_attrs["trial"])
+            SweepTrial.model_validate_json(trial.user_attrs["trial"])
             for trial in self._study.trials
             if trial.state.is_finished()
         ]
@@ -47,7 +47,7 @@ class Study:
             trial = self._study.ask()
         return trial, {one.key: _suggest(trial, one) for one in self._design.space}
 
-    def tell(self, trial: optuna.Trial, result: Trial) -> None:
+    def tell(self, trial: optuna.Trial, result: SweepTrial) -> None:
         trial.set_user_attr("trial", result.model_dump_json())
         if result.state == "finished":
             self._study.tell(trial, result.score)

@@ -11,7 +11,7 @@ from fournee.training.engine.examples import examples_of
 from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
 from fournee.training.evaluation.drift import ANSWER_TOKENS, SHOWN
 from fournee.training.evaluation.measures import Evaluation
-from fournee.training.planning.bill import Work
+from fournee.training.planning.bill import InferenceWork
 
 from ..workspace.job import Job
 from .cached_models import cached_base
@@ -23,7 +23,7 @@ class _NotCached(Exception):
     pass
 
 
-def evaluation_work(job: Job, most: bool = False) -> dict[str, Work]:
+def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
     """By stage. The trained model is expected to answer as briefly as the data does, and the base
     to run to the limit. With `most` both do, and nothing is cached."""
     tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
@@ -37,11 +37,14 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, Work]:
             for text in references
         ]
 
-    def of_base(ask: Callable[[CachedModel], object], *work: Work) -> list[Work]:
+    def of_base(ask: Callable[[CachedModel], object], *work: InferenceWork) -> list[InferenceWork]:
         return list(work) if most or not _is_cached(base, ask) else []
 
     asked = [exercise.ids(examination.encode) for exercise in evaluation.exercises]
-    reading, limit = Work(_read_tokens(evaluation, held_out, tokenizer)), evaluation.max_new_tokens
+    reading, limit = (
+        InferenceWork(_read_tokens(evaluation, held_out, tokenizer)),
+        evaluation.max_new_tokens,
+    )
     parts = [reading, _writing(asked, lengths([e.written for e in evaluation.exercises], limit))]
     parts += of_base(
         lambda model: evaluation.measure(model, held_out),
@@ -51,7 +54,7 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, Work]:
     prompted = evaluation.few_shot_prompts(examination.encode)
     parts += of_base(evaluation.prompted, _writing(prompted, [limit] * len(prompted)))
     if probe:
-        reading = Work(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
+        reading = InferenceWork(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
         parts += [reading, _writing(probe.ids[:SHOWN], [ANSWER_TOKENS] * SHOWN)]
         writing = _writing(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
         parts += of_base(probe.ask_base, reading, writing)
@@ -90,11 +93,13 @@ def _read_tokens(evaluation: Evaluation, held_out: TokenStore, tokenizer: Any) -
     return read
 
 
-def _writing(prompts: list[list[int]], lengths: list[int], batch_size: int = BATCH_SIZE) -> Work:
+def _writing(
+    prompts: list[list[int]], lengths: list[int], batch_size: int = BATCH_SIZE
+) -> InferenceWork:
     """A batch lasts as long as its longest answer."""
     steps = sum(max(lengths[n : n + batch_size]) for n in range(0, len(lengths), batch_size))
-    return Work(sum(map(len, prompts)), sum(lengths), steps)
+    return InferenceWork(sum(map(len, prompts)), sum(lengths), steps)
 
 
-def _total(parts: list[Work]) -> Work:
-    return Work(*map(sum, zip(*parts, strict=True)))
+def _total(parts: list[InferenceWork]) -> InferenceWork:
+    return InferenceWork(*map(sum, zip(*parts, strict=True)))

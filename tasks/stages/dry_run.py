@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from fournee.training.disk.files import size_on_disk
+from fournee.training.planning.formatting import summary_line
 from fournee.training.system.memory import peak_memory
 
 from ...training.checkpoints.folder import discard, list_checkpoints
@@ -24,7 +25,6 @@ from ...training.planning.forecast import (
     steps_within_budget,
     timing_seconds,
 )
-from ...training.planning.wording import in_brief
 from ...training.publishing.access import check_push_access
 from ...training.recipe import count_steps
 from ...training.records import Placement, Profile
@@ -147,7 +147,7 @@ def _plan(opened: OpenRun, profile: Profile) -> None:
     refuse_nothing_added(opened.recipe, steps)
     tell_schedule(opened.recipe, steps)
     plan = billed(opened.job, forecast(settings, profile, steps))
-    log.info("%s", in_brief(plan))
+    log.info("%s", summary_line(plan))
     if fixed and plan.dollars > (opened.recipe.dollars or math.inf):
         log.warning(
             "The %d steps with which the run started cost more than train.dollars at this price. "

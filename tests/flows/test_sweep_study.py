@@ -4,7 +4,7 @@ import pytest
 
 from fournee.flows.sweep_study import Study
 from fournee.tasks.commands.sweep_design import claim, design_sweep
-from fournee.training.diagnosis.sweep_results import Trial
+from fournee.training.diagnosis.sweep_results import SweepTrial
 from fournee.training.errors import UserError
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def search(folder, design, trials, killed=False):
             study = Study(folder, design)
         trial, values = study.next()
         score = abs(math.log10(float(values["train.lr"])) + 3)
-        study.tell(trial, Trial(experiment="x", values=values, state="finished", score=score))
+        study.tell(trial, SweepTrial(experiment="x", values=values, state="finished", score=score))
     return [trial.values for trial in study.done()]
 
 

@@ -1,1 +1,1 @@
-"""What finished runs teach: their faults, their differences and their trends."""
+"""Analysis of finished runs: the doctor, the verdict, comparisons and sweep results."""

@@ -1,4 +1,4 @@
-"""What a noisy loss curve says once its noise is allowed for."""
+"""Detect trends and spikes in a noisy loss curve."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Rise:
 
 @dataclass(frozen=True)
 class Curve:
-    """The finite training losses, cut into about twenty stretches."""
+    """The finite training losses, smoothed over windows of about a twentieth of the run."""
 
     steps: list[int]
     losses: list[float]
@@ -26,48 +26,48 @@ class Curve:
     @classmethod
     def of(cls, history: History) -> "Curve":
         kept = [step for step in history.steps if math.isfinite(step.loss) and step.tokens]
-        # One batch may be an easy one, and so may the validation data: believe the higher.
+        # One batch may be an easy one, and so may the validation data: take the higher.
         before = [record.loss for record in history.validations if record.step == 0]
         start = max([step.loss for step in kept[:1]] + before, default=math.nan)
         return cls([step.step for step in kept], [step.loss for step in kept], start)
 
     @property
-    def stretch(self) -> int:
+    def window(self) -> int:
         return max(3, len(self.losses) // 20)
 
     @property
     def noise(self) -> float:
-        """The standard deviation from one batch to the next, unmoved by trends and spikes."""
-        jumps = [abs(after - before) for before, after in pairwise(self.losses)]
-        return 1.05 * median(jumps) if jumps else 0.0
+        """The standard deviation from one batch to the next, robust to trends and spikes."""
+        differences = [abs(after - before) for before, after in pairwise(self.losses)]
+        return 1.05 * median(differences) if differences else 0.0
 
     def around(self, step: int) -> float:
-        """The mean loss of the stretch that ends at `step`."""
+        """The mean loss of the window that ends at `step`."""
         upto = [loss for at, loss in zip(self.steps, self.losses, strict=True) if at <= step]
-        return fmean(upto[-self.stretch :]) if upto else self.start
+        return fmean(upto[-self.window :]) if upto else self.start
 
-    def lasting_rise(self) -> Rise | None:
-        """The largest climb of a stretch above an earlier one, if chance does not explain it."""
-        width, low, rises = self.stretch, self.start, []
+    def sustained_rise(self) -> Rise | None:
+        """The largest rise of a window above an earlier one, if noise does not explain it."""
+        width, low, rises = self.window, self.start, []
         for first in range(0, len(self.losses) - width + 1, width // 3):
             level = median(self.losses[first : first + width])
             rises.append(Rise(low, level, self.steps[first + width // 2]))
             low = min(low, level)
-        least = max(0.5, 6 * self.noise / math.sqrt(width))
-        # The start may be one batch's loss, which is noisier than a stretch's.
-        real = [
+        threshold = max(0.5, 6 * self.noise / math.sqrt(width))
+        # The start may be one batch's loss, which is noisier than a window's.
+        significant = [
             rise
             for rise in rises
-            if rise.high - rise.low > max(least, rise.low / 5)
+            if rise.high - rise.low > max(threshold, rise.low / 5)
             and (rise.low < self.start or rise.high - rise.low > 4 * self.noise)
         ]
-        return max(real, key=lambda rise: rise.high - rise.low, default=None)
+        return max(significant, key=lambda rise: rise.high - rise.low, default=None)
 
     def spikes(self) -> list[Rise]:
         """Single steps far above the ten before them, and above where the run started."""
-        least, found = max(1.0, 8 * self.noise), []
+        threshold, found = max(1.0, 8 * self.noise), []
         for index, loss in enumerate(self.losses[1:], 1):
-            usual = median(self.losses[max(0, index - 10) : index])
-            if loss > max(usual + least, self.start):
-                found.append(Rise(usual, loss, self.steps[index]))
+            baseline = median(self.losses[max(0, index - 10) : index])
+            if loss > max(baseline + threshold, self.start):
+                found.append(Rise(baseline, loss, self.steps[index]))
         return found

@@ -22,8 +22,8 @@ def data_differences(first: PreparedData, second: PreparedData) -> Iterator[str]
     """A sentence for each difference."""
     for data in (first, second):
         if not (data.rows.is_dir() and data.tokens.is_dir()):
-            way_out = "" if "@" in data.name else f" `fournee run {data.name}` restores it."
-            yield f"The data of {data.name} is not here, so it is not compared.{way_out}"
+            advice = "" if "@" in data.name else f" `fournee run {data.name}` restores it."
+            yield f"The data of {data.name} is not here, so it is not compared.{advice}"
             return
     for split in SPLITS:
         ours, theirs = (read_index(data.rows, split)["content"] for data in (first, second))

@@ -3,7 +3,7 @@
 from . import held_back, learning, preferences, rewards, speed
 from .past_run import Diagnosis, PastRun
 
-# A spoilt model matters more than a slow run, and a cause comes before its symptoms.
+# A damaged model matters more than a slow run, and a cause comes before its symptoms.
 _CHECKS = (
     learning.not_finite,
     held_back.not_finite,
@@ -30,5 +30,5 @@ _CHECKS = (
 
 
 def diagnose(run: PastRun) -> Diagnosis | None:
-    """None is a clean bill, which no run gets that has missed a gate."""
+    """The first problem found, or None for a healthy run. A run that failed a gate has one."""
     return next(filter(None, (check(run) for check in _CHECKS)), None)

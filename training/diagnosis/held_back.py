@@ -3,7 +3,7 @@
 import math
 
 from ..evaluation.gates import Gate, failed_checks
-from .learning import rounded, usual_rates_of
+from .learning import lr_range_of, rounded
 from .past_run import Diagnosis, PastRun
 
 _OF_LEARNING = (
@@ -50,7 +50,7 @@ def undertrained(run: PastRun) -> Diagnosis | None:
     if not missed or _is_harmed(run):
         return None
     last, rate = run.history.steps[-1], run.train.lr
-    higher = rounded(min(max(5 * rate, run.default_rate), usual_rates_of(run)[1] / 2))
+    higher = rounded(min(max(5 * rate, run.default_lr), lr_range_of(run)[1] / 2))
     is_short = last.step < _AMPLE_STEPS and last.passes < _AMPLE_PASSES
     if not (is_short or higher >= 5 * rate or _is_still_falling(run)):
         return None

@@ -1,16 +1,16 @@
-"""Faults in what a run learnt."""
+"""Diagnoses of the loss: divergence, overfitting, forgetting and no progress."""
 
 import math
 from statistics import fmean
 from textwrap import shorten
 
-from ..planning.advice import starts_blank, usual_rates
+from ..planning.advice import is_untrained, typical_lr_range
 from .curve import Curve
 from .past_run import Diagnosis, PastRun
 
-_FEWEST_STEPS = 10  # a shorter run may be flat with nothing wrong
-_FAR = 10  # a rate this many times outside the usual range is a fault, whatever the curve shows
-_USUAL_REPLAY, _MOST_REPLAY = 0.25, 0.5
+_MIN_STEPS = 10  # a shorter run may be flat with nothing wrong
+_EXTREME_LR_FACTOR = 10  # an LR this far outside the typical range is a fault, whatever the loss
+_DEFAULT_REPLAY, _MAX_REPLAY = 0.25, 0.5
 
 
 def not_finite(run: PastRun) -> Diagnosis | None:
@@ -22,7 +22,7 @@ def not_finite(run: PastRun) -> Diagnosis | None:
     if len(bad) <= (10 + len(steps) // 100 if fp16 else 0):
         return None
     bf16 = "Use bf16, which has the range of fp32.", run.command("train.precision", "bf16")
-    remedy, command = bf16 if fp16 else _calmer(run)
+    remedy, command = bf16 if fp16 else _stabilize(run)
     return Diagnosis(
         kind="not_finite",
         problem="The loss is not finite" + ("" if fp16 else ": the learning rate is too high"),
@@ -37,11 +37,11 @@ def unstable(run: PastRun) -> Diagnosis | None:
     evidence = _instability(run)
     if evidence is None:
         return None
-    remedy, command = _calmer(run)
+    remedy, command = _stabilize(run)
     return Diagnosis(
         kind="rate_too_high",
         problem="The learning rate is too high",
-        evidence=f"{evidence} The peak rate is {run.train.lr:g}; {_usual(run)}.",
+        evidence=f"{evidence} The peak rate is {run.train.lr:g}; {_describe_lr_range(run)}.",
         remedy=remedy,
         command=command,
     )
@@ -83,13 +83,13 @@ def forgetting(run: PastRun) -> Diagnosis | None:
         )
         evidence += f" To “{most.prompt}” the base says “{base}”, and this model “{tuned}”."
     replay = run.settings.train.replay
-    if metrics.drift_kind == "chat" and run.method.objective == "sft" and replay < _MOST_REPLAY:
-        share = min(_MOST_REPLAY, max(_USUAL_REPLAY, 2 * replay))
+    if metrics.drift_kind == "chat" and run.method.objective == "sft" and replay < _MAX_REPLAY:
+        share = min(_MAX_REPLAY, max(_DEFAULT_REPLAY, 2 * replay))
         remedy = f"Make {share:.0%} of the samples the base's own answers to general prompts."
         command = run.command("train.replay", share)
     else:
-        rate = max(rounded(run.train.lr / 3), run.train.final_lr)
-        remedy, command = f"Lower the rate to {rate:g}.", run.command("train.lr", f"{rate:g}")
+        lr = max(rounded(run.train.lr / 3), run.train.final_lr)
+        remedy, command = f"Lower the rate to {lr:g}.", run.command("train.lr", f"{lr:g}")
     return Diagnosis(
         kind="high_drift",
         problem="Drift is high: the model forgets how to answer general prompts",
@@ -100,27 +100,27 @@ def forgetting(run: PastRun) -> Diagnosis | None:
 
 
 def flat(run: PastRun) -> Diagnosis | None:
-    curve, rate = Curve.of(run.history), run.train.lr
-    if len(curve.losses) < _FEWEST_STEPS or run.learns_own_answers or run.method.objective != "sft":
+    curve, lr = Curve.of(run.history), run.train.lr
+    if len(curve.losses) < _MIN_STEPS or run.learns_own_answers or run.method.objective != "sft":
         return None
-    what, start, end, doubt = _progress(run, curve)
-    low, high = usual_rates_of(run)
-    blank = starts_blank(run.settings.model, run.method.parameters)
+    what, start, end, noise = _progress(run, curve)
+    low, high = lr_range_of(run)
+    untrained = is_untrained(run.settings.model, run.method.parameters)
     middle = rounded(math.sqrt(low * high))
-    # A low rate has to show more of a gain than one that is known to work.
-    expected = 0.05 if rate < (middle if blank else low) else 0.01 if blank else 0.003
-    stalled = start - end + doubt < expected * start
-    if not stalled and rate > low / _FAR:
+    # A low LR has to show more of a gain than one that is known to work.
+    expected = 0.05 if lr < (middle if untrained else low) else 0.01 if untrained else 0.003
+    stalled = start - end + noise < expected * start
+    if not stalled and lr > low / _EXTREME_LR_FACTOR:
         return None
     evidence = (
         f"The {what} loss went from {start:.3f} to {end:.3f} in {curve.steps[-1]} steps. "
-        f"The peak rate is {rate:g}; {_usual(run)}."
+        f"The peak rate is {lr:g}; {_describe_lr_range(run)}."
     )
-    too_high = rate > high / 2 or (rate > low and end - doubt > 1.01 * start)
+    too_high = lr > high / 2 or (lr > low and end - noise > 1.01 * start)
     if run.train.optimizer == "muon" and not stalled:
         evidence += " The embeddings and the head have rates of their own, and did the learning."
-    higher = max(3 * rate, middle, run.default_rate)
-    better = max(rounded(rate / 10 if too_high else higher), run.train.final_lr)
+    higher = max(3 * lr, middle, run.default_lr)
+    better = max(rounded(lr / 10 if too_high else higher), run.train.final_lr)
     verdict = f"learning rate is too {'high' if too_high else 'low'}"
     return Diagnosis(
         kind="rate_too_high" if too_high else "rate_too_low",
@@ -139,52 +139,52 @@ def _instability(run: PastRun) -> str | None:
     if run.method.objective == "grpo":  # its loss stays near 0, whatever it learns
         return None
     curve = Curve.of(run.history)
-    if rise := curve.lasting_rise():
+    if rise := curve.sustained_rise():
         return f"The loss climbed from {rise.low:.3g} to {rise.high:.3g} around step {rise.step}."
-    spikes, high = curve.spikes(), usual_rates_of(run)[1]
-    rate = run.train.lr
-    if len(spikes) >= (1 if rate > high else 3):
+    spikes, high = curve.spikes(), lr_range_of(run)[1]
+    lr = run.train.lr
+    if len(spikes) >= (1 if lr > high else 3):
         worst = max(spikes, key=lambda spike: spike.high)
         return (
             f"The loss spiked {len(spikes)} time(s), most at step {worst.step}, from "
             f"{worst.low:.3g} to {worst.high:.3g}."
         )
-    if rate >= _FAR * high and curve.losses:
+    if lr >= _EXTREME_LR_FACTOR * high and curve.losses:
         return (
             f"The loss held, from {curve.start:.3g} to {curve.around(curve.steps[-1]):.3g}, but at "
-            f"{rate / high:,.0f} times the highest usual rate."
+            f"{lr / high:,.0f} times the highest usual rate."
         )
     return None
 
 
 def _progress(run: PastRun, curve: Curve) -> tuple[str, float, float, float]:
-    """Which loss tells best, its first and last values, and how far chance may move their gap."""
+    """The most informative loss: its name, its first and last values, and their gap's noise."""
     validations = run.history.validations
     if len(validations) > 1 and validations[0].step == 0:
         return "validation", validations[0].loss, validations[-1].loss, 0.0
-    width = curve.stretch
+    width = curve.window
     first, last = fmean(curve.losses[:width]), fmean(curve.losses[-width:])
     return "training", first, last, 2 * curve.noise * math.sqrt(2 / width)
 
 
-def _calmer(run: PastRun) -> tuple[str, str]:
-    """The one change that is most likely to steady a run, and its command."""
-    rate, high = run.train.lr, usual_rates_of(run)[1]
-    if rate <= high and not run.train.clip:
+def _stabilize(run: PastRun) -> tuple[str, str]:
+    """The one change that is most likely to stabilize a run, and its command."""
+    lr, high = run.train.lr, lr_range_of(run)[1]
+    if lr <= high and not run.train.clip:
         return "Clip the gradient norm at 1.0.", run.command("train.clip", 1.0)
-    if rate <= high and not run.train.warmup:
+    if lr <= high and not run.train.warmup:
         return "Warm the rate up over 5% of the run.", run.command("train.warmup", 0.05)
-    better = max(rounded(min(rate / 10, high / 3)), run.train.final_lr)
+    better = max(rounded(min(lr / 10, high / 3)), run.train.final_lr)
     return f"Lower the rate to {better:g}.", run.command("train.lr", f"{better:g}")
 
 
-def usual_rates_of(run: PastRun) -> tuple[float, float]:
-    return usual_rates(run.train, run.settings.model, run.method.parameters)
+def lr_range_of(run: PastRun) -> tuple[float, float]:
+    return typical_lr_range(run.train, run.settings.model, run.method.parameters)
 
 
-def _usual(run: PastRun) -> str:
-    return "runs of this kind usually take {:g} to {:g}".format(*usual_rates_of(run))
+def _describe_lr_range(run: PastRun) -> str:
+    return "runs of this kind usually take {:g} to {:g}".format(*lr_range_of(run))
 
 
-def rounded(rate: float) -> float:
-    return float(f"{rate:.0e}")
+def rounded(lr: float) -> float:
+    return float(f"{lr:.0e}")

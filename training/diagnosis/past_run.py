@@ -1,4 +1,4 @@
-"""A run as the doctor and a comparison see it, and what the doctor says of it."""
+"""A stored run, as the doctor and comparisons read it, and a diagnosis of it."""
 
 import shlex
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Diagnosis(Record):
     kind: str
     problem: str
     evidence: str
-    remedy: str  # one change, so that its effect can be told
+    remedy: str  # one change, so that its effect can be measured
     command: str
 
 
@@ -45,7 +45,7 @@ class PastRun:
 
     @cached_property
     def gates(self) -> list[Gate]:
-        """As far as the run has been measured."""
+        """The gates that can be checked from what has been measured so far."""
         rounds = self.settings.rounds
         if not self.metrics or (rounds and rounds.after and not self.generations):
             return []
@@ -82,11 +82,11 @@ class PastRun:
 
     @cached_property
     def train(self) -> Recipe:
-        """With its defaults filled in."""
+        """The training settings, with defaults filled in."""
         return self._settled(self.settings.train)
 
     @property
-    def default_rate(self) -> float:
+    def default_lr(self) -> float:
         return self._settled(self.settings.train.model_copy(update={"lr": None, "final_lr": 0})).lr
 
     @property

@@ -1,11 +1,11 @@
-"""Faults of a run on pairs or labels, which its falling loss would hide."""
+"""Diagnoses of preference training, whose faults a falling loss would hide."""
 
 import math
 
 from .past_run import Diagnosis, PastRun
 
-_COLLAPSE = 0.5  # the chosen answers' log-probability has fallen by this share of its start
-_LEAST_COLLAPSE_NATS = 5
+_COLLAPSE_SHARE = 0.5  # the chosen answers' log-probability has fallen by this share of its start
+_MIN_COLLAPSE_NATS = 5
 
 
 def wrong_reference(run: PastRun) -> Diagnosis | None:
@@ -29,7 +29,7 @@ def collapsing_chosen(run: PastRun) -> Diagnosis | None:
     if len(figures) < 2:
         return None
     start, end = figures[0]["chosen_log_prob"], figures[-1]["chosen_log_prob"]
-    if start - end < max(_COLLAPSE * -start, _LEAST_COLLAPSE_NATS):
+    if start - end < max(_COLLAPSE_SHARE * -start, _MIN_COLLAPSE_NATS):
         return None
     weight = 2 * (run.settings.train.sft_weight or 0.25)
     return Diagnosis(
@@ -56,7 +56,7 @@ def length_shortcut(run: PastRun) -> Diagnosis | None:
     )
     return Diagnosis(
         kind="length_shortcut",
-        problem="The model goes by an answer's length",
+        problem="The model ranks answers by their length",
         evidence=f"It prefers the shorter answer in {model:.0%} of the validation pairs, and the "
         f"data does in {data:.0%}.",
         remedy=f"Add pairs in which the {'longer' if model > 0.5 else 'shorter'} answer is the "

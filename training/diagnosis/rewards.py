@@ -1,4 +1,4 @@
-"""Faults of a run on rewards. Its loss is near 0 by construction, and shows none of them."""
+"""Diagnoses of RL on rewards. Its loss is near 0 by construction, so these read its metrics."""
 
 import math
 from statistics import fmean, stdev
@@ -6,26 +6,26 @@ from typing import NamedTuple
 
 from .past_run import Diagnosis, PastRun
 
-_FEWEST_STEPS = 8
+_MIN_STEPS = 8
 _NEARLY_ALL = 0.9
 _LOW_ENTROPY = 0.05  # nats a token: the answers of a group are then mostly the same
 
 
-class _Change(NamedTuple):
-    """A figure's mean over the first quarter of a run, and over the last."""
+class _Trend(NamedTuple):
+    """A metric's mean over the first quarter of a run, and over the last."""
 
     start: float
     end: float
-    doubt: float  # how far chance may move their gap
+    noise: float  # two standard errors of their difference
 
     @property
     def rises(self) -> bool:
-        return self.end - self.start > self.doubt
+        return self.end - self.start > self.noise
 
 
 def flat_rewards(run: PastRun) -> Diagnosis | None:
     """A task that has been learnt also ends with equal rewards, so the start must be flat too."""
-    flat, reward = _change(run, "flat_group_share"), _change(run, "reward")
+    flat, reward = _trend(run, "flat_group_share"), _trend(run, "reward")
     if not (flat and reward) or reward.rises:
         return None
     if min(flat.start, flat.end) < _NEARLY_ALL:
@@ -43,8 +43,8 @@ def flat_rewards(run: PastRun) -> Diagnosis | None:
 
 
 def collapsing_entropy(run: PastRun) -> Diagnosis | None:
-    """Certainty is no fault where the held-out reward has risen with it."""
-    entropy = _change(run, "entropy")
+    """Low entropy is no fault if the held-out reward has risen with it."""
+    entropy = _trend(run, "entropy")
     if not entropy or run.method.objective != "grpo" or _held_out_rises(run):
         return None
     if entropy.end > min(_LOW_ENTROPY, entropy.start / 5):
@@ -60,7 +60,7 @@ def collapsing_entropy(run: PastRun) -> Diagnosis | None:
 
 
 def growing_length(run: PastRun) -> Diagnosis | None:
-    length, cut_off = _change(run, "answer_tokens"), _change(run, "cut_off_share")
+    length, cut_off = _trend(run, "answer_tokens"), _trend(run, "cut_off_share")
     if not (length and cut_off and length.rises) or run.method.objective != "grpo":
         return None
     if length.end < 1.5 * length.start or cut_off.end < max(0.25, 2 * cut_off.start):
@@ -77,8 +77,8 @@ def growing_length(run: PastRun) -> Diagnosis | None:
     )
 
 
-def reward_does_not_carry_over(run: PastRun) -> Diagnosis | None:
-    reward = _change(run, "reward")
+def reward_hacking(run: PastRun) -> Diagnosis | None:
+    reward = _trend(run, "reward")
     if not (reward and reward.rises and run.metrics and run.metrics.tasks):
         return None
     name, task = next(iter(run.metrics.tasks.items()))  # the one that matters most comes first
@@ -97,17 +97,17 @@ def reward_does_not_carry_over(run: PastRun) -> Diagnosis | None:
     )
 
 
-CHECKS = (flat_rewards, collapsing_entropy, growing_length, reward_does_not_carry_over)
+CHECKS = (flat_rewards, collapsing_entropy, growing_length, reward_hacking)
 
 
-def _change(run: PastRun, figure: str) -> _Change | None:
-    values = [step.figures[figure] for step in run.history.steps if figure in step.figures]
-    if len(values) < _FEWEST_STEPS:
+def _trend(run: PastRun, metric: str) -> _Trend | None:
+    values = [step.figures[metric] for step in run.history.steps if metric in step.figures]
+    if len(values) < _MIN_STEPS:
         return None
     width = len(values) // 4
     first, last = values[:width], values[-width:]
-    doubt = 2 * math.hypot(stdev(first), stdev(last)) / math.sqrt(width)
-    return _Change(fmean(first), fmean(last), doubt)
+    noise = 2 * math.hypot(stdev(first), stdev(last)) / math.sqrt(width)
+    return _Trend(fmean(first), fmean(last), noise)
 
 
 def _held_out_rises(run: PastRun) -> bool:

@@ -1,4 +1,4 @@
-"""How quality follows compute: loss = floor + scale * FLOPs ** -exponent."""
+"""Fit a scaling law: loss = floor + scale * FLOPs ** -exponent."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ _FLOORS_TRIED = 1000
 
 
 class ScalingLaw(Record):
-    floor: float  # what no amount of compute removes
+    floor: float  # the irreducible loss
     scale: float
     exponent: float
-    error: float = 0.0  # the root mean square of the misses, in the loss's own unit
+    error: float = 0.0  # the root mean square of the residuals
 
     def at(self, flops: float) -> float:
         return self.floor + self.scale * flops**-self.exponent

@@ -19,12 +19,12 @@ class Dimension(Record):
 
     @classmethod
     def parse(cls, text: str) -> "Dimension":
-        key, _, spelling = (part.strip() for part in text.partition("="))
-        if ends := _RANGE.fullmatch(spelling):
+        key, _, written = (part.strip() for part in text.partition("="))
+        if ends := _RANGE.fullmatch(written):
             if not float(ends[1]) < float(ends[2]) < float("inf"):
                 raise UserError(f"--vary {text}: write the lower end of the range first.")
             return cls(key=key, values=ends.groups(), is_range=True)
-        choices = tuple(dict.fromkeys(_split(spelling)))
+        choices = tuple(dict.fromkeys(_split(written)))
         if not key or len(choices) < 2 or not all(choices):
             raise UserError(
                 f"--vary {text}: write two or more choices, as in train.batch_size=8,16,32, or a "
@@ -38,10 +38,10 @@ class Dimension(Record):
         return low > 0 and high / low >= _LOG_RATIO * (1 - 1e-9)
 
 
-def _split(spelling: str) -> list[str]:
+def _split(written: str) -> list[str]:
     """At the commas that stand outside brackets and quotes."""
     choices, depth = [""], 0
-    for piece in re.findall(r"""(?<![^\s,\[{])(?:"[^"]*"|'[^']*')|.""", spelling, re.DOTALL):
+    for piece in re.findall(r"""(?<![^\s,\[{])(?:"[^"]*"|'[^']*')|.""", written, re.DOTALL):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and depth <= 0:
             choices.append("")

@@ -1,23 +1,23 @@
-"""Faults in where a run's time and memory went."""
+"""Diagnoses of throughput and memory."""
 
 from ..display.units import duration
 from ..planning.advice import OVERHEAD_SHARE, cheap_validation_interval
 from .past_run import Diagnosis, PastRun
 
-_LEAST_BUSY = 0.7
-_LEAST_WAIT_SECONDS = 1  # less than this in a whole run is a hiccup
-_USUAL_VALIDATIONS = 6  # the default: at the start, and after each fifth of the run
+_MIN_UTILIZATION = 0.7
+_MIN_WAIT_SECONDS = 1  # less than this in a whole run is a hiccup
+_DEFAULT_VALIDATIONS = 6  # the default: at the start, and after each fifth of the run
 _LONG_VALIDATION_SECONDS = 10
-_LEAST_MFU = 0.2  # about half of what one GPU reaches alone
+_MIN_MFU = 0.2  # about half of what one GPU reaches alone
 
 
 def slow_loader(run: PastRun) -> Diagnosis | None:
-    steps = run.history.steps[1:]  # nothing can be prepared ahead of the first
+    steps = run.history.steps[1:]  # the first batch cannot be prefetched
     total, waited = sum(s.seconds for s in steps), sum(s.wait_seconds for s in steps)
-    if len(steps) < 3 or waited <= max((1 - _LEAST_BUSY) * total, _LEAST_WAIT_SECONDS):
+    if len(steps) < 3 or waited <= max((1 - _MIN_UTILIZATION) * total, _MIN_WAIT_SECONDS):
         return None
     workers = run.settings.hardware.workers
-    # With enough workers, the time that one takes over a step hides behind the step itself.
+    # With enough workers, loading a batch overlaps with the step before it.
     preparing = total * workers if workers else waited
     needed = min(16, max(2, 2 * workers, int(preparing / max(total - waited, 1e-9)) + 1))
     return Diagnosis(
@@ -35,7 +35,7 @@ def frequent_validation(run: PastRun) -> Diagnosis | None:
     validating = sum(record.seconds for record in validations)
     training = sum(step.seconds for step in run.history.steps)
     share = validating / (training + validating)
-    steps, many = run.history.steps[-1].step, len(validations) > _USUAL_VALIDATIONS
+    steps, many = run.history.steps[-1].step, len(validations) > _DEFAULT_VALIDATIONS
     # It takes twice what a plan warns of to be worth another run, unless the cause is plain.
     allowed = OVERHEAD_SHARE * (1 if many and len(validations) > steps / 3 else 2)
     if share <= allowed or len(validations) <= 2:
@@ -101,7 +101,7 @@ def poor_scaling(run: PastRun) -> Diagnosis | None:
     if placement.devices == 1 or placement.device == "cpu" or not peak or not steps:
         return None
     mfu = sum(step.flops for step in steps) / sum(step.seconds for step in steps) / peak
-    if mfu >= _LEAST_MFU:
+    if mfu >= _MIN_MFU:
         return None
     hardware = run.settings.hardware
     if placement.strategy != "ddp" and hardware.strategy != "auto":
@@ -112,7 +112,7 @@ def poor_scaling(run: PastRun) -> Diagnosis | None:
     else:
         key = "batch_tokens" if run.settings.train.batch_tokens else "batch_size"
         batch = 2 * (run.settings.train.batch_tokens or run.train.batch_size)
-        remedy = "Double the batch, so that the devices compute for longer between exchanges."
+        remedy = "Double the batch, so that the devices compute for longer between gradient syncs."
         command = run.command(f"train.{key}", batch)
     each = sum(step.tokens for step in steps) // len(steps) // placement.devices
     return Diagnosis(

@@ -11,7 +11,7 @@ DEPTH = "model.depth"
 _LABELS = {"validation_loss": "Best validation loss", "bits_per_byte": "Bits per byte"}
 
 
-class Trial(Record):
+class SweepTrial(Record):
     experiment: str
     values: dict[str, str]
     state: Literal["finished", "stopped early", "diverged", "failed"]
@@ -25,13 +25,13 @@ class Trial(Record):
 class SweepResults(StoredRecord):
     name: str
     objective: Ranking
-    trials: list[Trial]
+    trials: list[SweepTrial]
     best: str | None  # the first in the ranking
     tied: list[str] = []  # finished trials that it does not beat beyond the noise
     law: ScalingLaw | None
 
     @classmethod
-    def of(cls, name: str, objective: Ranking, trials: list[Trial]) -> "SweepResults":
+    def of(cls, name: str, objective: Ranking, trials: list[SweepTrial]) -> "SweepResults":
         """The trials are put in order, best first."""
         trials = sorted(
             trials, key=lambda t: (t.state != "finished", t.score is None, t.score or 0)
@@ -63,7 +63,7 @@ class SweepResults(StoredRecord):
         return [["Experiment", *keys, self.label, "Steps", "State"], *rows]
 
 
-def best_by_depth(best_first: list[Trial]) -> list[tuple[float, float]]:
+def best_by_depth(best_first: list[SweepTrial]) -> list[tuple[float, float]]:
     """The FLOPs and the score of each depth's best trial."""
     finished = [t for t in best_first if t.state == "finished" and DEPTH in t.values]
     return sorted({t.values[DEPTH]: (t.flops, t.score or 0) for t in reversed(finished)}.values())

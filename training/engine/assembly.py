@@ -16,8 +16,7 @@ from ..distributed.wrapping import spread
 from ..errors import UserError
 from ..models.shape import ModelShape
 from ..planning.devices import peak_flops
-from ..planning.placement import BUSY_TOKENS, USABLE_SHARE
-from ..planning.sharding import require_shardable
+from ..planning.placement import EFFICIENT_TOKENS, USABLE_SHARE, require_shardable
 from ..recipe import Recipe
 from ..records import Event, Method, Placement
 from ..settings.hardware import HardwareSettings
@@ -170,7 +169,7 @@ class Engine:
             held = max(micro.batch.tokens for micro in batch.micro_batches)
             # All that comes and goes is put down to the tokens, so this errs on the safe side.
             room = USABLE_SHARE * gpu_memory_within_reach(device) - resting
-            fit = min(held * room / max(1, peak - resting), BUSY_TOKENS.stop)
+            fit = min(held * room / max(1, peak - resting), EFFICIENT_TOKENS.stop)
             tokens = int(-self.world.max([-fit])[0])
             last = trial == _BUDGET_TRIALS - 1  # it only tries the budget that the others found
             if last or fitting.limits != before or tokens < 1.02 * before.tokens:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..display.units import number
-from ..planning.advice import starts_blank
+from ..planning.advice import is_untrained
 from ..settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
 from .metrics import BASELINE_NAMES, COMMONEST, Metrics, label
@@ -136,7 +136,7 @@ def drift_limit(
     in one `answer_form` is not meant for general prompts."""
     if settings.gates.max_drift is not None:
         return settings.gates.max_drift
-    return None if answer_form or starts_blank(settings.model, parameters) else HIGH_DRIFT
+    return None if answer_form or is_untrained(settings.model, parameters) else HIGH_DRIFT
 
 
 def forgets(metrics: Metrics, limit: float | None) -> bool:

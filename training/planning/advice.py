@@ -1,4 +1,4 @@
-"""What an experienced eye would query in a plan, before any money is spent."""
+"""Warnings about a plan: settings that are likely to waste the money that it will cost."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ..settings.model import ModelSettings
 from .timeline import Timeline, settled
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
-_NOTICED_SECONDS = 10
+_MIN_SAVING_SECONDS = 10
 
 
 def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[str]:
@@ -21,19 +21,21 @@ def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[
         *_flat_rewards(profile),
         *_overheads(settings, profile, run),
         *_repetition(settings.model, run.samples / profile.samples),
-        *_rate(settings, train, profile.method),
+        *_learning_rate(settings, train, profile.method),
         *_stability(train, profile.method),
         *_schedule(train, run.steps),
-        *_exposure(settings, profile.method, run),
+        *_cost_risks(settings, profile.method, run),
     ]
 
 
-def cheap_validation_interval(steps: int, other_seconds: float, each_seconds: float) -> int | None:
+def cheap_validation_interval(
+    steps: int, other_seconds: float, seconds_per_validation: float
+) -> int | None:
     """The shortest round interval at which validation stays within its share of the run.
 
     None when the two validations at the start and at the end are already too many.
     """
-    allowed = int(other_seconds * OVERHEAD_SHARE / (1 - OVERHEAD_SHARE) / each_seconds)
+    allowed = int(other_seconds * OVERHEAD_SHARE / (1 - OVERHEAD_SHARE) / seconds_per_validation)
     if allowed < 2:
         return None
     shortest = math.ceil(steps / (allowed - 1))
@@ -41,21 +43,21 @@ def cheap_validation_interval(steps: int, other_seconds: float, each_seconds: fl
     return math.ceil(shortest / unit) * unit
 
 
-def usual_rates(train: Recipe, model: ModelSettings, parameters: int) -> tuple[float, float]:
-    """The range of peak rates in common use. Small models take higher ones."""
+def typical_lr_range(train: Recipe, model: ModelSettings, parameters: int) -> tuple[float, float]:
+    """The range of peak learning rates in common use. Small models take higher ones."""
     if train.optimizer == "muon":
         return 1e-4, 0.1
     if train.optimizer == "sgd":
         return 1e-4, 1.0
-    if starts_blank(model, parameters):
+    if is_untrained(model, parameters):
         return 1e-5, 1e-2
     if model.lora:
         return 1e-5, 2e-3
     return 5e-7, 1e-4 if parameters > 1e9 else 1e-3
 
 
-def starts_blank(model: ModelSettings, parameters: int) -> bool:
-    """A model of a few million parameters has about everything to learn, wherever it is from."""
+def is_untrained(model: ModelSettings, parameters: int) -> bool:
+    """A model of a few million parameters trains like a random one, even if pretrained."""
     return model.from_scratch or parameters < 1e7
 
 
@@ -77,14 +79,14 @@ def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterato
         remedy = (
             f"validation.every: {interval} keeps it under {OVERHEAD_SHARE:.0%}."
             if interval
-            else "No interval mends that in so short a run: lower validation.tokens."
+            else "No interval is enough in so short a run: lower validation.tokens."
         )
         yield (
             f"Validation takes {share:.0%} of the run ({run.validations} times "
             f"{duration(profile.validation_seconds)}). {remedy}"
         )
     share = run.saving_seconds / run.seconds
-    if share > OVERHEAD_SHARE and run.saves > 2 and run.saving_seconds > _NOTICED_SECONDS:
+    if share > OVERHEAD_SHARE and run.saves > 2 and run.saving_seconds > _MIN_SAVING_SECONDS:
         yield (
             f"Saving takes {share:.0%} of the run ({run.saves} times "
             f"{duration(profile.save_seconds)}). Lengthen checkpoint.every (now "
@@ -92,20 +94,20 @@ def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterato
         )
 
 
-def _repetition(model: ModelSettings, passes: float) -> Iterator[str]:
-    if passes < 1.05:
+def _repetition(model: ModelSettings, epochs: float) -> Iterator[str]:
+    if epochs < 1.05:
         return
-    if passes > 4:
+    if epochs > 4:
         effect = "Past about 4 passes a model mostly memorises: add data, or shorten the run."
     elif model.from_scratch:
         effect = "Fresh text would teach more."
     else:
         effect = "Watch the validation loss for overfitting."
-    yield f"The data repeats: the run makes {passes:,.1f} passes over it. {effect}"
+    yield f"The data repeats: the run makes {epochs:,.1f} passes over it. {effect}"
 
 
-def _rate(settings: Experiment, train: Recipe, method: Method) -> Iterator[str]:
-    low, high = usual_rates(train, settings.model, method.parameters)
+def _learning_rate(settings: Experiment, train: Recipe, method: Method) -> Iterator[str]:
+    low, high = typical_lr_range(train, settings.model, method.parameters)
     if low <= train.lr <= high:
         return
     usual = f"runs of this kind usually take {low:g} to {high:g}"
@@ -138,7 +140,7 @@ def _schedule(train: Recipe, steps: int) -> Iterator[str]:
             "Set train.warmup: 0.03."
         )
     if horizon > steps and (train.hours or train.dollars):
-        yield f"train.horizon is past the budget's {steps:,} steps, so the rate will not anneal."
+        yield f"train.horizon is past the budget's {steps:,} steps, so the LR will not decay."
     if train.growth and train.growth.on_plateau:
         yield (
             "The forecast is for a batch that never grows. Each doubling on a plateau about "
@@ -146,13 +148,13 @@ def _schedule(train: Recipe, steps: int) -> Iterator[str]:
         )
 
 
-def _exposure(settings: Experiment, method: Method, run: Timeline) -> Iterator[str]:
+def _cost_risks(settings: Experiment, method: Method, run: Timeline) -> Iterator[str]:
     if run.saves <= 1 and run.seconds > 3600:
         yield f"Nothing is saved for {duration(run.seconds)}: set checkpoint.every."
     if not method.fast_path and method.padded_because:
         yield f"Samples are padded, not packed, which is slower: {method.padded_because}"
     cap, cost = settings.cost.cap, settings.cost.dollars(run.seconds)
     if cap and cost > cap:
-        yield f"The cost passes cost.cap ({money(cap)}), so the run will be refused."
+        yield f"The cost exceeds cost.cap ({money(cap)}), so the run will be refused."
     elif cap and cost > 0.9 * cap and not settings.train.dollars:
         yield f"The cost is close to cost.cap ({money(cap)}), which may stop the run early."

@@ -1,4 +1,4 @@
-"""The size of a data set, told from its first rows."""
+"""Estimate the size of a data set from its first rows."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +22,11 @@ from .data_size import DataSize
 _BYTES_READ = 16 * 2**20  # of each source
 _ROWS_TOKENIZED = 500
 _CHARACTERS_TOKENIZED = 100_000  # of each document
-_CHARACTERS_A_TOKEN = 4.0
+_CHARACTERS_PER_TOKEN = 4.0
 
 
 @dataclass(frozen=True)
-class _Head:
+class _FirstRows:
     rows: list[Row]
     total_rows: float  # in the whole source
 
@@ -39,7 +39,7 @@ class _MeanRow(NamedTuple):
 
 def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None = None) -> DataSize:
     """`tokenizer` is None when it is yet to be trained. `context` is the model's, if it has one."""
-    heads = [_read_head(source) for split, source in data.sources() if split == "train"]
+    heads = [_read_first_rows(source) for split, source in data.sources() if split == "train"]
     forms = Forms()
     for row in (row for head in heads for row in head.rows):
         forms.add(row, data)
@@ -49,7 +49,7 @@ def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None 
     counts = [head.total_rows for head in heads]
     rows, length = sum(counts), fmean([mean.tokens for mean in means], counts)
     samples = 1 if learn_from == "pairs" else fmean([mean.samples for mean in means], counts)
-    counted = "by its tokenizer" if tokenizer else f"at {_CHARACTERS_A_TOKEN:g} characters each"
+    counted = "by its tokenizer" if tokenizer else f"at {_CHARACTERS_PER_TOKEN:g} characters each"
     origin = (
         f"The data has about {rows * length:,.0f} tokens in {rows:,.0f} row(s), counted {counted} "
         f"from the first {sum(len(head.rows) for head in heads):,}."
@@ -59,36 +59,36 @@ def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None 
     return replace(size, max_length=fit.max_length(data))
 
 
-def _read_head(source: Source) -> _Head:
-    files, rows, taken, share = list_files(source), [], 0, 0.0
+def _read_first_rows(source: Source) -> _FirstRows:
+    files, rows, bytes_read, share = list_files(source), [], 0, 0.0
     for file, weight in zip(files, _weights(files), strict=True):
         with remote_errors(source), file.open() as (stored, size):
             position = 0
             for seen, outcome in enumerate(clean_rows(stored, file.name, source)):
-                # Readers read ahead. Only as one fetches more is all that it had used up.
+                # Readers buffer, so the old offset is only known to be consumed once it moves.
                 used, position = position, stored.tell()
-                if taken > _BYTES_READ and position != used:
+                if bytes_read > _BYTES_READ and position != used:
                     read = share + weight * _share_read(stored, used / max(size, 1), seen)
                     total = len(rows) / read
-                    return _Head(rows, min(total, source.limit.rows or total))
+                    return _FirstRows(rows, min(total, source.limit.rows or total))
                 if isinstance(outcome, Kept):
                     rows.append(outcome.row)
-                    taken += len(outcome.content)
+                    bytes_read += len(outcome.content)
         share += weight
     if not rows:
         raise UserError(f"{source.location} has no usable row. `fournee preview` shows why.")
-    return _Head(rows, min(len(rows), source.limit.rows or len(rows)))
+    return _FirstRows(rows, min(len(rows), source.limit.rows or len(rows)))
 
 
-def _share_read(stored: BinaryIO, by_place: float, records: int) -> float:
-    """Parquet is read column by column, so the place in the file says nothing."""
+def _share_read(stored: BinaryIO, by_offset: float, records: int) -> float:
+    """Parquet is read column by column, so the offset in the file says nothing."""
     stored.seek(0)
     is_parquet = stored.read(4) == b"PAR1"
-    return records / parquet.read_metadata(stored).num_rows if is_parquet else by_place
+    return records / parquet.read_metadata(stored).num_rows if is_parquet else by_offset
 
 
 def _weights(files: list[DataFile]) -> list[float]:
-    """Each file's share of the source. Remote shards are taken to be alike, to spare requests."""
+    """Each file's share of the source. Remote shards are assumed equal, to save requests."""
     sizes = [1 if file.filesystem else Path(file.path).stat().st_size for file in files]
     return [size / max(1, sum(sizes)) for size in sizes]
 
@@ -97,8 +97,10 @@ def _mean_row(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: bool
     characters = fmean(row.characters for row in rows)
     if tokenizer is None:
         sides = fmean(2 if row.rejected else 1 for row in rows)
-        longest = 0 if is_text else round(max(row.characters for row in rows) / _CHARACTERS_A_TOKEN)
-        return _MeanRow(max(2.0, sides * characters / _CHARACTERS_A_TOKEN), sides, longest)
+        longest = (
+            0 if is_text else round(max(row.characters for row in rows) / _CHARACTERS_PER_TOKEN)
+        )
+        return _MeanRow(max(2.0, sides * characters / _CHARACTERS_PER_TOKEN), sides, longest)
     kind: Kind = "text" if is_text else "chat"
     fit_tokenizer(tokenizer, data, kind)
     chosen = rows[:: 1 + len(rows) // _ROWS_TOKENIZED]

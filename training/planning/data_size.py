@@ -1,4 +1,4 @@
-"""How much data a run has, as far as can be told without preparing it."""
+"""The estimated size of a run's data, before it is prepared."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from ..data.store import LearnFrom
 from ..settings.data import DataSettings
 
-_USUAL_HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT_ROWS = 1000
+_DEFAULT_HELD_OUT_SHARE = 0.05
+_MAX_HELD_OUT_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class DataSize:
-    samples: int  # in one pass: chats, pairs, or blocks of text
+    samples: int  # in one epoch: chats, pairs, or blocks of text
     tokens: int
     validation_tokens: float
     origin: str  # a sentence on how this is known
@@ -48,5 +48,5 @@ class DataSize:
 
 def _held_out(size: float | None, rows: float) -> float:
     if size is None:
-        return min(_USUAL_HELD_OUT_SHARE * rows, _MOST_HELD_OUT_ROWS)
+        return min(_DEFAULT_HELD_OUT_SHARE * rows, _MAX_HELD_OUT_ROWS)
     return size * rows if size < 1 else min(size, rows / 3)

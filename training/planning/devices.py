@@ -1,4 +1,4 @@
-"""The devices of this machine, and what known GPUs can do."""
+"""Device detection, and the specifications of known GPUs."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class Devices:
 
 @dataclass(frozen=True)
 class Gpu:
-    """A known card. `pattern` finds it in the name that its driver reports."""
+    """A GPU's specification. `pattern` matches the name that its driver reports."""
 
     key: str
     pattern: str
@@ -47,7 +47,7 @@ class Gpu:
         return int(self.memory_gb * GIB * (0.99 if self.key[:4] in ("a100", "h100") else 0.93))
 
 
-# The first match wins, so a variant stands before its family.
+# The first match wins, so a variant comes before its family.
 GPUS = (
     Gpu("a100-40gb", r"\ba100.*\b40(gb?)?\b", 40, 312),
     Gpu("a100-80gb", r"\ba100\b", 80, 312),
@@ -65,7 +65,7 @@ _SHARE_OF_BF16_PEAK = {"bf16": 1.0, "fp16": 1.0, "tf32": 0.5}
 
 
 def find_gpu(name: str) -> Gpu:
-    """The card that a user names, as in `--gpu a100-80gb`, or as its driver or a seller does."""
+    """Look up a GPU by its key (`a100-80gb`), or by the name that a driver or a provider uses."""
     spelling = re.sub(r"[\s_]+", "-", name.strip().lower())
     stated = re.search(r"(?<!\w)(\d+)-?gb?\b|-(\d\d)$", spelling)
     gigabytes = int(stated[1] or stated[2]) if stated else None
@@ -100,7 +100,7 @@ def detect_devices(device: str = "auto") -> Devices:
             f"hardware.device is {device}, but torch finds {visible or 'no'} GPU(s) here. "
             "Set it to auto, or check the driver and CUDA_VISIBLE_DEVICES."
         )
-    _start_cuda()
+    _init_cuda()
     indices = [index] if match[1] else range(visible)
     smallest = min(map(torch.cuda.get_device_properties, indices), key=lambda gpu: gpu.total_memory)
     return Devices(
@@ -109,7 +109,7 @@ def detect_devices(device: str = "auto") -> Devices:
 
 
 def _refuse_idle_gpu() -> None:
-    """Or the user would pay for a GPU while the CPU trains."""
+    """Refuse a CPU-only torch on a GPU machine, or the user would pay for an idle GPU."""
     import torch
 
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -121,7 +121,7 @@ def _refuse_idle_gpu() -> None:
         )
 
 
-def _start_cuda() -> None:
+def _init_cuda() -> None:
     """torch counts the GPUs without CUDA, so it also finds those that it cannot use."""
     import torch
 
@@ -144,7 +144,7 @@ def _start_cuda() -> None:
 
 
 def peak_flops(device_name: str, precision: str) -> float | None:
-    """The most that one device computes in a second, or None where that is not known."""
+    """One device's peak FLOP/s, or None if unknown."""
     if device_name == "cpu":
         import torch
 

@@ -1,4 +1,4 @@
-"""From a profile to the bill: the plan, the length that a budget buys, and refusals."""
+"""Turn a profile into a plan, fit a run to its budget, and refuse one that is unaffordable."""
 
 import math
 from bisect import bisect_right
@@ -14,16 +14,16 @@ from .timeline import StepCost, Timeline, timeline
 
 # The middle of "within a tenth of the budget, and never over it".
 BUDGET_SHARE = 0.95
-# How far a machine's speed wanders after the dry run, however many steps that timed.
-_DRIFT = 0.1
-_MOST_STEPS = 10**9
-_LONGEST_TIMING_SECONDS = 30
-_HISTORY_BYTES_A_STEP = 300  # in each checkpoint, and in the journal
+# Relative change in a machine's throughput after the dry run, however many steps were timed.
+_THROUGHPUT_DRIFT = 0.1
+_MAX_STEPS = 10**9
+_MAX_TIMING_SECONDS = 30
+_HISTORY_BYTES_PER_STEP = 300  # in each checkpoint, and in the journal
 
 
 def forecast(settings: Experiment, profile: Profile, steps: int) -> Plan:
     run = timeline(settings, profile, steps)
-    margin = min(0.9, math.hypot(_DRIFT, 2 * StepCost.fit(profile.steps).error))
+    margin = min(0.9, math.hypot(_THROUGHPUT_DRIFT, 2 * StepCost.fit(profile.steps).error))
     low, high = run.seconds * (1 - margin), run.seconds * (1 + margin)
     passes = run.samples / profile.samples
     peak = profile.method.peak_flops
@@ -63,7 +63,7 @@ def steps_within_budget(settings: Experiment, profile: Profile) -> int:
     def seconds(steps: int) -> float:
         return timeline(settings, profile, steps).seconds
 
-    steps = bisect_right(range(1, _MOST_STEPS), budget * BUDGET_SHARE, key=seconds)
+    steps = bisect_right(range(1, _MAX_STEPS), budget * BUDGET_SHARE, key=seconds)
     if steps == 0:
         raise UserError(
             f"{key} allows {duration(budget)}, but loading the model, one step, validation and "
@@ -73,8 +73,8 @@ def steps_within_budget(settings: Experiment, profile: Profile) -> int:
 
 
 def timing_seconds(settings: Experiment) -> float:
-    """How long a dry run times steps at the least. A budget is no better than that timing."""
-    return min(budget_seconds(settings) / 10, _LONGEST_TIMING_SECONDS)
+    """The minimum time for which a dry run measures steps. A budget is only as exact as that."""
+    return min(budget_seconds(settings) / 10, _MAX_TIMING_SECONDS)
 
 
 def refuse_if_unaffordable(
@@ -100,15 +100,15 @@ def refuse_if_unaffordable(
 
 
 def budget_seconds(settings: Experiment) -> float:
-    """In seconds; 0 for a run of a given length."""
+    """The run's time budget, or 0 for a run of a fixed length."""
     train = settings.train
     return 3600 * (train.dollars / settings.cost.per_hour if train.dollars else train.hours or 0)
 
 
 def _disk_bytes(settings: Experiment, profile: Profile, run: Timeline) -> int:
-    """The kept checkpoints and an older best one, beside the next checkpoint or the export."""
+    """Peak disk: the kept checkpoints, an older best one, and the next checkpoint or the export."""
     best = bool(run.validations) and settings.train.export == "best"
-    history = run.steps * _HISTORY_BYTES_A_STEP
+    history = run.steps * _HISTORY_BYTES_PER_STEP
     saves, each = run.saves + 1, profile.checkpoint_bytes + history  # the dry run saves too
     kept = min(saves, settings.checkpoint.keep + best)
     copies = run.saves if settings.tracking.artifacts else 0

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
 
 HALF_PRECISIONS = ("bf16", "fp16")
 RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
-ANSWERS_AT_ONCE = {"cpu": 64, "cuda": 256}  # that training samples, if their cache fits
+ANSWERS_AT_ONCE = {"cpu": 64, "cuda": 256}  # rollouts sampled together, if their KV cache fits
 CACHE_SHARE_OF_A_GPU = 0.2
-_LOGITS_IN_A_CHUNK = 2**28  # on a GPU; the head never holds more at once
+_LOGITS_PER_CHUNK = 2**28  # on a GPU; the head never holds more at once
 _QUANTIZED_BYTES = 0.5 + 4 / 64  # four bits, and an fp32 scale for each block of 64
 
 
@@ -24,7 +24,7 @@ class MemoryEstimate:
     working_copies: int  # weights cast to half precision, or gathered from their shards
     activations: int
     runtime: int
-    other_models: int = 0  # a teacher, or the starting model
+    other_models: int = 0  # a teacher, or the reference model
     sampling: int = 0  # what the KV cache and a gathered model take beyond what a step frees
 
     @property
@@ -45,10 +45,10 @@ def estimate_memory(
     quantized: bool = False,
     compiled: bool = False,
 ) -> MemoryEstimate:
-    """Estimate a micro-batch of `tokens`, with one copy of the model cut over `shards` devices."""
+    """Estimate a micro-batch of `tokens`, with the model sharded over `shards` devices."""
     shape = replace(shape, quantized=True) if quantized else shape
     share = 0 if offload else 1 / shards
-    logits = 8 * min(tokens * shape.vocab, _LOGITS_IN_A_CHUNK)  # in fp32, with their gradient
+    logits = 8 * min(tokens * shape.vocab, _LOGITS_PER_CHUNK)  # in fp32, with their gradient
     return MemoryEstimate(
         weights=int(share * weight_bytes(shape, precision)),
         gradients=int((1 if zero == 2 else share) * 4 * shape.trainable),  # 2 reduces once a step
@@ -63,11 +63,9 @@ def activation_bytes(
     shape: "ModelShape", precision: str, checkpointing: bool, compiled: bool = False
 ) -> int:
     """What one token's forward pass keeps for the backward pass, in a Llama-like model."""
-    if precision in HALF_PRECISIONS and compiled:  # norms and activations are worked out again
+    if precision in HALF_PRECISIONS and compiled:  # norms and activations are recomputed
         layer = 16 * shape.width + 4 * shape.kv_width + 6 * shape.ffn
-    elif (
-        precision in HALF_PRECISIONS
-    ):  # the norms stay in fp32, and each projection casts its input
+    elif precision in HALF_PRECISIONS:  # norms stay in fp32, and each projection casts its input
         layer = 30 * shape.width + 4 * shape.kv_width + 8 * shape.ffn
     else:
         layer = 32 * shape.width + 8 * shape.kv_width + 16 * shape.ffn
@@ -90,21 +88,24 @@ def cache_bytes(shape: "ModelShape", itemsize: int) -> int:
 
 
 def weight_bytes(shape: "ModelShape", precision: str) -> float:
-    """Trained weights are kept in fp32, and frozen ones in the arithmetic's precision."""
+    """Trained weights are kept in fp32, and frozen ones in the compute precision."""
     return 4 * shape.trainable + _frozen_bytes(shape, precision)
 
 
 def inference_bytes(shape: "ModelShape", device: str) -> int:
-    """The least that the stages after training need. They hold the whole model on one device,
-    however it was trained: in bf16 on a GPU, and in fp32 on the host for a merge."""
+    """The minimum memory of the stages after training.
+
+    They hold the whole model on one device, however it was trained: in bf16 on a GPU, and in fp32
+    on the host for a merge.
+    """
     return (4 if device == "cpu" else 2) * shape.parameters + RUNTIME_BYTES
 
 
 def _frozen_bytes(shape: "ModelShape", precision: str) -> float:
     frozen = shape.parameters - shape.trainable
-    each = 2 if precision in HALF_PRECISIONS else 4
-    packed = shape.linear_parameters if shape.quantized else 0  # experts stay whole
-    return (frozen - packed) * each + packed * _QUANTIZED_BYTES
+    itemsize = 2 if precision in HALF_PRECISIONS else 4
+    quantized = shape.linear_parameters if shape.quantized else 0  # experts stay whole
+    return (frozen - quantized) * itemsize + quantized * _QUANTIZED_BYTES
 
 
 def _working_copies(shape: "ModelShape", precision: str, sharded: bool, zero: int) -> int:
@@ -113,6 +114,6 @@ def _working_copies(shape: "ModelShape", precision: str, sharded: bool, zero: in
         return 2 * shape.trainable if half else 0
     layer = shape.layer_parameters // shape.layers  # with all of its experts
     outside_layers = shape.parameters - layer * shape.layers
-    in_use = outside_layers + 2 * layer  # the layer at work, and the one fetched ahead
+    in_use = outside_layers + 2 * layer  # the current layer, and the prefetched one
     gathered = shape.parameters if zero == 2 else in_use
     return (2 if half else 4) * gathered + 4 * min(in_use, shape.trainable)

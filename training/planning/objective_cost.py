@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..records import Inference
-from .bill import Work
+from .bill import InferenceWork
 from .memory_estimate import ANSWERS_AT_ONCE, CACHE_SHARE_OF_A_GPU, cache_bytes
 from .placement import Workload
 
@@ -39,7 +39,7 @@ class ObjectiveCost:
     def step_seconds(self, examples: int, speed: Inference) -> float:
         """Beside the forward and the backward pass. `speed` is one card's."""
         passes = _BASELINE_PASSES.get(self.work.train.objective or "", 0) + self._guide_passes
-        reading = Work(round(passes * examples * self.trained_tokens / self.gpus))
+        reading = InferenceWork(round(passes * examples * self.trained_tokens / self.gpus))
         return reading.seconds(speed) + self._sampling(examples, self.group_size).seconds(speed)
 
     def validation_seconds(self, examples: float, speed: Inference) -> float:
@@ -82,12 +82,12 @@ class ObjectiveCost:
         fitting = int(CACHE_SHARE_OF_A_GPU * self.gpu_bytes / each)
         return max(1, min(ANSWERS_AT_ONCE["cuda"], fitting))
 
-    def _sampling(self, prompts: float, each: int) -> Work:
+    def _sampling(self, prompts: float, each: int) -> InferenceWork:
         """The busiest card's share."""
         if not self._new_tokens:
-            return Work()
+            return InferenceWork()
         own = math.ceil(prompts / self.gpus)
         rounds = math.ceil(own * each / self._at_once)
-        return Work(
+        return InferenceWork(
             round(own * self.given), own * each * self._new_tokens, rounds * self._new_tokens
         )

@@ -1,4 +1,4 @@
-"""A plan for GPUs that are not here: a profile made of arithmetic and stated assumptions."""
+"""A plan on paper: an analytic profile for GPUs that are not here, with its assumptions."""
 
 import math
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from .bill import (
     BETWEEN_STAGES_SECONDS,
-    NETWORK_BYTES_A_SECOND,
-    Work,
-    inference_at,
+    NETWORK_BYTES_PER_SECOND,
+    InferenceWork,
+    estimate_inference,
     stage_seconds,
     with_bill,
 )
@@ -23,21 +23,21 @@ from .devices import Devices, Gpu
 from .forecast import forecast, steps_within_budget
 from .memory_estimate import inference_bytes, optimizer_bytes
 from .objective_cost import ObjectiveCost
-from .placement import BUSY_TOKENS, USABLE_SHARE, Workload, choose
+from .placement import EFFICIENT_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
 
-USUAL_MFU = 0.4
+TYPICAL_MFU = 0.4
 _MFU_RANGE = (0.25, 0.55)
-_STATED_MFU_DOUBT = 0.1
-_DISK_BYTES_A_SECOND = 1e9
+_STATED_MFU_MARGIN = 0.1
+_DISK_BYTES_PER_SECOND = 1e9
 _START_SECONDS = 60  # imports, compilation and the dry run's warm-up
-_ENDLESS_ROWS = 10**12
-_TOKENIZED_A_SECOND = 2e6
-_BYTES_A_TOKEN = 4
+_UNLIMITED_ROWS = 10**12
+_TOKENIZED_PER_SECOND = 2e6
+_BYTES_PER_TOKEN = 4
 _HELD_OUT_ANSWERS, _ANSWER_TOKENS, _FEW_SHOT_TOKENS = 500, 192, 1024
 _TESTS, _TEST_TOKENS = 8, 128
 
@@ -48,7 +48,7 @@ class Rental:
     gpus: int = 1
     per_machine: int = 8
     mfu: float | None = None  # of the whole run, where the user has measured it
-    price: float | None = None  # of one card for an hour, in place of `cost.per_hour`
+    price: float | None = None  # per GPU-hour, in place of `cost.per_hour`
 
     @property
     def nodes(self) -> int:
@@ -71,36 +71,38 @@ def plan_on_paper(
     rental: Rental,
     teacher: "ModelShape | None" = None,
 ) -> Plan:
-    """With no `data`, it is taken to be full blocks that never run out."""
+    """With no `data`, assume an unlimited supply of full-length blocks."""
     if rental.price:
         cost = settings.cost.model_copy(update={"per_hour": rental.price * rental.gpus})
         settings = settings.model_copy(update={"cost": cost})
     if data and data.max_length:
         settings = settings.with_max_length(data.max_length)
-    sketch = _Sketch(settings, shape, data or _endless(settings), rental, teacher)
+    estimator = _Estimator(settings, shape, data or _unlimited_data(settings), rental, teacher)
     if settings.train.hours or settings.train.dollars:
-        steps = steps_within_budget(settings, sketch.profile(steps=0))
+        steps = steps_within_budget(settings, estimator.profile(steps=0))
     else:
-        steps = count_steps(sketch.train, sketch.data.samples, sketch.data.tokens, shape.parameters)
-    plan = forecast(settings, sketch.profile(steps), steps)
-    low, high = sketch.time_range(plan)
+        steps = count_steps(
+            estimator.train, estimator.data.samples, estimator.data.tokens, shape.parameters
+        )
+    plan = forecast(settings, estimator.profile(steps), steps)
+    low, high = estimator.time_range(plan)
     plan = plan.model_copy(
         update={
             "measured": False,
             "passes": plan.passes if data else None,
             "seconds_range": (low, high),
             "dollars_range": (settings.cost.dollars(low), settings.cost.dollars(high)),
-            "assumptions": list(sketch.assumptions()),
-            "warnings": [*sketch.too_large_to_evaluate(), *plan.warnings],
-            "fits": sketch.fits,
-            "remedies": [] if sketch.fits else sketch.remedies(),
+            "assumptions": list(estimator.assumptions()),
+            "warnings": [*estimator.too_large_to_evaluate(), *plan.warnings],
+            "fits": estimator.fits,
+            "remedies": [] if estimator.fits else estimator.remedies(),
         }
     )
-    stages = sketch.preparation(plan) | stage_seconds(plan, settings, sketch.later_work())
+    stages = estimator.preparation(plan) | stage_seconds(plan, settings, estimator.later_work())
     return with_bill(plan, settings, stages, sum(stages.values()))
 
 
-def _endless(settings: Experiment) -> DataSize:
+def _unlimited_data(settings: Experiment) -> DataSize:
     train = settings.train
     sized = (
         train.steps or train.tokens or train.tokens_per_parameter or train.hours or train.dollars
@@ -115,10 +117,10 @@ def _endless(settings: Experiment) -> DataSize:
         "The size of the data is not known, so every sample is taken to be "
         f"{length:,} tokens and none to repeat. Set data.size to correct that."
     )
-    return DataSize(_ENDLESS_ROWS, _ENDLESS_ROWS * length, math.inf, origin)
+    return DataSize(_UNLIMITED_ROWS, _UNLIMITED_ROWS * length, math.inf, origin)
 
 
-class _Sketch:
+class _Estimator:
     def __init__(
         self,
         settings: Experiment,
@@ -137,71 +139,71 @@ class _Sketch:
         self.length = self.cost.length
         self.placement = choose(self.work, rental.each_node, rental.nodes)
         self.precision = self.work.precision(self.placement)
-        self.card_bytes = rental.gpu.memory_bytes
-        self.room = self.card_bytes * USABLE_SHARE
-        self.fits = self.work.fits(self.placement, self.card_bytes)
+        self.gpu_bytes = rental.gpu.memory_bytes
+        self.usable_bytes = self.gpu_bytes * USABLE_SHARE
+        self.fits = self.work.fits(self.placement, self.gpu_bytes)
         self.tokens, self.recomputes = self._micro_batch()
-        self.mfu = rental.mfu or USUAL_MFU * math.prod(share for share, _ in self._slowdowns())
+        self.mfu = rental.mfu or TYPICAL_MFU * math.prod(share for share, _ in self._slowdowns())
 
     def profile(self, steps: int) -> Profile:
         shape, cost, batch = self.shape, self.cost, self.train.batch_size
         flops_per_token = shape.flops_per_token(self.length)
-        tokens, in_a_pass = batch * cost.trained_tokens, self.data.samples * cost.trained_tokens
+        tokens, epoch_tokens = batch * cost.trained_tokens, self.data.samples * cost.trained_tokens
         wanted = validation_tokens(self.settings.validation, self.train, steps, self.length)
         held_out = min(wanted / self.length, self.data.validation_tokens / cost.given)
         checkpoint = 4 * shape.trainable + optimizer_bytes(shape, self.train.optimizer or "adamw")
         export, inference = self._export_bytes(), self._inference()
-        seconds = tokens / self._speed() + cost.step_seconds(batch, inference)
+        seconds = tokens / self._throughput() + cost.step_seconds(batch, inference)
         step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=seconds)
         return Profile(
             method=self._method(),
             steps=[step],
-            startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_A_SECOND,
+            startup_seconds=_START_SECONDS + 2 * shape.parameters / _DISK_BYTES_PER_SECOND,
             validation_seconds=cost.validation_seconds(held_out, inference),
             reference_seconds=cost.reference_seconds(self.data.samples, inference),
-            save_seconds=checkpoint / _DISK_BYTES_A_SECOND / self.rental.nodes,
-            export_seconds=export / _DISK_BYTES_A_SECOND,
+            save_seconds=checkpoint / _DISK_BYTES_PER_SECOND / self.rental.nodes,
+            export_seconds=export / _DISK_BYTES_PER_SECOND,
             peak_memory_bytes=self._peak_memory(),
             host_memory_bytes=self.work.host_memory(self.placement),
             checkpoint_bytes=checkpoint,
             export_bytes=export,
             samples=self.data.samples,
-            tokens=round(in_a_pass),
-            flops=in_a_pass * flops_per_token,
+            tokens=round(epoch_tokens),
+            flops=epoch_tokens * flops_per_token,
             inference=inference,
         )
 
     def preparation(self, plan: Plan) -> dict[str, float]:
         """The stages before training. The dry run's steps count as training's first."""
-        tokens = plan.tokens if self.data.samples == _ENDLESS_ROWS else self.data.tokens
+        tokens = plan.tokens if self.data.samples == _UNLIMITED_ROWS else self.data.tokens
         weights = 0 if self.settings.model.from_scratch else 2 * self.shape.parameters
         weights += 2 * self.work.teacher.parameters if self.work.teacher else 0
         profile = self.profile(plan.steps)
         trials = profile.validation_seconds + 2 * profile.save_seconds + profile.export_seconds
         seconds = {
-            "download": (_BYTES_A_TOKEN * tokens + weights) / NETWORK_BYTES_A_SECOND,
-            "tokenize": tokens / _TOKENIZED_A_SECOND,
+            "download": (_BYTES_PER_TOKEN * tokens + weights) / NETWORK_BYTES_PER_SECOND,
+            "tokenize": tokens / _TOKENIZED_PER_SECOND,
             "dry_run": profile.startup_seconds + trials,
         }
         return {stage: own + BETWEEN_STAGES_SECONDS for stage, own in seconds.items()}
 
-    def later_work(self) -> dict[str, Work]:
-        """Of the model and its base, with no benchmark."""
+    def later_work(self) -> dict[str, InferenceWork]:
+        """The inference of the later stages, on the model and its base, without benchmarks."""
         evaluate, generate = self.settings.evaluate, self.settings.generate
         read = round(min(evaluate.tokens, self.data.validation_tokens))
         answers = 0 if self.settings.model.from_scratch else _HELD_OUT_ANSWERS
         # The base answers twice: the second time with a few training rows in its prompt.
         written, read = 3 * answers * _ANSWER_TOKENS, 2 * read + answers * _FEW_SHOT_TOKENS
         longest = generate.max_new_tokens or _TEST_TOKENS
-        tests = Work(0, 2 * _TESTS * longest, 2 * longest)
-        return {"evaluate": Work(read, written, written // 64), "generate": tests}
+        tests = InferenceWork(0, 2 * _TESTS * longest, 2 * longest)
+        return {"evaluate": InferenceWork(read, written, written // 64), "generate": tests}
 
     def time_range(self, plan: Plan) -> tuple[float, float]:
         computing = plan.training_seconds + plan.validation_seconds
         if self.rental.mfu:
-            factors = (1 - _STATED_MFU_DOUBT, 1 + _STATED_MFU_DOUBT)
+            factors = (1 - _STATED_MFU_MARGIN, 1 + _STATED_MFU_MARGIN)
         else:
-            factors = (USUAL_MFU / _MFU_RANGE[1], USUAL_MFU / _MFU_RANGE[0])
+            factors = (TYPICAL_MFU / _MFU_RANGE[1], TYPICAL_MFU / _MFU_RANGE[0])
         low, high = (plan.seconds + (factor - 1) * computing for factor in factors)
         return low, high
 
@@ -214,11 +216,11 @@ class _Sketch:
         else:
             less = "".join(f", less {1 - share:.0%} for {why}" for share, why in self._slowdowns())
             yield (
-                f"One GPU reaches {USUAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
+                f"One GPU reaches {TYPICAL_MFU:.0%} of its peak ({peak}){less}. The range is for "
                 f"{low:.0%} to {high:.0%}; give --mfu if you have measured it."
             )
         yield from self.cost.assumptions(self._inference())
-        if self.tokens < BUSY_TOKENS.start and not self.rental.mfu:
+        if self.tokens < EFFICIENT_TOKENS.start and not self.rental.mfu:
             yield "Micro-batches this small leave a GPU idle, so expect less than that."
         yield (
             f"Memory is worked out from the dimensions of the model's {self.shape.parameters:,} "
@@ -226,29 +228,30 @@ class _Sketch:
         )
         yield (
             "Validation reads tokens twice as fast as training. The disk writes 1 GB/s, saves "
-            "hold training up, and starting takes a minute."
+            "block training, and starting takes a minute."
         )
         yield (
-            f"The network moves {NETWORK_BYTES_A_SECOND / 1e6:g} MB/s, and "
-            f"{_TOKENIZED_A_SECOND:,.0f} tokens are tokenized a second. Benchmarks are not counted."
+            f"The network moves {NETWORK_BYTES_PER_SECOND / 1e6:g} MB/s, and "
+            f"{_TOKENIZED_PER_SECOND:,.0f} tokens are tokenized a second. "
+            "Benchmarks are not counted."
         )
 
     def too_large_to_evaluate(self) -> Iterator[str]:
-        if (need := inference_bytes(self.shape, "cuda")) > self.room:
+        if (need := inference_bytes(self.shape, "cuda")) > self.usable_bytes:
             yield (
                 f"Evaluation holds the whole model on one card, which takes {size(need)} of its "
-                f"{size(self.card_bytes)}, however the model is trained."
+                f"{size(self.gpu_bytes)}, however the model is trained."
             )
 
     def remedies(self) -> list[str]:
         return remedies(self.work, self.settings.model, self.rental.each_node, self.rental.nodes)
 
-    def _speed(self) -> float:
-        """Tokens a second through the forward and the backward pass, on all cards together."""
+    def _throughput(self) -> float:
+        """Training tokens per second, on all GPUs together."""
         return self.mfu * (self._method().peak_flops or 0) / self.shape.flops_per_token(self.length)
 
     def _inference(self) -> Inference:
-        return inference_at(self._speed() / self.rental.gpus, self._export_bytes())
+        return estimate_inference(self._throughput() / self.rental.gpus, self._export_bytes())
 
     def _export_bytes(self) -> int:
         shape, lora = self.shape, self.settings.model.lora
@@ -283,14 +286,14 @@ class _Sketch:
         switch = hardware.activation_checkpointing
         return tokens, switch == "on" or (switch == "auto" and tokens > plain)
 
-    def _need(self, tokens: int, checkpointing: bool) -> int:
-        return self.work.memory(self.placement, tokens, checkpointing, self.card_bytes).total
+    def _memory(self, tokens: int, checkpointing: bool) -> int:
+        return self.work.memory(self.placement, tokens, checkpointing, self.gpu_bytes).total
 
     def _peak_memory(self) -> int:
-        longest = self.work.least_memory(self.placement, self.card_bytes, checkpointing=False)
-        if longest > self.room:
-            longest = self.work.least_memory(self.placement, self.card_bytes)
-        return max(longest, self._need(self.tokens, self.recomputes))
+        longest = self.work.min_memory(self.placement, self.gpu_bytes, checkpointing=False)
+        if longest > self.usable_bytes:
+            longest = self.work.min_memory(self.placement, self.gpu_bytes)
+        return max(longest, self._memory(self.tokens, self.recomputes))
 
     def _slowdowns(self) -> Iterator[tuple[float, str]]:
         placement = self.placement

@@ -1,4 +1,4 @@
-"""The choice of devices and strategy: the fastest arrangement whose memory estimate fits."""
+"""Choose devices and a parallel strategy: the fastest whose memory estimate fits."""
 
 import math
 import os
@@ -24,14 +24,13 @@ from .memory_estimate import (
     optimizer_bytes,
     weight_bytes,
 )
-from .sharding import require_shardable, unshardable
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
 
 USABLE_SHARE = 0.92  # the rest is lost to the allocator's fragmentation
 _FILLED_SHARE = 0.88  # micro-batches are sized to this, which leaves room for the estimate's error
-BUSY_TOKENS = range(2048, 32768)  # a smaller micro-batch leaves a GPU idle; a larger gains nothing
+EFFICIENT_TOKENS = range(2048, 32768)  # fewer leave a GPU idle; more gain nothing
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Workload:
         return replace(own, other_models=int(self._other_models(placement)), sampling=sampling)
 
     def _other_models(self, placement: Placement) -> float:
-        """None of them is ever sharded."""
+        """Bytes of the teacher and the reference model, which are never sharded."""
         precision, sharded = self.precision(placement), placement.sharded
         whole = weight_bytes(self.shape, precision)
         held = weight_bytes(self.teacher, precision) if self.teacher else 0
@@ -89,15 +88,15 @@ class Workload:
         precision, kind = self.precision(placement), placement.device.partition(":")[0]
         prompts = math.ceil((self.train.batch_size or 1) / placement.devices)
         rows = min(prompts * (self.train.sampling.group_size or 1), ANSWERS_AT_ONCE[kind])
-        a_token = cache_bytes(self.shape, 2 if precision in HALF_PRECISIONS else 4)
-        cache = min(rows * self.max_length * a_token, CACHE_SHARE_OF_A_GPU * device_bytes)
+        token_bytes = cache_bytes(self.shape, 2 if precision in HALF_PRECISIONS else 4)
+        cache = min(rows * self.max_length * token_bytes, CACHE_SHARE_OF_A_GPU * device_bytes)
         return cache + (weight_bytes(self.shape, precision) if placement.sharded else 0)
 
     def host_memory(self, placement: Placement) -> int:
-        """At the peak on the first machine: loading, the export, or the stages after it."""
+        """Peak host memory on the first node: in loading, in the export, or in the later stages."""
         shape, processes = self.shape, placement.devices // placement.nodes
         whole = weight_bytes(shape, self.precision(placement))
-        if placement.sharded:  # only the leader loads the model, and it assembles the export
+        if placement.sharded:  # only rank 0 loads the model, and it assembles the export
             state = whole + 4 * shape.trainable + optimizer_bytes(shape, self._optimizer)
             held = whole + placement.offload * state * processes / placement.shard_size
         else:  # 4-bit weights go straight to their device
@@ -107,9 +106,9 @@ class Workload:
     def fits(self, placement: Placement, device_bytes: int) -> bool:
         """Whether a device holds training, and the stages after it."""
         later = inference_bytes(self.shape, placement.device)
-        return max(self.least_memory(placement, device_bytes), later) <= USABLE_SHARE * device_bytes
+        return max(self.min_memory(placement, device_bytes), later) <= USABLE_SHARE * device_bytes
 
-    def least_memory(
+    def min_memory(
         self, placement: Placement, device_bytes: int, checkpointing: bool = True
     ) -> int:
         """For the smallest micro-batch that the settings allow: one sample of the full length."""
@@ -120,16 +119,20 @@ class Workload:
 
     def gpu_budget(self, placement: Placement, memory: int) -> tuple[int, int]:
         """The tokens of a micro-batch on a GPU, and the most that fit without recomputation."""
-        fixed = replace(self.memory(placement, BUSY_TOKENS.start, True), sampling=0).total
-        room, precision = max(0, int(memory * _FILLED_SHARE) - fixed), self.precision(placement)
+        fixed = replace(self.memory(placement, EFFICIENT_TOKENS.start, True), sampling=0).total
+        usable_bytes, precision = (
+            max(0, int(memory * _FILLED_SHARE) - fixed),
+            self.precision(placement),
+        )
         compiled = self.hardware.compiles(placement.device)
         plain, recomputed = (
-            room // activation_bytes(self.shape, precision, on, compiled) for on in (False, True)
+            usable_bytes // activation_bytes(self.shape, precision, on, compiled)
+            for on in (False, True)
         )
         switch = self.hardware.activation_checkpointing
-        if switch == "off" or (switch == "auto" and plain >= BUSY_TOKENS.start):
-            return max(1, min(plain, BUSY_TOKENS.stop)), plain
-        return min(max(recomputed, BUSY_TOKENS.start), BUSY_TOKENS.stop), plain
+        if switch == "off" or (switch == "auto" and plain >= EFFICIENT_TOKENS.start):
+            return max(1, min(plain, EFFICIENT_TOKENS.stop)), plain
+        return min(max(recomputed, EFFICIENT_TOKENS.start), EFFICIENT_TOKENS.stop), plain
 
 
 def place(workload: Workload) -> Placement:
@@ -148,20 +151,40 @@ def place(workload: Workload) -> Placement:
 
 
 def choose(workload: Workload, each_node: Devices, nodes: int) -> Placement:
-    """Choose the strategy for given devices. Where nothing fits, it is the most frugal one."""
+    """Choose the strategy for given devices. Where nothing fits, take the one of least memory."""
     hardware = workload.hardware
     candidates = _candidates(workload, each_node, nodes)
-    room = each_node.memory_bytes * USABLE_SHARE
+    usable_bytes = each_node.memory_bytes * USABLE_SHARE
     # Recomputing activations costs more than sharding does, so balanced tries without it first.
     for checkpointing in (True,) if hardware.preset == "speed" else (False, True):
         for placement in candidates:
-            if workload.least_memory(placement, each_node.memory_bytes, checkpointing) <= room:
+            if (
+                workload.min_memory(placement, each_node.memory_bytes, checkpointing)
+                <= usable_bytes
+            ):
                 return _explained(placement, workload, each_node, checkpointing, candidates[0])
     return _explained(candidates[-1], workload, each_node, True, candidates[0])
 
 
+def unshardable(shape: "ModelShape", train: TrainSettings) -> str | None:
+    """The setting that prevents sharding, if there is one."""
+    if shape.quantized:
+        return "model.lora.quantize"
+    if train.optimizer == "adamw-8bit":
+        return "train.optimizer: adamw-8bit"
+    return "train.best_by" if train.best_by else None  # it generates with the live model
+
+
+def require_shardable(shape: "ModelShape", train: TrainSettings) -> None:
+    if setting := unshardable(shape, train):
+        raise UserError(
+            f"A run with {setting} cannot be sharded or offloaded. Remove that setting, or set "
+            "hardware.strategy: auto and remove hardware.offload."
+        )
+
+
 def _count_processes(hardware: HardwareSettings, found: Devices) -> tuple[int, int]:
-    """Processes on each machine, and machines."""
+    """The processes per node, and the number of nodes."""
     if "WORLD_SIZE" in os.environ:
         world = int(os.environ["WORLD_SIZE"])
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
@@ -172,7 +195,7 @@ def _count_processes(hardware: HardwareSettings, found: Devices) -> tuple[int, i
 
 
 def _candidates(workload: Workload, each_node: Devices, nodes: int) -> list[Placement]:
-    """The arrangements that the settings allow and the engine can run, fastest first."""
+    """The placements that the settings allow and the engine can run, fastest first."""
     hardware, devices = workload.hardware, each_node.count * nodes
     shardable = not unshardable(workload.shape, workload.train)
     offload = hardware.offload
@@ -250,12 +273,12 @@ def _explained(
     elif hardware.preset == "memory_efficient":
         why = "the memory_efficient preset shards"
     elif chosen is not fastest:
-        need = workload.least_memory(fastest, each.memory_bytes, checkpointing)
+        need = workload.min_memory(fastest, each.memory_bytes, checkpointing)
         why = f"{fastest.strategy} would need {size(need)} on each device"
     else:
         why = "hardware.offload needs sharding" if chosen.offload else "a whole copy fits on each"
-    need = workload.least_memory(chosen, each.memory_bytes, checkpointing)
+    need = workload.min_memory(chosen, each.memory_bytes, checkpointing)
     reason = f"{why}; the longest sample needs about {size(need)} of {size(each.memory_bytes)}"
-    if need < workload.least_memory(chosen, each.memory_bytes, checkpointing=False):
+    if need < workload.min_memory(chosen, each.memory_bytes, checkpointing=False):
         reason += " with activation checkpointing"
     return chosen.model_copy(update={"reason": reason})

@@ -20,7 +20,7 @@ class Plan(StoredRecord):
     total_seconds: float = 0.0  # the sum of `stages`
     total_dollars: float = 0.0
     total_seconds_range: tuple[float, float] = (0.0, 0.0)
-    stages: dict[str, float] = {}  # the seconds that are still to pay for each
+    stages: dict[str, float] = {}  # the remaining seconds of each
     steps: int
     passes: float | None  # None on paper, when the size of the data is not known
     tokens: int
@@ -44,8 +44,8 @@ class Plan(StoredRecord):
 
     @model_validator(mode="before")
     @classmethod
-    def _training_alone(cls, fields: Any) -> Any:
-        """Until the later stages are added, and in the plans of the first release."""
+    def _default_totals(cls, fields: Any) -> Any:
+        """The totals are those of training alone until the later stages are added."""
         totals = {
             f"total_{key}": fields.get(key) for key in ("seconds", "dollars", "seconds_range")
         }
@@ -53,7 +53,7 @@ class Plan(StoredRecord):
 
     @property
     def later_seconds(self) -> float:
-        """Of the stages after training."""
+        """The time of the stages after training."""
         stages = list(self.stages)
         later = stages[stages.index("train") + 1 :] if "train" in stages else stages
         return sum(self.stages[stage] for stage in later)

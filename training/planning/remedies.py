@@ -10,36 +10,36 @@ from ..settings.model import LoraSettings, ModelSettings
 from .devices import GPUS, Devices
 from .placement import Workload, choose
 
-_SHORTEST_USEFUL_LENGTH = 512
-_MOST_DEVICES = 1024
+_MIN_USEFUL_LENGTH = 512
+_MAX_DEVICES = 1024
 
-Option = tuple[str, Workload, Devices, int]  # what to say, and the run as it would then be
+_Change = tuple[str, Workload, Devices, int]  # the advice, and the run after following it
 
 
 def remedies(work: Workload, model: ModelSettings, each_node: Devices, nodes: int) -> list[str]:
-    """Of each kind of change, the smallest that is enough."""
+    """The smallest sufficient change of each kind."""
     kinds = [
-        *([(said, changed, each_node, nodes)] for said, changed in _settings(work)),
-        [(said, changed, each_node, nodes) for said, changed in _adapters(work, model)],
-        [(said, changed, each_node, nodes) for said, changed in _lengths(work)],
+        *([(advice, changed, each_node, nodes)] for advice, changed in _settings(work)),
+        [(advice, changed, each_node, nodes) for advice, changed in _adapters(work, model)],
+        [(advice, changed, each_node, nodes) for advice, changed in _lengths(work)],
         _more_devices(work, each_node, nodes),
-        _larger_cards(work, each_node, nodes),
+        _larger_gpus(work, each_node, nodes),
     ]
     found = (next(filter(None, map(_if_it_fits, options)), None) for options in kinds)
     return [remedy for remedy in found if remedy]
 
 
-def _if_it_fits(option: Option) -> str | None:
-    said, work, each_node, nodes = option
+def _if_it_fits(option: _Change) -> str | None:
+    advice, work, each_node, nodes = option
     try:
         placement = choose(work, each_node, nodes)
-    except UserError:  # the change does not go with the other settings
+    except UserError:  # the change conflicts with other settings
         return None
     if not work.fits(placement, each_node.memory_bytes):
         return None
-    need = work.least_memory(placement, each_node.memory_bytes)
+    need = work.min_memory(placement, each_node.memory_bytes)
     host = f", with {size(work.host_memory(placement))} of CPU memory" if placement.offload else ""
-    return f"{said}{host} ({size(need)} a device at the least)"
+    return f"{advice}{host} ({size(need)} a device at the least)"
 
 
 def _settings(work: Workload) -> Iterator[tuple[str, Workload]]:
@@ -85,13 +85,15 @@ def _adapters(work: Workload, model: ModelSettings) -> Iterator[tuple[str, Workl
 
 def _lengths(work: Workload) -> Iterator[tuple[str, Workload]]:
     length = work.max_length
-    while (length := length // 2) >= _SHORTEST_USEFUL_LENGTH:
-        said = f"--set data.max_length={length} --set data.too_long=drop, to leave longer chats out"
-        yield said, replace(work, max_length=length)
+    while (length := length // 2) >= _MIN_USEFUL_LENGTH:
+        advice = (
+            f"--set data.max_length={length} --set data.too_long=drop, to leave longer chats out"
+        )
+        yield advice, replace(work, max_length=length)
 
 
-def _more_devices(work: Workload, each_node: Devices, nodes: int) -> Iterator[Option]:
-    while each_node.count * nodes < _MOST_DEVICES:
+def _more_devices(work: Workload, each_node: Devices, nodes: int) -> Iterator[_Change]:
+    while each_node.count * nodes < _MAX_DEVICES:
         if each_node.count <= 4 and nodes == 1:
             each_node = replace(each_node, count=2 * each_node.count)
         else:
@@ -99,7 +101,7 @@ def _more_devices(work: Workload, each_node: Devices, nodes: int) -> Iterator[Op
         yield f"--gpus {each_node.count * nodes}", work, each_node, nodes
 
 
-def _larger_cards(work: Workload, each_node: Devices, nodes: int) -> Iterator[Option]:
+def _larger_gpus(work: Workload, each_node: Devices, nodes: int) -> Iterator[_Change]:
     for gpu in sorted(GPUS, key=lambda gpu: gpu.memory_bytes):
         card = replace(each_node, name=gpu.key, memory_bytes=gpu.memory_bytes)
         yield f"--gpu {gpu.key}", work, card, nodes

@@ -1,4 +1,4 @@
-"""How a run's time adds up, from what a profile measured of each part."""
+"""Extrapolate a profile's timings to a whole run."""
 
 import math
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from ..records import Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.interval import Interval
 
-_STALL = 3.0  # a step this many times slower than the median was a late compile or a hiccup
-_MOST_STALLS = 2  # more are the way of the machine, and will go on
+_STALL_FACTOR = 3.0  # a step this many times slower than the median was a late compile or a hiccup
+_MAX_STALLS = 2  # more than this are typical of the machine, and will recur
 _DASHBOARD_SECONDS = 1.0  # what importing its client takes
 
 
@@ -31,8 +31,8 @@ class StepCost:
             # Noise may tilt the line either way, but neither part of the time can be negative.
             slope = min(max(linear_regression(flops, seconds).slope, 0.0), slope)
         fixed = fmean(seconds) - slope * fmean(flops)
-        misses = [step.seconds - fixed - slope * step.flops for step in steps]
-        spread = stdev(misses) / fmean(seconds) if len(steps) > 1 else 0.25
+        residuals = [step.seconds - fixed - slope * step.flops for step in steps]
+        spread = stdev(residuals) / fmean(seconds) if len(steps) > 1 else 0.25
         return cls(fixed, slope, spread / math.sqrt(len(steps)))
 
 
@@ -64,9 +64,9 @@ def timeline(settings: Experiment, profile: Profile, steps: int) -> Timeline:
     training = steps * cost.fixed_seconds + flops * cost.seconds_per_flop
     logging = steps * profile.between_seconds + _dashboard_seconds(settings, profile)
 
-    steps_per_pass = profile.samples / train.batch_size
-    validating = Interval.parse(settings.validation.every, steps_per_pass, steps)
-    saving = Interval.parse(settings.checkpoint.every, steps_per_pass, steps)
+    steps_per_epoch = profile.samples / train.batch_size
+    validating = Interval.parse(settings.validation.every, steps_per_epoch, steps)
+    saving = Interval.parse(settings.checkpoint.every, steps_per_epoch, steps)
     # One is made before the first step and one after the last.
     validates = profile.validation_seconds > 0 and validating != Interval()
     validations = 2 + _times_within(validating, steps, training) if validates else 0
@@ -117,7 +117,11 @@ def _saves_for_a_new_best(
 
 
 def _without_stalls(steps: list[StepRecord]) -> list[StepRecord]:
-    usual = median(step.seconds for step in steps)
-    usual_flops = median(step.flops for step in steps) or 1
-    calm = [s for s in steps if s.seconds <= _STALL * usual * max(1, s.flops / usual_flops)]
-    return calm if len(steps) - len(calm) <= _MOST_STALLS else steps
+    median_seconds = median(step.seconds for step in steps)
+    median_flops = median(step.flops for step in steps) or 1
+    steady = [
+        s
+        for s in steps
+        if s.seconds <= _STALL_FACTOR * median_seconds * max(1, s.flops / median_flops)
+    ]
+    return steady if len(steps) - len(steady) <= _MAX_STALLS else steps

@@ -2,7 +2,7 @@ import pytest
 
 from fournee.training.diagnosis.scaling import fit_law
 from fournee.training.diagnosis.search_space import Dimension
-from fournee.training.diagnosis.sweep_results import SweepResults, Trial
+from fournee.training.diagnosis.sweep_results import SweepResults, SweepTrial
 from fournee.training.errors import UserError
 from fournee.training.reporting.sweep import sweep_page
 
@@ -20,7 +20,7 @@ def test_few_points_get_no_floor_and_one_gets_no_law():
 
 def trial(name, score, state="finished", flops=1.0, **values):
     values = {key.replace("_", "."): value for key, value in values.items()}
-    return Trial(experiment=name, values=values, state=state, score=score, flops=flops)
+    return SweepTrial(experiment=name, values=values, state=state, score=score, flops=flops)
 
 
 def test_the_law_goes_through_the_best_trial_of_each_depth():

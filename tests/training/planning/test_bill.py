@@ -5,15 +5,20 @@ import json
 import pytest
 
 from fournee.training.errors import UserError
-from fournee.training.planning.bill import Work, stage_seconds, training_left, with_bill
+from fournee.training.planning.bill import (
+    InferenceWork,
+    remaining_training_seconds,
+    stage_seconds,
+    with_bill,
+)
 from fournee.training.planning.forecast import forecast, refuse_if_unaffordable
+from fournee.training.planning.formatting import describe
 from fournee.training.planning.plan import Plan
-from fournee.training.planning.wording import describe
 from fournee.training.records import Inference
 from tests.training.planning.profiles import experiment, profile
 
 SPEED = Inference(load_seconds=2, read_seconds=0.001, step_seconds=0.1, token_seconds=0.01)
-WORK = {"evaluate": Work(10_000, 1000, 100), "generate": Work(0, 200, 50)}
+WORK = {"evaluate": InferenceWork(10_000, 1000, 100), "generate": InferenceWork(0, 200, 50)}
 A_DOLLAR_A_SECOND = {"per_hour": 3600}
 
 
@@ -45,8 +50,10 @@ def test_files_to_convert_and_to_upload_are_paid_for():
 
 def test_steps_that_are_done_are_not_billed_again():
     plan = billed(validation={"every": "never"}, checkpoint={"every": "never"})
-    assert training_left(plan, 0) - training_left(plan, 25) == pytest.approx(25)
-    assert training_left(plan, 100) == plan.overhead_seconds
+    assert remaining_training_seconds(plan, 0) - remaining_training_seconds(
+        plan, 25
+    ) == pytest.approx(25)
+    assert remaining_training_seconds(plan, 100) == plan.overhead_seconds
 
 
 def test_the_cap_counts_the_later_stages_and_what_was_spent():

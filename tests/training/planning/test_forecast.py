@@ -11,8 +11,8 @@ from fournee.training.planning.forecast import (
     steps_within_budget,
     timing_seconds,
 )
+from fournee.training.planning.formatting import describe, summary_line
 from fournee.training.planning.plan import Plan
-from fournee.training.planning.wording import describe, in_brief
 from tests.training.planning.profiles import experiment, profile, step
 
 
@@ -145,7 +145,7 @@ def test_usual_settings_get_none():
     plan = forecast(experiment(), profile(), 1000)
     assert plan.warnings == []
     assert "1,000 steps, 1.00 passes" in describe(plan)
-    assert in_brief(plan).startswith("Forecast: 1,000 steps in 17.1 min")
+    assert summary_line(plan).startswith("Forecast: 1,000 steps in 17.1 min")
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

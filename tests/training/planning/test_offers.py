@@ -2,9 +2,9 @@ import pytest
 
 from fournee.training.errors import UserError
 from fournee.training.planning.data_size import DataSize
+from fournee.training.planning.formatting import comparison_table
 from fournee.training.planning.offers import Offer
 from fournee.training.planning.paper import Rental, plan_on_paper
-from fournee.training.planning.wording import side_by_side
 from tests.training.planning.profiles import experiment
 from tests.training.planning.shapes import SMOLLM3, shape
 
@@ -24,7 +24,7 @@ def test_an_unlisted_card_goes_by_its_figures_and_its_price_is_for_each_card():
 
 def test_cards_are_listed_by_cost_with_those_that_do_not_fit_last():
     cards = ["l4,price=0.1", "a100-80gb,price=2", "b200", "h100,price=3"]
-    _, *rows = side_by_side({card: plan_for(card) for card in cards})
+    _, *rows = comparison_table({card: plan_for(card) for card in cards})
     assert [row[0] for row in rows] == [cards[3], cards[1], cards[2], cards[0]]
     assert (rows[2][2], rows[3][1]) == ("no price", "does not fit")
 
@@ -32,9 +32,9 @@ def test_cards_are_listed_by_cost_with_those_that_do_not_fit_last():
 @pytest.mark.parametrize(
     ("card", "said"),
     [
-        ("mi300x,memory=192", "not a known GPU.*goes by its figures"),
+        ("mi300x,memory=192", "not a known GPU.*give its specs"),
         ("h100,prise=2", "Did you mean price"),
-        ("h100,price=2,5", "'5' is not a figure"),
+        ("h100,price=2,5", "'5' is not a GPU spec"),
         ("h100,price=nan", "price must be a number above 0"),
     ],
 )

@@ -5,9 +5,9 @@ import pytest
 from fournee.training.errors import UserError
 from fournee.training.planning.data_size import DataSize
 from fournee.training.planning.devices import find_gpu
+from fournee.training.planning.formatting import describe
 from fournee.training.planning.memory_estimate import estimate_memory
 from fournee.training.planning.paper import Rental, plan_on_paper
-from fournee.training.planning.wording import describe
 from tests.training.planning.profiles import experiment
 from tests.training.planning.shapes import LLAMA_7B, LLAMA_70B, SMOLLM3, shape
 

@@ -1,4 +1,4 @@
-"""A plan in plain text."""
+"""Format a plan as text."""
 
 import math
 import textwrap
@@ -12,17 +12,17 @@ def describe(plan: Plan, spent: str = "") -> str:
     lines = [] if plan.measured else ["An estimate on paper: nothing was run or measured."]
     if not plan.fits:
         nothing = ["No single change is enough: take a smaller model, or more and larger cards."]
-        lines += _listed("It does not fit in memory. Make one change", plan.remedies or nothing)
+        lines += _bullets("It does not fit in memory. Make one change", plan.remedies or nothing)
     lines += [""] if lines else []
-    lines += [f"{label:<10}{value}" for label, value in _figures(plan)]
+    lines += [f"{label:<10}{value}" for label, value in _rows(plan)]
     lines += [f"{'Spent':<10}{spent}"] if spent else []
-    lines += _listed("Warnings", plan.warnings)
-    lines += _listed("Assumptions", plan.assumptions)
+    lines += _bullets("Warnings", plan.warnings)
+    lines += _bullets("Assumptions", plan.assumptions)
     return "\n".join(lines)
 
 
-def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
-    """A row for each card: those that fit first, then the cheapest, then the fastest."""
+def comparison_table(plans: dict[str, Plan]) -> list[list[str]]:
+    """A row for each GPU: those that fit first, then the cheapest, then the fastest."""
 
     def rank(card: str) -> tuple[bool, float, float]:
         return (
@@ -42,7 +42,7 @@ def side_by_side(plans: dict[str, Plan]) -> list[list[str]]:
     return [["Card", "Time", "Cost", "Steps", "Memory", "Strategy"], *rows]
 
 
-def in_brief(plan: Plan) -> str:
+def summary_line(plan: Plan) -> str:
     """One line, for a run that is about to start."""
     quickest, slowest = plan.seconds_range
     cost = f", {money(plan.total_dollars)}" if plan.dollars else ""
@@ -54,7 +54,7 @@ def in_brief(plan: Plan) -> str:
     )
 
 
-def _figures(plan: Plan) -> list[tuple[str, str]]:
+def _rows(plan: Plan) -> list[tuple[str, str]]:
     passes = "" if plan.passes is None else f", {plan.passes:,.2f} passes"
     mfu = "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
     host = plan.host_memory_bytes
@@ -96,7 +96,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _listed(title: str, items: list[str]) -> list[str]:
+def _bullets(title: str, items: list[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(
         100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
     )
