@@ -18,9 +18,9 @@ from typing import Any
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.tasks import TaskManager
 
-from fournee.training.evaluation.benchmarks import Response, respond
-from fournee.training.evaluation.harness import as_harness_model
-from fournee.training.evaluation.questions import read_benchmarks
+from fournee.training.evaluation.benchmarks.harness import as_harness_model
+from fournee.training.evaluation.benchmarks.scoring import Response, respond
+from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.models.loading import load
 from fournee.training.settings.evaluation import BenchmarkSettings, EvaluateSettings
 

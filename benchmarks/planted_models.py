@@ -65,7 +65,9 @@ def verdict_on(plant: Plant, workspace: Workspace) -> Verdict:
         plant.damage(model, AutoTokenizer.from_pretrained(layout.model))
         (layout.model / "model.safetensors").unlink()  # it is a hard link to the run's own copy
         model.save_pretrained(layout.model)
-    with patch("fournee.training.evaluation.conclusion.is_untrained", lambda model, size: False):
+    with patch(
+        "fournee.training.evaluation.results.conclusion.is_untrained", lambda model, size: False
+    ):
         run_stages(workspace, RESULTS, name=plant.name)
     return Verdict.read(layout.verdict)
 

@@ -24,7 +24,7 @@ import numpy as np
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training import load_tokens
 from fournee.training.data.shapes.cleaning import Kept
-from fournee.training.data.splits.intake import Bookmark, read_source
+from fournee.training.data.splits.reading import Bookmark, read_source
 from fournee.training.data.summary import DataSummary
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.settings.data import Source

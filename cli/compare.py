@@ -22,13 +22,13 @@ def compare(
     """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json
 
+    from fournee.training.diagnosis.ranking import rank_runs
     from fournee.training.disk.files import write_atomically
 
     from ..tasks.runs.past_runs import read_run
     from ..tasks.workspace.history import locate
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.data_differences import PreparedData, data_differences
-    from ..training.diagnosis.standing import standing
     from ..training.errors import UserError
     from ..training.reporting import comparison
     from .columns import columns
@@ -42,7 +42,7 @@ def compare(
         raise UserError("Name two or more experiments to compare. `fournee status` lists them.")
     first, *others = (PreparedData(name, at.rows, at.tokens) for name, at in layouts.items())
     data = [[], *(list(data_differences(first, other)) for other in others)]
-    differences, result = [sentence for of in data for sentence in of], standing(runs)
+    differences, result = [sentence for of in data for sentence in of], rank_runs(runs)
     page = page or Path("outputs", "compare.html")
     try:
         write_atomically(page, comparison.comparison_page(runs, differences))

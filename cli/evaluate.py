@@ -51,8 +51,9 @@ def _found(path: str | None) -> str | None:
 
 
 def _print_against_trained(metrics: "OtherMetrics", name: str) -> None:
-    from ..training.evaluation.conclusion import in_words
-    from ..training.evaluation.metrics import label
+    from fournee.training.evaluation.results.conclusion import in_words
+    from fournee.training.evaluation.results.metrics import label
+
     from .printing import show
 
     own = (

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import optuna
 
+from fournee.training.diagnosis.ranking import not_beaten
 from fournee.training.disk.files import write_atomically
 from fournee.training.system.locks import holding
 
@@ -21,7 +22,6 @@ from ..tasks.runs.past_runs import read_answers, read_run, run_folder
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.past_run import PastRun
-from ..training.diagnosis.standing import not_beaten
 from ..training.diagnosis.sweep_results import SweepResults, SweepTrial
 from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError

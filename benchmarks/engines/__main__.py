@@ -21,8 +21,8 @@ from fournee.tasks.evaluation.examination import examination_of
 from fournee.tasks.workspace.job import Job
 from fournee.tasks.workspace.resolved import load_job
 from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.evaluation.gates import tests_needed
 from fournee.training.evaluation.generation.results import Generations
+from fournee.training.evaluation.results.gates import tests_needed
 from fournee.training.exporting.results import Exports
 from fournee.training.records import Answer
 from tests.workspaces import Workspace

@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from fournee.training.evaluation.general_prompts import DRIFT_PROMPTS, replay_prompts
+from fournee.training.evaluation.drift_prompts import DRIFT_PROMPTS, replay_prompts
 from tests.tiny import CHATML, tiny_model
 
 ROOMS = {

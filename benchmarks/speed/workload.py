@@ -8,7 +8,7 @@ import numpy as np
 from transformers import CONFIG_MAPPING
 
 from fournee.training import FourneeError, load_tokens
-from fournee.training.data.splits.gathering import gather_rows
+from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.data.tokens.bpe import train_bpe
 from fournee.training.data.tokens.tokenizer import load_tokenizer, save_tokenizer

@@ -4,8 +4,8 @@ from datetime import datetime
 from pathlib import Path
 
 from fournee.training.disk.stored import Record
+from fournee.training.evaluation.results.metrics import Metrics
 
-from ...training.evaluation.metrics import Metrics
 from ...training.records import RunSummary
 from ..workspace.changes import changes_between
 from ..workspace.history import finished_runs

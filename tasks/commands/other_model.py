@@ -7,12 +7,12 @@ from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.data.tokens.tokenizing import tokenize_split
 from fournee.training.disk.digests import text_digest
 from fournee.training.evaluation.generation.results import Generations
+from fournee.training.evaluation.results.answers import Answers, against
+from fournee.training.evaluation.results.intervals import Comparison
+from fournee.training.evaluation.results.metrics import JUDGE, Metrics
 
 from ...training.data.store import TokenStore
 from ...training.errors import UserError
-from ...training.evaluation.answers import Answers, against
-from ...training.evaluation.intervals import Comparison
-from ...training.evaluation.metrics import JUDGE, Metrics
 from ..evaluation.cached_models import cached_base, cached_other
 from ..evaluation.examination import examination_of
 from ..evaluation.held_out import evaluation_of, held_out_split, scored

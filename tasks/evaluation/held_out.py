@@ -13,20 +13,20 @@ from fournee.training.data.store import TokenStore
 from fournee.training.data.summary import DataSummary
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.answer_form import answer_form
-from fournee.training.evaluation.answers import Answers, Findings, RowScores
-from fournee.training.evaluation.baselines import FewShot, commonest_answer
+from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.evaluation.cached_model import CachedModel
 from fournee.training.evaluation.drift import DriftProbe
-from fournee.training.evaluation.general_prompts import DRIFT_PROMPTS
-from fournee.training.evaluation.held_out import Exercise, answer_length, exercises
+from fournee.training.evaluation.drift_prompts import DRIFT_PROMPTS
+from fournee.training.evaluation.evaluator import Evaluation
+from fournee.training.evaluation.held_out.answer_form import answer_form
+from fournee.training.evaluation.held_out.baselines import FewShot, commonest_answer
+from fournee.training.evaluation.held_out.examples import EvalExample, answer_length, load_examples
+from fournee.training.evaluation.held_out.judge import Judge
+from fournee.training.evaluation.held_out.preferences import agreement, log_probs
+from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.evaluation.inputs import check_inputs
-from fournee.training.evaluation.judge import Judge
-from fournee.training.evaluation.measures import Evaluation
-from fournee.training.evaluation.metrics import COMMONEST, JUDGE, AnswerForm, Split
-from fournee.training.evaluation.preferences import agreement, log_probs
-from fournee.training.evaluation.questions import read_benchmarks
-from fournee.training.evaluation.task_scores import task_scores
+from fournee.training.evaluation.results.answers import Answers, ModelResults, RowScores
+from fournee.training.evaluation.results.metrics import COMMONEST, JUDGE, AnswerForm, Split
 from fournee.training.models.configs import config_of
 from fournee.training.scoring.built_in import suited_metric
 from fournee.training.scoring.metric import load_metric
@@ -78,13 +78,13 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
     may_choose &= learnt_from(job) in ("answers", "prompts")  # preferences have their accuracy
     most = (settings.rows or _MOST_ROWS) if asked_for or may_choose else 0
     encode, max_length = encoder(job, tokenizer), job.settings.data.max_length
-    asked = exercises(job.layout.rows, held_out_split(job), encode, max_length, most)
+    asked = load_examples(job.layout.rows, held_out_split(job), encode, max_length, most)
     longest = _LONGEST_ANSWER if asked_for else _LONGEST_UNASKED_ANSWER
     length = settings.max_new_tokens or answer_length(asked, tokenizer, longest)
     sample = _training_sample(job, tokenizer)
     chosen, form = None, _taught_form(job, sample)
-    if may_choose and asked and all(exercise.row.reference for exercise in asked):
-        chosen = suited_metric([exercise.row.fields for exercise in asked])
+    if may_choose and asked and all(example.row.reference for example in asked):
+        chosen = suited_metric([example.row.fields for example in asked])
         if form == "labels" and chosen != "multiple_choice":
             chosen = "accuracy"
     if not (asked_for or settings.rows):
@@ -97,12 +97,12 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
     return Evaluation(settings, read_benchmarks(settings), asked, length, chosen, form, few_shot)
 
 
-def _training_sample(job: Job, tokenizer: Any) -> list[Exercise]:
+def _training_sample(job: Job, tokenizer: Any) -> list[EvalExample]:
     encode, max_length = encoder(job, tokenizer), job.settings.data.max_length
-    return exercises(job.layout.rows, "train", encode, max_length, _TRAINING_ROWS)
+    return load_examples(job.layout.rows, "train", encode, max_length, _TRAINING_ROWS)
 
 
-def _taught_form(job: Job, sample: list[Exercise]) -> AnswerForm | None:
+def _taught_form(job: Job, sample: list[EvalExample]) -> AnswerForm | None:
     """A model that answers for itself keeps its own form, unless a reward asks for the data's."""
     if learnt_from(job) == "prompts" and not _REWARDS_OF_FORM & {*job.settings.train.rewards}:
         return None
@@ -186,7 +186,7 @@ def _with_scores(job: Job, answers: Answers) -> Answers:
         for side, rows in zip(given, scores, strict=True):
             tasks[side][name] = rows
     sides |= {
-        side: sides.get(side, Findings()).model_copy(update={"tasks": scores})
+        side: sides.get(side, ModelResults()).model_copy(update={"tasks": scores})
         for side, scores in tasks.items()
     }
     models = {"tuned": sides.pop("tuned"), "base": sides.pop("base")}
@@ -202,7 +202,7 @@ def _judged(job: Job, answers: Answers) -> Answers:
     if not (settings := job.settings.evaluate.judge):
         return answers
 
-    def with_wins(findings: Findings, wins: RowScores) -> Findings:
+    def with_wins(findings: ModelResults, wins: RowScores) -> ModelResults:
         return findings.model_copy(update={"tasks": findings.tasks | {JUDGE: wins}})
 
     judge = Judge(settings, job.layout.shared_answers / "judge")
@@ -217,10 +217,10 @@ def check_evaluation(job: Job) -> None:
     check_inputs(job.settings)
     given, tokenizer = job.settings.evaluate, load_tokenizer(job.layout.tokenizer)
     evaluation = evaluation_of(job, tokenizer)
-    if (given.metrics or given.judge) and not evaluation.exercises:
+    if (given.metrics or given.judge) and not evaluation.examples:
         raise UserError(
             "evaluate.metrics and evaluate.judge need held-out chats, and there are none. Set "
             "data.test_size. For plain text, remove them and use evaluate.benchmarks."
         )
     names = _metric_names(evaluation.settings, evaluation.chosen_metric)
-    check_metrics(job, tokenizer, names, evaluation.exercises, evaluation.max_new_tokens)
+    check_metrics(job, tokenizer, names, evaluation.examples, evaluation.max_new_tokens)

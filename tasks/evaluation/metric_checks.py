@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fournee.training.evaluation.held_out import Exercise, exercises
-from fournee.training.evaluation.metric_check import Limit, check_metric
+from fournee.training.evaluation.held_out.examples import EvalExample, load_examples
+from fournee.training.evaluation.held_out.metric_check import Limit, check_metric
 from fournee.training.scoring.built_in import BUILT_IN
 from fournee.training.scoring.metric import load_metric
 
@@ -14,7 +14,7 @@ _TRAINING_ROWS = 200
 
 
 def check_metrics(
-    job: Job, tokenizer: Any, names: list[str], asked: list[Exercise], max_new_tokens: int
+    job: Job, tokenizer: Any, names: list[str], asked: list[EvalExample], max_new_tokens: int
 ) -> None:
     """`names` are the metrics that will score the answers to `asked`."""
     settings = job.settings
@@ -22,7 +22,7 @@ def check_metrics(
     # The dry run tries a user's own reward on real samples.
     if rewards := [name for name in train.reward_weights if name in BUILT_IN]:
         encode, max_length = encoder(job, tokenizer), settings.data.max_length
-        rows = exercises(job.layout.rows, "train", encode, max_length, _TRAINING_ROWS)
+        rows = load_examples(job.layout.rows, "train", encode, max_length, _TRAINING_ROWS)
         limit = Limit(train.sampling.max_new_tokens, "train.sampling.max_new_tokens")
         for name in rewards:
             check_metric(

@@ -4,7 +4,7 @@ from fournee.training.data.summary import DataSummary
 from fournee.training.diagnosis.verdict import Verdict
 from fournee.training.disk.digests import digest_of, file_digest
 from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.exporting.results import CHECKS, Exports
 from fournee.training.records import RunSummary
 from fournee.training.reporting.results import Results

@@ -6,9 +6,9 @@ from typing import Any
 
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.held_out import answer_length, exercises
-from fournee.training.evaluation.metric_check import check_metric
-from fournee.training.evaluation.task_scores import task_scores
+from fournee.training.evaluation.held_out.examples import answer_length, load_examples
+from fournee.training.evaluation.held_out.metric_check import check_metric
+from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.sampling.sampler import generate
 from fournee.training.scoring.metric import load_metric
 from fournee.training.scoring.reader import read_response
@@ -31,13 +31,13 @@ def validation_metric(job: Job, sharded: bool = False) -> Callable[[Any], float]
         raise UserError("train.best_by scores each validation. Set validation.every, or remove it.")
     tokenizer = load_tokenizer(job.layout.tokenizer)
     encode = encoder(job, tokenizer)
-    asked = exercises(job.layout.rows, "validation", encode, settings.data.max_length, _ROWS)
+    asked = load_examples(job.layout.rows, "validation", encode, settings.data.max_length, _ROWS)
     if not asked:
         raise UserError(
             "train.best_by needs validation chats. Set data.validation_size, or remove it."
         )
     metric = load_metric(name, "train.best_by", settings.evaluate.metric_seconds)
-    prompts = [exercise.ids(encode) for exercise in asked]
+    prompts = [example.ids(encode) for example in asked]
     length = answer_length(asked, tokenizer, _LONGEST_ANSWER)
     check_metric(metric, "train.best_by", asked, tokenizer)
 
@@ -47,7 +47,7 @@ def validation_metric(job: Job, sharded: bool = False) -> Callable[[Any], float]
             read_response(answer.text, tokenizer, prompt, answer.ids)
             for answer, prompt in zip(answers, prompts, strict=True)
         ]
-        (scores,) = task_scores(metric, [exercise.row for exercise in asked], responses)
+        (scores,) = task_scores(metric, [example.row for example in asked], responses)
         return fmean(scores.values())
 
     return score

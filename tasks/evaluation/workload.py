@@ -10,7 +10,7 @@ from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.engine.examples import examples_of
 from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
 from fournee.training.evaluation.drift import ANSWER_TOKENS, SHOWN
-from fournee.training.evaluation.measures import Evaluation
+from fournee.training.evaluation.evaluator import Evaluation
 from fournee.training.planning.bill import InferenceWork
 
 from ..workspace.job import Job
@@ -40,12 +40,12 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
     def of_base(ask: Callable[[CachedModel], object], *work: InferenceWork) -> list[InferenceWork]:
         return list(work) if most or not _is_cached(base, ask) else []
 
-    asked = [exercise.ids(examination.encode) for exercise in evaluation.exercises]
+    asked = [example.ids(examination.encode) for example in evaluation.examples]
     reading, limit = (
         InferenceWork(_read_tokens(evaluation, held_out, tokenizer)),
         evaluation.max_new_tokens,
     )
-    parts = [reading, _writing(asked, lengths([e.written for e in evaluation.exercises], limit))]
+    parts = [reading, _writing(asked, lengths([e.written for e in evaluation.examples], limit))]
     parts += of_base(
         lambda model: evaluation.measure(model, held_out),
         reading,

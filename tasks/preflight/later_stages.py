@@ -13,9 +13,9 @@ from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.display.units import size
 from fournee.training.engine.validation import held_out_losses
 from fournee.training.errors import UserError
+from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.evaluation.generation.cases import Prompt, own_tests, spell
 from fournee.training.evaluation.likelihood import encode
-from fournee.training.evaluation.questions import read_benchmarks
 from fournee.training.evaluation.rejection import read_prompts
 from fournee.training.models.configs import config_of
 from fournee.training.models.shape import shape_of

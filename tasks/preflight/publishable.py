@@ -3,10 +3,10 @@
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.gates import wrong_direction
-from fournee.training.evaluation.harness import task_directions, tasks_with_intervals
-from fournee.training.evaluation.intervals import FEWEST_ROWS
-from fournee.training.evaluation.metrics import PREFERENCE
+from fournee.training.evaluation.benchmarks.harness import task_directions, tasks_with_intervals
+from fournee.training.evaluation.results.gates import wrong_direction
+from fournee.training.evaluation.results.intervals import FEWEST_ROWS
+from fournee.training.evaluation.results.metrics import PREFERENCE
 from fournee.training.publishing.files import refuse_secrets_in_model
 
 from ..evaluation.examination import examination_of
@@ -44,7 +44,7 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
     settings, gates = job.settings, job.settings.gates
     tokenizer = load_tokenizer(job.layout.tokenizer)
     held_out = TokenStore(job.layout.tokens / held_out_split(job))
-    asked = evaluation_of(job, tokenizer).exercises
+    asked = evaluation_of(job, tokenizer).examples
     on_prompts = held_out.learn_from == "prompts"
     has_loss = len(held_out) > 0 and not on_prompts
     has_preferences = len(held_out) > 0 and held_out.learn_from in ("pairs", "labels")
@@ -61,7 +61,7 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
         need(len(held_out), "beats_base", "held-out rows", _HOLD_OUT, off)
         need(has_loss or asked, "beats_base", "a score of held-out answers", _NAME_A_SCORE, off)
     if gates.beats_commonest:
-        answers = [exercise for exercise in asked if exercise.row.reference]
+        answers = [example for example in asked if example.row.reference]
         need(answers, "beats_commonest", "a metric on held-out rows with answers", _NAME_A_SCORE)
     if gates.min_tests or (publishing and gates.min_tests is None):
         tests, off = examination_of(job, tokenizer).cases, "set gates.min_tests: 0"

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from fournee.training.evaluation.generation.results import Generations
+from fournee.training.evaluation.results.answers import Answers
+from fournee.training.evaluation.results.metrics import Metrics
 
 from ...training.diagnosis.past_run import PastRun
 from ...training.engine.journal import read_journal
 from ...training.errors import UserError
-from ...training.evaluation.answers import Answers
-from ...training.evaluation.metrics import Metrics
 from ...training.records import History, Profile, RunSummary
 from ..evaluation.results import export_digest
 from ..workspace.layout import Layout

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.evaluation.drift_prompts import replay_prompts
 from fournee.training.system.locks import holding
 
 from ...training.data.store import Sample
 from ...training.engine.examples import Examples
 from ...training.errors import UserError
-from ...training.evaluation.general_prompts import replay_prompts
 from ...training.recipe import settle
 from ..evaluation.cached_models import cached_base
 from ..evaluation.held_out import general_kind

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from fournee.training.data.shapes.cleaning import refuse_too_many
-from fournee.training.data.splits.gathering import gather_rows
+from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.splits.rows import SKIPPED, read_summary
 
 from ...training.data.summary import columns_named, reasons

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.display.units import number
+from fournee.training.evaluation.results.answers import Answers
+from fournee.training.evaluation.results.conclusion import conclude, drift_limit, forgets
+from fournee.training.evaluation.results.metrics import BASELINE_NAMES, Metrics, label
 
 from ...training.checkpoints.folder import list_checkpoints
 from ...training.errors import UserError
-from ...training.evaluation.answers import Answers
-from ...training.evaluation.conclusion import conclude, drift_limit, forgets
-from ...training.evaluation.metrics import BASELINE_NAMES, Metrics, label
 from ...training.records import RunSummary
 from ..evaluation.cached_models import cached, cached_export
 from ..evaluation.held_out import answers_beside_base, scored

@@ -3,10 +3,10 @@
 import logging
 
 from fournee.training.disk.files import write_atomically
+from fournee.training.evaluation.results.answers import Answers
 
 from ...training.diagnosis.past_run import PastRun
 from ...training.diagnosis.verdict import decide
-from ...training.evaluation.answers import Answers
 from ...training.planning.plan import Plan
 from ...training.records import History
 from ...training.reporting.curves import curves_table

@@ -13,7 +13,7 @@ from ..settings.keywords import section_of
 from .cache import EDITION, cached
 from .shapes.cleaning import refuse_too_many
 from .sources.locations import list_files, pinned
-from .splits.gathering import gather_rows
+from .splits.download import gather_rows
 from .splits.rows import SKIPPED, SUMMARY, read_summary
 from .store import TokenStore
 from .summary import SPLITS, DataSummary

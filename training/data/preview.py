@@ -12,8 +12,8 @@ from ..settings.data import DataSettings
 from .row import Row
 from .shapes.cleaning import Filtered, refusal, refuse_too_many
 from .sources.records import BadRow
-from .splits.gathering import no_rows
-from .splits.intake import Bookmark, Forms, read_source
+from .splits.download import no_rows
+from .splits.reading import Bookmark, Forms, read_source
 from .store import Kind, Sample, StoredRow
 from .tokens.encoding import Encoded, Encoder
 from .tokens.tokenizer import fit_tokenizer

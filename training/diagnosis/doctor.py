@@ -1,27 +1,27 @@
 """Name the most important problem of a run, from its record alone."""
 
-from . import held_back, learning, preferences, rewards, speed
+from . import gate_failures, learning, preferences, rewards, speed
 from .past_run import Diagnosis, PastRun
 
 # A damaged model matters more than a slow run, and a cause comes before its symptoms.
 _CHECKS = (
     learning.not_finite,
-    held_back.not_finite,
+    gate_failures.not_finite,
     learning.unstable,
     preferences.wrong_reference,
     preferences.collapsing_chosen,
     preferences.length_shortcut,
     *rewards.CHECKS,
     learning.overfitting,
-    held_back.undertrained,
-    held_back.broken_answers,
-    held_back.worse_than_base,
+    gate_failures.undertrained,
+    gate_failures.broken_answers,
+    gate_failures.worse_than_base,
     learning.forgetting,
     learning.flat,
-    held_back.failed_tests,
-    held_back.not_learnt,
-    held_back.unfit_file,
-    held_back.unmeasured,
+    gate_failures.failed_tests,
+    gate_failures.not_learnt,
+    gate_failures.unfit_file,
+    gate_failures.unmeasured,
     speed.slow_loader,
     speed.out_of_memory,
     speed.poor_scaling,

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from ..disk.stored import Record
-from ..evaluation.answers import Answers
-from ..evaluation.conclusion import drift_limit
-from ..evaluation.gates import Gate, check_gates
 from ..evaluation.generation.results import Generations
-from ..evaluation.metrics import Metrics
+from ..evaluation.results.answers import Answers
+from ..evaluation.results.conclusion import drift_limit
+from ..evaluation.results.gates import Gate, check_gates
+from ..evaluation.results.metrics import Metrics
 from ..exporting.gates import export_gates
 from ..exporting.results import Exports
 from ..recipe import Recipe, settle

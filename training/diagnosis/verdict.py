@@ -5,9 +5,9 @@ from typing import Literal
 
 from ..disk.stored import StoredRecord
 from ..display.units import number
-from ..evaluation.conclusion import MIXED, Conclusion, conclude, goes_by_length
-from ..evaluation.gates import Gate
-from ..evaluation.metrics import Metrics, label
+from ..evaluation.results.conclusion import MIXED, Conclusion, conclude, goes_by_length
+from ..evaluation.results.gates import Gate
+from ..evaluation.results.metrics import Metrics, label
 from .doctor import diagnose
 from .past_run import Diagnosis, PastRun
 

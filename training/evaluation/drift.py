@@ -12,9 +12,9 @@ import torch
 from ..data.store import Kind
 from ..disk.stored import Record
 from ..sampling.sampler import context_length, generate
-from .answers import GeneralAnswer
 from .cached_model import CachedModel
 from .likelihood import Request, predictions
+from .results.answers import GeneralAnswer
 
 ANSWER_TOKENS = 48
 SHOWN = 3

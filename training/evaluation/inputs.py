@@ -7,10 +7,10 @@ from ..scoring.built_in import BUILT_IN
 from ..scoring.metric import load_metric
 from ..settings.experiment import Experiment
 from ..settings.rounds import RoundSettings
+from .benchmarks.harness import task_directions
+from .benchmarks.tasks import read_benchmarks
 from .generation.cases import own_tests
-from .harness import task_directions
-from .judge import check_judge
-from .questions import read_benchmarks
+from .held_out.judge import check_judge
 from .rejection import read_prompts
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ..display.units import number
-from ..evaluation.gates import Gate, tests_needed
 from ..evaluation.generation.results import Generations
+from ..evaluation.results.gates import Gate, tests_needed
 from ..settings.experiment import Experiment
 from .results import CheckedFile, Exports
 

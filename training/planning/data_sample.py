@@ -10,7 +10,7 @@ from pyarrow import parquet
 from ..data.row import Row
 from ..data.shapes.cleaning import Kept, clean_rows
 from ..data.sources.locations import DataFile, list_files, remote_errors
-from ..data.splits.intake import Forms
+from ..data.splits.reading import Forms
 from ..data.store import Kind
 from ..data.tokens.encoding import Encoded, Encoder
 from ..data.tokens.tokenizer import fit_tokenizer

@@ -6,10 +6,10 @@ from typing import Any
 from markupsafe import Markup
 
 from ..diagnosis.past_run import PastRun
-from ..diagnosis.standing import between, standing
+from ..diagnosis.ranking import between, rank_runs
 from ..display import units
-from ..evaluation.intervals import Comparison
-from ..evaluation.metrics import label
+from ..evaluation.results.intervals import Comparison
+from ..evaluation.results.metrics import label
 from ..settings.experiment import Experiment
 from .charts import Series, line_chart
 from .page import dotted, render, spelled
@@ -94,7 +94,7 @@ def comparison_page(runs: Sequence[PastRun], data: list[str]) -> str:
         names=[run.name for run in runs],
         settings=_public_setting_rows(runs),
         results=result_rows(runs) | interval_rows(runs),
-        standing=standing(runs),
+        ranking=rank_runs(runs),
         data=data,
         charts=_overlaid_curves(runs),
     )

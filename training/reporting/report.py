@@ -5,11 +5,11 @@ from importlib.metadata import version
 
 from ..diagnosis.verdict import Verdict, as_specialist
 from ..display.units import change, count, duration, money, percent, size
-from ..evaluation.answers import Answers, AskedRow, Reply
-from ..evaluation.conclusion import conclude, goes_by_length
 from ..evaluation.generation.results import Outcome
-from ..evaluation.intervals import paired
-from ..evaluation.metrics import label
+from ..evaluation.results.answers import Answers, EvalRow, Reply
+from ..evaluation.results.conclusion import conclude, goes_by_length
+from ..evaluation.results.intervals import paired
+from ..evaluation.results.metrics import label
 from ..planning.plan import Plan
 from ..records import Event, History, RunSummary
 from ..settings.cost import CostSettings
@@ -70,7 +70,7 @@ def _public(event: Event) -> Event:
     return event.model_copy(update={"message": message})
 
 
-def _examples(answers: Answers) -> list[tuple[AskedRow, Reply, float, Reply, float]]:
+def _examples(answers: Answers) -> list[tuple[EvalRow, Reply, float, Reply, float]]:
     """Rows with the base's and the trained model's reply and score: the worst and the best."""
     if not (name := next(iter(answers.tuned.tasks), None)):
         return []

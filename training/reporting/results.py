@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.summary import DataSummary, SourceSummary
 from ..evaluation.generation.results import Generations
-from ..evaluation.metrics import Metrics
+from ..evaluation.results.metrics import Metrics
 from ..exporting.results import Exports
 from ..recipe import settle
 from ..records import RunSummary

@@ -17,10 +17,10 @@ from fournee.tasks.stages.evaluate import choose_checkpoint
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.answers import Answers
-from fournee.training.evaluation.gates import check_gates
-from fournee.training.evaluation.intervals import Comparison
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.results.answers import Answers
+from fournee.training.evaluation.results.gates import check_gates
+from fournee.training.evaluation.results.intervals import Comparison
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.sampling import sampler as sampling
 from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, finished_workspace, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer

@@ -14,7 +14,7 @@ from fournee.tasks.preflight.publishable import refuse_unpublishable
 from fournee.training.diagnosis.verdict import Verdict
 from fournee.training.errors import GateError, UserError
 from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.records import RunSummary
 from tests.finished import finished_workspace, run_stages
 from tests.hub_server import hub_in_use

@@ -8,8 +8,8 @@ import yaml
 
 from fournee.training.data.shapes.cleaning import Kept
 from fournee.training.data.sources.records import BadRow
-from fournee.training.data.splits.gathering import gather_rows
-from fournee.training.data.splits.intake import Bookmark, read_source
+from fournee.training.data.splits.download import gather_rows
+from fournee.training.data.splits.reading import Bookmark, read_source
 from fournee.training.settings.data import DataSettings, Source
 
 WHOLE = {"validation_size": 0, "test_size": 0}

@@ -3,7 +3,8 @@ import itertools
 import pytest
 
 from fournee.training.data import shards
-from fournee.training.data.splits import gathering, intake
+from fournee.training.data.splits import download
+from fournee.training.data.splits import reading as intake
 from fournee.training.data.tokens import tokenizing
 from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.settings.data import DataSettings
@@ -55,13 +56,13 @@ def batches_run(build, folder, crash_at=None):
 
 @pytest.mark.parametrize("stage", ["download", "tokenize"])
 def test_a_crash_at_any_batch_costs_one_shard_and_changes_no_byte(tmp_path, settings, stage):
-    gathering.gather_rows(settings, tmp_path / "rows")
+    download.gather_rows(settings, tmp_path / "rows")
     tokenizer = tokenizer_with(CHATML)
     fit_tokenizer(tokenizer, settings, "chat")
 
     def build(folder):
         if stage == "download":
-            return gathering.gather_rows(settings, folder)
+            return download.gather_rows(settings, folder)
         return tokenizing.tokenize_rows(tmp_path / "rows", tokenizer, settings, folder)
 
     total = batches_run(build, tmp_path / "unbroken")

@@ -1,7 +1,7 @@
 """Results on 200 held-out rows, of which the commonest answer gets 40 right."""
 
-from fournee.training.evaluation.intervals import paired
-from fournee.training.evaluation.metrics import TaskResult
+from fournee.training.evaluation.results.intervals import paired
+from fournee.training.evaluation.results.metrics import TaskResult
 
 ROWS = 200
 

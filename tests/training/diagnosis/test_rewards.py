@@ -4,8 +4,8 @@ import pytest
 
 from fournee.training.diagnosis.doctor import diagnose
 from fournee.training.diagnosis.past_run import PastRun
-from fournee.training.evaluation.intervals import Comparison
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.results.intervals import Comparison
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.records import History, ValidationRecord
 from tests.training.planning.profiles import METHOD, experiment, profile, step
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from fournee.training.diagnosis.past_run import PastRun
 from fournee.training.diagnosis.verdict import decide
 from fournee.training.evaluation.generation.results import Check, Generations, MarkedAnswer, Outcome
-from fournee.training.evaluation.intervals import LossComparison
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.results.intervals import LossComparison
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.exporting.results import CheckedFile, Exports
 from fournee.training.records import History, ValidationRecord
 from tests.training.diagnosis.results import ROWS, scored

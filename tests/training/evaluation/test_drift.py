@@ -6,7 +6,7 @@ import torch
 from fournee.training.evaluation import drift
 from fournee.training.evaluation.cached_model import CachedModel
 from fournee.training.evaluation.drift import DriftProbe
-from fournee.training.evaluation.general_prompts import DRIFT_PROMPTS, replay_prompts
+from fournee.training.evaluation.drift_prompts import DRIFT_PROMPTS, replay_prompts
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 
 

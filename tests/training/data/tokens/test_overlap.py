@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from fournee.training.data.splits.gathering import gather_rows
+from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.tokens.overlap import copied_prompts
 from fournee.training.settings.data import DataSettings
 from tests.training.data.samples import WHOLE, user, write

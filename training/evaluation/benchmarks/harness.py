@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, SupportsFloat
 
-from ..errors import UserError, did_you_mean
-from ..models.sdpa import without_cudnn
-from ..network.hub import hub_errors
-from ..settings.evaluation import EvaluateSettings
-from ..user_code import explaining
-from .answers import RowScores, ScoredTask
-from .metrics import Score
+from ...errors import UserError, did_you_mean
+from ...models.sdpa import without_cudnn
+from ...network.hub import hub_errors
+from ...settings.evaluation import EvaluateSettings
+from ...user_code import explaining
+from ..results.answers import RowScores, ScoredTask
+from ..results.metrics import Score
 
 _TRIAL_ITEMS = 8
 

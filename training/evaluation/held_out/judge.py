@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from ..disk.cache_file import read_cached, write_cached
-from ..disk.digests import digest_of
-from ..display.progress import Progress
-from ..display.terminal import printable
-from ..errors import TransientError, UserError
-from ..network.retries import with_retries
-from ..scoring.reader import read_response
-from ..settings.evaluation import JudgeSettings
-from .answers import AskedRow, Reply, RowScores
+from ...disk.cache_file import read_cached, write_cached
+from ...disk.digests import digest_of
+from ...display.progress import Progress
+from ...display.terminal import printable
+from ...errors import TransientError, UserError
+from ...network.retries import with_retries
+from ...scoring.reader import read_response
+from ...settings.evaluation import JudgeSettings
+from ..results.answers import EvalRow, Reply, RowScores
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Judge:
     folder: Path
     """Keeps every ruling, so that none is paid for twice."""
 
-    def wins(self, rows: list[AskedRow], ours: list[Reply], theirs: list[Reply]) -> RowScores:
+    def wins(self, rows: list[EvalRow], ours: list[Reply], theirs: list[Reply]) -> RowScores:
         """Our share of each row's two rulings. Both orders are asked, as judges favour one.
 
         A row that the endpoint refuses is left out.

@@ -7,13 +7,13 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from ..disk.digests import digest_of
-from ..display.progress import Progress
-from ..sampling.sampler import context_length
-from .answers import ScoredTask
-from .likelihood import Likelihood, Request, encode, encode_for_core, likelihoods
-from .metrics import Score
-from .questions import Benchmark, Question
+from ...disk.digests import digest_of
+from ...display.progress import Progress
+from ...sampling.sampler import context_length
+from ..likelihood import Likelihood, Request, encode, encode_for_core, likelihoods
+from ..results.answers import ScoredTask
+from ..results.metrics import Score
+from .tasks import Benchmark, Question
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import torch
 import yaml
 
 from fournee.training.errors import UserError
-from fournee.training.evaluation.benchmarks import respond, score
-from fournee.training.evaluation.harness import harness_scores
+from fournee.training.evaluation.benchmarks.harness import harness_scores
+from fournee.training.evaluation.benchmarks.scoring import respond, score
+from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.evaluation.likelihood import Request, encode, encode_for_core, likelihoods
-from fournee.training.evaluation.metrics import Metrics, Score, core_score
-from fournee.training.evaluation.questions import read_benchmarks
+from fournee.training.evaluation.results.metrics import Metrics, Score, core_score
 from fournee.training.settings.evaluation import EvaluateSettings
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer
 

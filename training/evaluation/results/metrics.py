@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from ..disk.stored import Record, StoredRecord
-from ..display.units import number
+from ...disk.stored import Record, StoredRecord
+from ...display.units import number
 from .intervals import Comparison, LossComparison
 
 JUDGE, PREFERENCE = "judge", "preference_accuracy"

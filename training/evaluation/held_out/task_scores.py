@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Sequence
 
-from ..errors import UserError
-from ..scoring.metric import Metric, NoScore
-from ..scoring.response import Response
-from .answers import AskedRow, RowScores
+from ...errors import UserError
+from ...scoring.metric import Metric, NoScore
+from ...scoring.response import Response
+from ..results.answers import EvalRow, RowScores
 
 log = logging.getLogger(__name__)
 
 
 def task_scores(
-    metric: Metric, rows: Sequence[AskedRow], *sides: Sequence[Response | str]
+    metric: Metric, rows: Sequence[EvalRow], *sides: Sequence[Response | str]
 ) -> list[RowScores]:
     """For each side. Where every side gets None, the metric is not meant for that row."""
     scores: list[RowScores] = [{} for _ in sides]

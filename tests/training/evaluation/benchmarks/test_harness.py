@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from fournee.training.errors import UserError
-from fournee.training.evaluation import harness
-from fournee.training.evaluation.harness import (
+from fournee.training.evaluation.benchmarks import harness
+from fournee.training.evaluation.benchmarks.harness import (
     harness_scores,
     task_directions,
     tasks_with_intervals,

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from ..data.sources.listings import as_typed, parse_rows
-from ..errors import UserError
-from ..settings.evaluation import BenchmarkSettings, EvaluateSettings
+from ...data.sources.listings import as_typed, parse_rows
+from ...errors import UserError
+from ...settings.evaluation import BenchmarkSettings, EvaluateSettings
 
 _QUESTION_KEYS = ("query", "question", "context")
 _OPTION_KEYS = ("choices", "options")

@@ -18,7 +18,7 @@ from ..shards import ShardLog, append
 from ..sources.locations import subset_of
 from ..sources.records import BadRow
 from ..summary import SPLITS, RowsSummary, SourceSummary, reasons
-from .intake import Bookmark, Forms, Outcome, read_source
+from .reading import Bookmark, Forms, Outcome, read_source
 from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, line_of, prompt_hash, rows_at
 from .splitting import divide
 

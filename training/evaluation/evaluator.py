@@ -13,15 +13,23 @@ from ..engine.examples import examples_of
 from ..engine.validation import held_out_losses, subset
 from ..scoring.reader import read_response
 from ..settings.evaluation import EvaluateSettings
-from .answers import Answers, Findings, Reply, ScoredTask
-from .baselines import Encode, FewShot
-from .benchmarks import score
+from .benchmarks.harness import harness_scores
+from .benchmarks.scoring import score
+from .benchmarks.tasks import Benchmark
 from .cached_model import CachedModel
-from .harness import harness_scores
-from .held_out import Exercise
-from .intervals import LossPart
-from .metrics import FEW_SHOT, AnswerForm, Measures, Split, bits_per_byte, core_score, perplexity
-from .questions import Benchmark
+from .held_out.baselines import Encode, FewShot
+from .held_out.examples import EvalExample
+from .results.answers import Answers, ModelResults, Reply, ScoredTask
+from .results.intervals import LossPart
+from .results.metrics import (
+    FEW_SHOT,
+    AnswerForm,
+    Measures,
+    Split,
+    bits_per_byte,
+    core_score,
+    perplexity,
+)
 
 _LOSS_PARTS = 32  # enough for an interval, and few enough for each to fill a device
 
@@ -34,19 +42,19 @@ class _Losses(Record):
 class Evaluation:
     settings: EvaluateSettings
     benchmarks: list[Benchmark]
-    exercises: list[Exercise]
+    examples: list[EvalExample]
     max_new_tokens: int
     chosen_metric: str | None
     answer_form: AnswerForm | None
     few_shot: FewShot | None
 
-    def measure(self, model: CachedModel, held_out: TokenStore) -> Findings:
+    def measure(self, model: CachedModel, held_out: TokenStore) -> ModelResults:
         """The answers are not scored yet: that needs no device, and may fail."""
         losses, tasks = self._losses(model, held_out), self._benchmarks(model)
         nats, tokens, size = (sum(part[field] for part in losses) for field in range(3))
         scores = {name: task.score for name, task in tasks.items()}
-        prompts = [exercise.ids(model.encode) for exercise in self.exercises]
-        return Findings(
+        prompts = [example.ids(model.encode) for example in self.examples]
+        return ModelResults(
             measures=Measures(
                 loss=nats / tokens if tokens else None,
                 perplexity=perplexity(nats / tokens) if tokens else None,
@@ -67,23 +75,28 @@ class Evaluation:
 
     def few_shot_prompts(self, encode: Encode) -> list[list[int]]:
         shots = self.few_shot
-        return [shots.ids(exercise, encode) for exercise in self.exercises] if shots else []
+        return [shots.ids(example, encode) for example in self.examples] if shots else []
 
     def pair(
-        self, tuned: Findings, base: Findings, prompted: list[Reply], split: Split, rows: Path
+        self,
+        tuned: ModelResults,
+        base: ModelResults,
+        prompted: list[Reply],
+        split: Split,
+        rows: Path,
     ) -> Answers:
         """`rows` is the folder of the experiment's rows."""
-        copied = copied_prompts(rows, [exercise.turns for exercise in self.exercises])
+        copied = copied_prompts(rows, [example.turns for example in self.examples])
         return Answers(
             split=split if tuned.losses else None,
-            rows=[exercise.row for exercise in self.exercises],
+            rows=[example.row for example in self.examples],
             max_new_tokens=self.max_new_tokens,
             chosen_metric=self.chosen_metric,
             base=base,
             tuned=tuned,
-            baselines={FEW_SHOT: Findings(replies=prompted)} if prompted else {},
+            baselines={FEW_SHOT: ModelResults(replies=prompted)} if prompted else {},
             shots=len(self.few_shot.shots) if self.few_shot else 0,
-            near_copies=[exercise.row.key for exercise in compress(self.exercises, copied)],
+            near_copies=[example.row.key for example in compress(self.examples, copied)],
             answer_form=self.answer_form,
         )
 

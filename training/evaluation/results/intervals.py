@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import ClassVar, Literal, NamedTuple
 
-from ..disk.stored import Record
-from ..display.units import number
+from ...disk.stored import Record
+from ...display.units import number
 
 Outcome = Literal["better", "worse", "unclear"]
 

@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from fournee.training.evaluation.gates import check_gates
 from fournee.training.evaluation.generation.results import Generations, Round
-from fournee.training.evaluation.intervals import Comparison, LossComparison
-from fournee.training.evaluation.metrics import Metrics, Score
+from fournee.training.evaluation.results.gates import check_gates
+from fournee.training.evaluation.results.intervals import Comparison, LossComparison
+from fournee.training.evaluation.results.metrics import Metrics, Score
 from fournee.training.settings.evaluation import EvaluateSettings, GateSettings
 
 SOUND = {"loss": 1.0, "base_loss": 2.0, "perplexity": 2.7, "bits_per_byte": 0.9, "core": 0.2}

@@ -3,22 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..evaluation.answers import Answers, Findings, against
-from ..evaluation.conclusion import in_words
-from ..evaluation.intervals import Comparison
-from ..evaluation.metrics import label
+from ..evaluation.results.answers import Answers, ModelResults, against
+from ..evaluation.results.conclusion import in_words
+from ..evaluation.results.intervals import Comparison
+from ..evaluation.results.metrics import label
 from .past_run import PastRun
 
 LOSS, BITS = "Held-out loss", "Bits per byte"
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ranking:
     winner: str | None
     explanation: str
 
 
-def between(ours: Findings, theirs: Findings) -> dict[str, Comparison]:
+def between(ours: ModelResults, theirs: ModelResults) -> dict[str, Comparison]:
     """By label, all that both were scored on with the same rows. What says most comes first."""
     tasks = against(ours.all_tasks, theirs.all_tasks)
     found = {label(name): change for name, change in tasks.items()}
@@ -27,10 +27,10 @@ def between(ours: Findings, theirs: Findings) -> dict[str, Comparison]:
     return found | against(ours.benchmarks, theirs.benchmarks)
 
 
-def standing(runs: Sequence[PastRun]) -> Standing:
+def rank_runs(runs: Sequence[PastRun]) -> Ranking:
     """A winner is better than each of the others, beyond the interval."""
     if missing := [run.name for run in runs if not run.answers]:
-        return Standing(None, f"No winner: `fournee run {missing[0]}` has yet to evaluate it.")
+        return Ranking(None, f"No winner: `fournee run {missing[0]}` has yet to evaluate it.")
     findings = {run.name: run.answers.tuned for run in runs if run.answers}
     tables = {
         name: {other: between(ours, theirs) for other, theirs in findings.items() if other != name}
@@ -39,7 +39,7 @@ def standing(runs: Sequence[PastRun]) -> Standing:
     everything = [table for row in tables.values() for table in row.values()]
     shared = [what for what in everything[0] if all(what in table for table in everything)]
     if not shared:
-        return Standing(None, "No winner: these runs were not scored on the same held-out rows.")
+        return Ranking(None, "No winner: these runs were not scored on the same held-out rows.")
     what = shared[0]
     leads = {name: {o: table[what] for o, table in row.items()} for name, row in tables.items()}
     leader = max(leads, key=lambda name: min(change.gain for change in leads[name].values()))
@@ -47,8 +47,8 @@ def standing(runs: Sequence[PastRun]) -> Standing:
     closest = leads[leader][rival]
     said = in_words(what, closest, rival)
     if closest.outcome == "better":
-        return Standing(leader, f"{leader} is best. {said}")
-    return Standing(None, f"No winner: {leader} and {rival} cannot be told apart. {said}")
+        return Ranking(leader, f"{leader} is best. {said}")
+    return Ranking(None, f"No winner: {leader} and {rival} cannot be told apart. {said}")
 
 
 def not_beaten(leader: Answers | None, others: Mapping[str, Answers | None]) -> list[str]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..data.store import TokenStore
-from ..engine.preference_accuracy import answer_log_probs, preference_scores
-from ..settings.train import TrainSettings
-from .answers import Agreement
-from .cached_model import CachedModel
+from ...data.store import TokenStore
+from ...engine.preference_accuracy import answer_log_probs, preference_scores
+from ...settings.train import TrainSettings
+from ..cached_model import CachedModel
+from ..results.answers import Agreement
 
 
 def log_probs(model: CachedModel, held_out: TokenStore, cap: int) -> np.ndarray | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from fournee.training.evaluation.intervals import (
+from fournee.training.evaluation.results.intervals import (
     Comparison,
     LossPart,
     mean_interval,

@@ -2,7 +2,7 @@
 
 import math
 
-from ..evaluation.gates import Gate, failed_checks
+from ..evaluation.results.gates import Gate, failed_checks
 from .learning import lr_range_of, rounded
 from .past_run import Diagnosis, PastRun
 

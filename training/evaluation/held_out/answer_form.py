@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..scoring.built_in import expected
-from ..scoring.parsing import is_json
-from .held_out import Exercise
-from .metrics import AnswerForm
+from ...scoring.built_in import expected
+from ...scoring.parsing import is_json
+from ..results.metrics import AnswerForm
+from .examples import EvalExample
 
 _NEARLY_ALL = 0.9
 _MOST_CALLS = 0.7  # such data also teaches when to make no call
@@ -21,9 +21,9 @@ _SQL = re.compile(
 )
 
 
-def answer_form(sample: Sequence[Exercise]) -> AnswerForm | None:
+def answer_form(sample: Sequence[EvalExample]) -> AnswerForm | None:
     """From a sample of the training rows. None for answers in prose, or of several forms."""
-    rows = [exercise.row.fields for exercise in sample]
+    rows = [example.row.fields for example in sample]
     if rows and sum(bool(row.get("tool_calls")) for row in rows) >= _MOST_CALLS * len(rows):
         return "tool calls"
     texts = [_FENCE.sub("", (expected(row) or "").strip()) for row in rows]

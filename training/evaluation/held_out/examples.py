@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from ..data.shapes.turns import UNLEARNT, Message
-from ..data.sources.records import RowError
-from ..data.splits.rows import Row, read_index, rows_at
-from ..disk.digests import digest_of
-from ..errors import UserError
-from ..scoring.writer import Writer, Written
-from .answers import AskedRow
-from .generation.cases import spell
+from ...data.shapes.turns import UNLEARNT, Message
+from ...data.sources.records import RowError
+from ...data.splits.rows import Row, read_index, rows_at
+from ...disk.digests import digest_of
+from ...errors import UserError
+from ...scoring.writer import Writer, Written
+from ..generation.cases import spell
+from ..results.answers import EvalRow
 
 _WITHOUT_REFERENCE = 256  # new tokens
 
 
 @dataclass(frozen=True)
-class Exercise:
-    row: AskedRow
+class EvalExample:
+    row: EvalRow
     turns: list[Message]
     tools: list[dict[str, Any]] | None
     written: str
@@ -44,45 +44,45 @@ class Exercise:
             raise UserError(f"{self.row.where}: {error}.") from None
 
 
-def exercises(
+def load_examples(
     folder: Path, split: str, encode: Callable[..., list[int]], max_length: int, most: int
-) -> list[Exercise]:
+) -> list[EvalExample]:
     """In the order of the rows' hashes, so that fewer are a fair sample and a part of more."""
 
-    def usable() -> Iterator[Exercise]:
+    def usable() -> Iterator[EvalExample]:
         index, asked = read_index(folder, split), set()
         for row in rows_at(folder, index[np.argsort(index["content"])]):
-            exercise = _exercise(row)
+            example = _example(row)
             # One prompt has one answer, and counting that twice would narrow the interval.
-            if exercise and exercise.row.prompt not in asked and fits(exercise):
-                asked.add(exercise.row.prompt)
-                yield exercise
+            if example and example.row.prompt not in asked and fits(example):
+                asked.add(example.row.prompt)
+                yield example
 
-    def fits(exercise: Exercise) -> bool:
+    def fits(example: EvalExample) -> bool:
         try:
             # A model that never sees the end of so long an answer is not expected to write it.
-            learnt = [exercise.answer] if exercise.answer and not exercise.is_prompt else []
-            return len(encode([*exercise.turns, *learnt], tools=exercise.tools)) < max_length
+            learnt = [example.answer] if example.answer and not example.is_prompt else []
+            return len(encode([*example.turns, *learnt], tools=example.tools)) < max_length
         except UserError:  # the tokenize stage has reported this row
             return False
 
     return list(islice(usable(), most))
 
 
-def answer_length(chosen: list[Exercise], tokenizer: Any, most: int) -> int:
+def answer_length(chosen: list[EvalExample], tokenizer: Any, most: int) -> int:
     """Twice what nearly all of the data's own answers take, since a model may be wordier.
 
     `most` limits only that margin: the longest of them always fits, with the template's tags.
     """
-    if not (answered := [exercise for exercise in chosen if exercise.answer]):
+    if not (answered := [example for example in chosen if example.answer]):
         return _WITHOUT_REFERENCE
     writer = Writer(tokenizer)
-    targets = [exercise.target(writer).target for exercise in answered]
+    targets = [example.target(writer).target for example in answered]
     lengths = [len(ids) for ids in tokenizer(targets, add_special_tokens=False)["input_ids"]]
     return max(16, *lengths, min(most, int(2 * np.percentile(lengths, 95))))
 
 
-def _exercise(row: Row) -> Exercise | None:
+def _example(row: Row) -> EvalExample | None:
     """Asks for the chat's first tool call, or else its last answer."""
     messages = row.messages
     if not messages or getattr(row, "label", None) is False:
@@ -98,14 +98,14 @@ def _exercise(row: Row) -> Exercise | None:
     given = {"completion": answer.get("content"), "tool_calls": calls}
     fields = {"prompt": turns[0]["content"] if len(turns) == 1 else turns, "messages": messages}
     fields |= getattr(row, "columns", {}) | {k: v for k, v in given.items() if v is not None}
-    asked = AskedRow(
+    asked = EvalRow(
         key=digest_of([turns, row.tools, reference]),
         where=row.where,
         prompt=spell(turns),
         reference=reference,
         fields=fields,
     )
-    return Exercise(asked, turns, row.tools, _written(answer), answer, row.is_prompt)
+    return EvalExample(asked, turns, row.tools, _written(answer), answer, row.is_prompt)
 
 
 def _written(answer: Message) -> str:

@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fournee.training.errors import TransientError, UserError
-from fournee.training.evaluation import judge
-from fournee.training.evaluation.answers import AskedRow, Reply
+from fournee.training.evaluation.held_out import judge
+from fournee.training.evaluation.held_out.judge import KEY_VARIABLE, Judge
 from fournee.training.evaluation.inputs import check_inputs
-from fournee.training.evaluation.judge import KEY_VARIABLE, Judge
+from fournee.training.evaluation.results.answers import EvalRow, Reply
 from fournee.training.network import retries
 from fournee.training.settings.evaluation import JudgeSettings
 from fournee.training.settings.experiment import Experiment
@@ -64,7 +64,7 @@ def wins(server, folder):
         ("sand", "stone"),
     ]
     rows = [
-        AskedRow(key=str(n), where="", prompt="Food?", reference=None, fields={}) for n in range(4)
+        EvalRow(key=str(n), where="", prompt="Food?", reference=None, fields={}) for n in range(4)
     ]
     ours, theirs = (
         [Reply(text=text, stopped=True) for text in side] for side in zip(*pairs, strict=True)

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..display.units import number
-from ..errors import did_you_mean
-from ..settings.evaluation import GateSettings
+from ...display.units import number
+from ...errors import did_you_mean
+from ...settings.evaluation import GateSettings
+from ..generation.results import Generations, Round
 from .conclusion import beats_commonest, over_commonest
-from .generation.results import Generations, Round
 from .metrics import Metrics, label
 
 

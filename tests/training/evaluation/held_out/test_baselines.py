@@ -5,12 +5,12 @@ from pathlib import Path, PurePath
 import pytest
 
 from fournee.training.data.row import Row
-from fournee.training.evaluation.answer_form import answer_form
-from fournee.training.evaluation.answers import Answers, Findings
-from fournee.training.evaluation.baselines import FewShot, commonest_answer
 from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.held_out import _exercise
-from fournee.training.evaluation.metrics import Metrics
+from fournee.training.evaluation.held_out.answer_form import answer_form
+from fournee.training.evaluation.held_out.baselines import FewShot, commonest_answer
+from fournee.training.evaluation.held_out.examples import _example
+from fournee.training.evaluation.results.answers import Answers, ModelResults
+from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.scoring.metric import load_metric
 from tests.training.data.samples import assistant, user
 
@@ -21,7 +21,7 @@ PROSE = "It rises because the yeast gives off gas, batch {}."
 
 def sample(answers, opening=()):
     turns = (assistant(a) if isinstance(a, str) else assistant("", **a) for a in answers)
-    return [_exercise(Row("", [*opening, user(f"q{n}"), turn])) for n, turn in enumerate(turns)]
+    return [_example(Row("", [*opening, user(f"q{n}"), turn])) for n, turn in enumerate(turns)]
 
 
 def contents(chat, tools=None):
@@ -84,7 +84,7 @@ def test_the_shots_never_push_a_question_out_of_the_model_s_context():
 
 def result(tuned, copies=(), **rivals):
     def findings(scores):
-        return Findings(tasks={"accuracy": {str(n): score for n, score in enumerate(scores)}})
+        return ModelResults(tasks={"accuracy": {str(n): score for n, score in enumerate(scores)}})
 
     answers = Answers(
         tuned=findings(tuned),

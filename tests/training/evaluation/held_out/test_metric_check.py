@@ -6,9 +6,9 @@ from benchmarks.chat_templates import byte_tokenizer, templates
 from fournee.training.data.row import Row
 from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.held_out import _exercise, answer_length
-from fournee.training.evaluation.metric_check import Limit, check_metric
-from fournee.training.evaluation.task_scores import task_scores
+from fournee.training.evaluation.held_out.examples import _example, answer_length
+from fournee.training.evaluation.held_out.metric_check import Limit, check_metric
+from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.scoring.metric import Metric, load_metric
 from fournee.training.settings.data import DataSettings
 
@@ -29,27 +29,25 @@ def qwen():
 def rows(*answers):
     turns = ({"role": "assistant", "content": ""} | answer for answer in answers)
     chats = ([{"role": "user", "content": f"Order {n}?"}, turn] for n, turn in enumerate(turns))
-    return [_exercise(Row(f"line {n + 1}", chat)) for n, chat in enumerate(chats)]
+    return [_example(Row(f"line {n + 1}", chat)) for n, chat in enumerate(chats)]
 
 
-def check(name, exercises, tokenizer, limit=None):
+def check(name, examples, tokenizer, limit=None):
     metric = load_metric(name, "evaluate.metrics") if isinstance(name, str) else name
-    check_metric(metric, "evaluate.metrics", exercises, tokenizer, limit and Limit(limit, "limit"))
+    check_metric(metric, "evaluate.metrics", examples, tokenizer, limit and Limit(limit, "limit"))
 
 
 def test_the_default_limit_has_room_for_the_template_s_tags_and_the_longest_answer(qwen):
-    exercises = rows(*[{"content": "rye"}] * 3, {"content": "rye", "reasoning_content": "x" * 300})
-    for some in (exercises[:3], exercises):
+    examples = rows(*[{"content": "rye"}] * 3, {"content": "rye", "reasoning_content": "x" * 300})
+    for some in (examples[:3], examples):
         check("exact_match", some, qwen, answer_length(some, qwen, most=192))
 
 
 def test_a_limit_that_cuts_off_the_data_s_answers_is_refused_with_one_that_works(qwen):
-    exercises = rows({"content": "rye", "reasoning_content": "They like it dark."})
+    examples = rows({"content": "rye", "reasoning_content": "They like it dark."})
     with pytest.raises(UserError, match=r"limit is 16, which cuts off 1 of") as refusal:
-        check("exact_match", exercises, qwen, 16)
-    check(
-        "exact_match", exercises, qwen, int(re.findall(r"Set it to (\d+)", str(refusal.value))[0])
-    )
+        check("exact_match", examples, qwen, 16)
+    check("exact_match", examples, qwen, int(re.findall(r"Set it to (\d+)", str(refusal.value))[0]))
 
 
 def test_a_template_whose_calls_cannot_be_read_back_is_refused():
@@ -58,13 +56,13 @@ def test_a_template_whose_calls_cannot_be_read_back_is_refused():
         "message['content'] + (message.tool_calls[0].function.arguments.values() | join ~ ' ' ~ "
         "message.tool_calls[0].function.name if message.tool_calls else '') + '<|im_end|>'",
     )
-    exercises = rows({"tool_calls": CALL}, {"content": "Hello!"})
+    examples = rows({"tool_calls": CALL}, {"content": "Hello!"})
     with pytest.raises(UserError, match=r"line 1: tool_call gives 0 .*'rye stock'.*chatml"):
-        check("tool_call", exercises, fitted(template))
+        check("tool_call", examples, fitted(template))
     tokenizer = byte_tokenizer(template)
     fit_tokenizer(tokenizer, DataSettings(source="rows.jsonl", template="chatml"), "chat")
     for name in ("tool_call", "exact_match", "token_f1", "chrf"):
-        check(name, exercises, tokenizer)
+        check(name, examples, tokenizer)
 
 
 def test_a_metric_that_gives_everything_full_marks_or_the_data_none_is_refused(qwen):
@@ -80,15 +78,15 @@ def test_one_odd_row_among_many_is_named_and_stops_nothing(qwen, caplog):
 
 
 def test_a_user_s_metric_that_trips_on_the_template_s_tags_is_told_what_to_use(qwen, caplog):
-    exercises = rows({"content": "rye"})
-    check(Metric("m.py:f", lambda answer, row: answer.text == row["completion"]), exercises, qwen)
+    examples = rows({"content": "rye"})
+    check(Metric("m.py:f", lambda answer, row: answer.text == row["completion"]), examples, qwen)
     assert not caplog.records
-    check(Metric("m.py:f", lambda answer, row: answer == row["completion"]), exercises, qwen)
+    check(Metric("m.py:f", lambda answer, row: answer == row["completion"]), examples, qwen)
     assert "`answer.text` is the text alone" in caplog.text
 
 
 def test_rows_that_a_metric_is_not_meant_for_are_left_out_for_every_model():
-    asked = [exercise.row for exercise in rows({"content": "rye"}, {"content": "7"})]
+    asked = [example.row for example in rows({"content": "rye"}, {"content": "7"})]
     sums = Metric("m.py:f", lambda text, row: text == "7" if row["completion"] == "7" else None)
     key = asked[1].key
     assert task_scores(sums, asked, ["a", "7"], ["b", "8"]) == [{key: 1}, {key: 0}]

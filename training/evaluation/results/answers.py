@@ -4,8 +4,8 @@ import math
 from statistics import fmean
 from typing import Any, Literal
 
-from ..disk.stored import Record, StoredRecord
-from ..scoring.response import Response
+from ...disk.stored import Record, StoredRecord
+from ...scoring.response import Response
 from .intervals import (
     FEWEST_ROWS,
     Comparison,
@@ -31,7 +31,7 @@ RowScores = dict[str, float]
 """By each row's key, which is the same in any experiment that holds the row out."""
 
 
-class AskedRow(Record):
+class EvalRow(Record):
     key: str
     where: str
     prompt: str
@@ -62,7 +62,7 @@ class Agreement(Record):
     shorter_wins: float | None
 
 
-class Findings(Record):
+class ModelResults(Record):
     """One model's results."""
 
     measures: Measures = Measures()
@@ -77,7 +77,7 @@ class Findings(Record):
     def all_tasks(self) -> dict[str, RowScores]:
         return ({PREFERENCE: self.agreement.rows} if self.agreement else {}) | self.tasks
 
-    def loss_against(self, other: "Findings", in_bits: bool = False) -> LossComparison | None:
+    def loss_against(self, other: "ModelResults", in_bits: bool = False) -> LossComparison | None:
         """None unless both read the same text and, for a loss a token, the same tokens."""
         sizes = [
             [(part.bytes, in_bits or part.tokens) for part in findings.losses]
@@ -99,13 +99,13 @@ class GeneralAnswer(Record):
 
 class Answers(StoredRecord):
     split: Split | None = None
-    rows: list[AskedRow] = []
+    rows: list[EvalRow] = []
     max_new_tokens: int = 0
     chosen_metric: str | None = None
     learnt_answers: bool = True
-    base: Findings = Findings()
-    tuned: Findings = Findings()
-    baselines: dict[str, Findings] = {}
+    base: ModelResults = ModelResults()
+    tuned: ModelResults = ModelResults()
+    baselines: dict[str, ModelResults] = {}
     shots: int = 0
     commonest: dict[str, str] = {}  # by metric, the answer that this baseline gives
     near_copies: list[str] = []  # the keys of the rows whose prompts nearly copy a training row's
@@ -142,7 +142,7 @@ class Answers(StoredRecord):
     def _task(self, name: str) -> TaskResult:
         scores = self.tuned.all_tasks[name]
 
-        def compared(rival: Findings, keys: list[str]) -> Comparison:
+        def compared(rival: ModelResults, keys: list[str]) -> Comparison:
             theirs = rival.all_tasks[name]
             return paired([scores[key] for key in keys], [theirs[key] for key in keys])
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
-from ..data.shapes.turns import Message
-from ..errors import UserError
-from ..scoring.built_in import expected
-from ..scoring.metric import Metric
-from .held_out import Exercise
+from ...data.shapes.turns import Message
+from ...errors import UserError
+from ...scoring.built_in import expected
+from ...scoring.metric import Metric
+from .examples import EvalExample
 
 _SHOTS, _MOST_SHOTS = 5, 32
 _SHOT_TOKENS = 1024  # of all the shots together, unless the first alone has more
@@ -22,12 +22,12 @@ _CANDIDATES = 10
 Encode = Callable[..., list[int]]
 
 
-def commonest_answer(sample: Sequence[Exercise], metric: Metric) -> str | None:
+def commonest_answer(sample: Sequence[EvalExample], metric: Metric) -> str | None:
     """Of the commonest training answers, the one that scores best on the rows that give them.
 
     So where no two answers are the same, it is the one that is most like the others.
     """
-    examples = {answer: exercise.row for exercise in sample if (answer := _answer_of(exercise))}
+    examples = {answer: example.row for example in sample if (answer := _answer_of(example))}
     common = Counter(filter(None, map(_answer_of, sample))).most_common(_CANDIDATES)
 
     def worth(candidate: str) -> float:
@@ -51,18 +51,18 @@ class FewShot:
 
     @classmethod
     def of(
-        cls, sample: Sequence[Exercise], are_labels: bool, encode: Encode, room: float
+        cls, sample: Sequence[EvalExample], are_labels: bool, encode: Encode, room: float
     ) -> "FewShot | None":
         """Different answers come first. Each label gets a row, as no model can guess its name."""
-        by_answer: dict[str, list[Exercise]] = defaultdict(list)
-        for exercise in sample:
-            if answer := _answer_of(exercise):
-                by_answer[answer].append(exercise)
+        by_answer: dict[str, list[EvalExample]] = defaultdict(list)
+        for example in sample:
+            if answer := _answer_of(example):
+                by_answer[answer].append(example)
         groups = sorted(by_answer.values(), key=len, reverse=True)
         in_turn = filter(None, chain.from_iterable(zip_longest(*groups)))
         shots: list[list[Message]] = []
-        for exercise in islice(in_turn, _MOST_SHOTS):
-            more = [*shots, _exchange(exercise)]
+        for example in islice(in_turn, _MOST_SHOTS):
+            more = [*shots, _exchange(example)]
             limit = min(room, _SHOT_TOKENS) if shots else room
             if _fitting([*_joined(more), {"role": "user", "content": "?"}], None, encode, limit):
                 shots = more
@@ -70,24 +70,24 @@ class FewShot:
                 break
         return cls(shots, room) if shots else None
 
-    def ids(self, exercise: Exercise, encode: Encode) -> list[int]:
+    def ids(self, example: EvalExample, encode: Encode) -> list[int]:
         """A long question gets fewer shots."""
-        system, turns = _apart(exercise.turns)
+        system, turns = _apart(example.turns)
         for count in range(len(self.shots), 0, -1):
             chat = [*system, *_joined(self.shots[:count]), *turns]
-            if ids := _fitting(chat, exercise.tools, encode, self.room):
+            if ids := _fitting(chat, example.tools, encode, self.room):
                 return ids
-        return exercise.ids(encode)
+        return example.ids(encode)
 
 
-def _answer_of(exercise: Exercise) -> str | None:
+def _answer_of(example: EvalExample) -> str | None:
     """A prompt for rewards has no answer to learn, and may have one to check against."""
-    return exercise.written or expected(exercise.row.fields)
+    return example.written or expected(example.row.fields)
 
 
-def _exchange(exercise: Exercise) -> list[Message]:
-    answer = exercise.answer or {"role": "assistant", "content": _answer_of(exercise)}
-    return [*_apart(exercise.turns)[1], answer]
+def _exchange(example: EvalExample) -> list[Message]:
+    answer = example.answer or {"role": "assistant", "content": _answer_of(example)}
+    return [*_apart(example.turns)[1], answer]
 
 
 def _apart(turns: list[Message]) -> tuple[list[Message], list[Message]]:

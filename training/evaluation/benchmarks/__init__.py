@@ -1,0 +1,1 @@
+"""Multiple-choice and completion benchmarks: local files, CORE and lm-evaluation-harness."""

@@ -1,0 +1,1 @@
+"""What evaluation stores, and the intervals, conclusion and gates that follow from it."""
