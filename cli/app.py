@@ -21,6 +21,7 @@ from .init import init
 from .join import join
 from .mark import mark
 from .plan import plan
+from .presets import presets
 from .preview import preview
 from .printing import say
 from .remove import remove
@@ -41,6 +42,7 @@ app = typer.Typer(
 )
 COMMANDS = (
     init,
+    presets,
     run,
     plan,
     preview,

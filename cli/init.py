@@ -18,4 +18,4 @@ def init(
         say(f"Kept your {', '.join(kept)}.")
     if written:
         say(f"Wrote {', '.join(written)}.")
-    say(f"{folder.resolve()} is a workspace. There, try `fournee run demo`.")
+    say(f"{folder.resolve()} is a workspace. Edit its params.yaml, or try `fournee run demo`.")

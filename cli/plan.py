@@ -9,7 +9,7 @@ from .run import Overrides
 
 
 def plan(
-    name: Annotated[str, typer.Argument(help="An experiment or a preset of params.yaml.")],
+    name: Annotated[str, typer.Argument(help="An experiment of params.yaml, or a preset.")],
     overrides: Overrides = None,
     gpu: Annotated[
         list[str] | None,

@@ -11,7 +11,7 @@ Overrides = Annotated[
 
 
 def run(
-    name: Annotated[str, typer.Argument(help="An experiment or a preset of params.yaml.")],
+    name: Annotated[str, typer.Argument(help="An experiment of params.yaml, or a preset.")],
     overrides: Overrides = None,
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after it.")] = None,
     resume: Annotated[

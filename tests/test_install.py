@@ -44,7 +44,7 @@ def test_a_wheel_makes_a_workspace_whose_stages_run(tmp_path, tiny_model_folder)
     run(environment / "bin/fournee", "init", tmp_path / "work")
     workspace = Workspace(tmp_path / "work")
     params = workspace.root / "params.yaml"
-    tiny = params.read_text("utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
+    tiny = params.read_text("utf-8").replace("extends: demo", "extends: demo, model: {name: model}")
     params.write_text(tiny, "utf-8")
     shutil.copytree(tiny_model_folder, workspace.root / "model")
     planned = workspace.run(environment / "bin/python", "-m", "dvc", "stage", "list", "--name-only")

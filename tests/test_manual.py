@@ -126,11 +126,12 @@ def test_the_readme_leads_to_a_model_that_answers(user):
 def test_a_deployment_is_run_from_another_terminal_with_nothing_exported(user, hub):
     path = user.folder / "params.yaml"
     params = yaml.safe_load(path.read_text("utf-8"))
-    params["presets"]["large-batch"] = {  # of a size for a CPU, and still that preset's model
-        "model": params["presets"]["large-batch"]["model"],
+    small = {  # of a size for a CPU, and still that preset's model
+        "model": {"name": "HuggingFaceTB/SmolLM3-3B"},
         "data": {"source": "chats.jsonl"},
         "train": {"steps": 2},
     }
+    params["presets"] = {"large-batch": small}
     path.write_text(yaml.safe_dump(params), "utf-8")
     up, *deployments = commands(blocks("docs/unattended.md", "sh")[0])
     with user.leaves_running(up, "deployment run") as said:

@@ -26,13 +26,17 @@ def check_ancestry(params: Params, name: str) -> None:
 
 
 def link_parents(root: Path, launched: Launched) -> None:
-    """Write down who starts from whom: dvc.yaml cannot follow `extends` to find out."""
+    """Record each experiment's parent, as dvc.yaml cannot follow `extends` to find it.
+
+    Also pin the built-in presets in use, so that no later release changes these experiments.
+    """
     params = Params.read(root)
     params = replace(params, launched=launched.launched)
     launched.parents, waiting = {}, params.names
     while waiting:
         name = waiting.pop(0)
         with suppress(UserError):  # that experiment's own settings stage will say so
+            launched.pinned_presets = params.built_in_under(name) | launched.pinned_presets
             if parent := params.parent_of(name):
                 check_ancestry(params, name)
                 launched.parents[name] = parent

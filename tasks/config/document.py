@@ -67,6 +67,10 @@ def read_document(path: Path) -> Node:
         ) from None
 
 
+def parse_document(text: str, source: str) -> Node:
+    return _Reader(source, in_file=True).parse(text)
+
+
 def parse_value(text: str, where: str) -> Node:
     return _Reader(where, in_file=False).parse(text)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
@@ -18,12 +19,15 @@ from .document import Loader
 
 FILE = "launched.yaml"
 _PRIVATE = ".fournee/launched.json"
-_FORMAT = 1
+_FORMAT = 2  # adds pinned_presets; a file without any is still written as format 1
 _HEADER = """\
 # Written by Fournée, and read by dvc.yaml. Commit it with dvc.lock.
 #   launched  presets and overrides that were run; `fournee remove NAME` forgets one
 #   parents   the experiments that start from another's export
 #   pins      Hub commits as of their first use; delete a line to move on to the newest
+"""
+_PRESETS_HEADER = """\
+# Built-in presets as of their first use; delete one to move on to the installed release's.
 """
 
 
@@ -35,10 +39,11 @@ class Variant(Record):
 
 
 class Launched(BaseModel):
-    format: int = _FORMAT
+    format: int = 1
     launched: dict[str, Variant] = {}
     parents: dict[str, str] = {}
     pins: dict[str, str] = {}
+    pinned_presets: dict[str, str] = {}
 
     def private_overrides(self) -> dict[str, list[str]]:
         found = {n: [*filter(is_private_override, v.overrides)] for n, v in self.launched.items()}
@@ -46,12 +51,17 @@ class Launched(BaseModel):
 
     def as_yaml(self) -> str:
         # DVC merges `experiments` with params.yaml's. Empty entries cannot clash with the user's.
-        fields = self.model_dump(mode="json") | {
-            "experiments": {name: {} for name in self.launched}
+        fields = self.model_dump(mode="json", exclude={"pinned_presets"}) | {
+            "format": _FORMAT if self.pinned_presets else 1,
+            "experiments": {name: {} for name in self.launched},
         }
         for variant in fields["launched"].values():
             variant["overrides"] = [*filterfalse(is_private_override, variant["overrides"])]
-        return _HEADER + yaml.dump(fields, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+        dump = partial(yaml.dump, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+        text = _HEADER + dump(fields)
+        if self.pinned_presets:
+            text += _PRESETS_HEADER + dump({"pinned_presets": self.pinned_presets}, sort_keys=True)
+        return text
 
 
 class _PrivateOverrides(StoredRecord):
@@ -64,7 +74,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes what DVC's newer YAML would read as a number, such as the commit 123e45."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        style = "'" if text[:1].isdigit() else None
+        style = "|" if text.endswith("\n") else "'" if text[:1].isdigit() else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

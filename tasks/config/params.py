@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, NamedTuple, get_origin
 
 from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
 from ...training.settings.train import LENGTHS
-from .document import Node, parse_value, read_document
+from .document import Node, parse_document, parse_value, read_document
 from .launched import FILE, Variant, read_launched
+from .presets import built_in_presets
 from .validation import Keys, is_section, is_structure, kinds_at, validate
 
 _NAME = re.compile(r"[^\W_][\w.-]{0,79}")
@@ -29,11 +30,21 @@ _DESCRIBES: dict[Keys, dict[str, Keys]] = {  # settings that make sense only bes
 }
 
 
+class _Entry(NamedTuple):
+    name: str
+    is_preset: bool
+    node: Node
+    overrides: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Params:
     presets: dict[str, Node]
+    """The user's own, and the built-in ones that those do not shadow."""
     experiments: dict[str, Node]
     launched: dict[str, Variant]
+    built_in: dict[str, str] = field(default_factory=dict)
+    """The text of each built-in preset among `presets`: as pinned, or else as shipped."""
 
     @classmethod
     def read(cls, root: Path) -> "Params":
@@ -53,10 +64,13 @@ class Params:
         presets, experiments = (
             top[key].entries(key) if key in top else {} for key in ("presets", "experiments")
         )
-        launched = read_launched(root).launched
-        return cls(
-            presets, experiments, {n: r for n, r in launched.items() if n not in experiments}
-        )
+        record = read_launched(root)
+        launched = {n: variant for n, variant in record.launched.items() if n not in experiments}
+        taken = {*presets, *(n for n, variant in launched.items() if variant.extends != n)}
+        texts = built_in_presets() | record.pinned_presets
+        built_in = {name: text for name, text in texts.items() if name not in taken}
+        parsed = {name: parse_document(text, f"preset {name}") for name, text in built_in.items()}
+        return cls(presets | parsed, experiments, launched, built_in)
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +88,16 @@ class Params:
         """`name` with all that it inherits, before any of it is checked."""
         self.require(name)
         check_name(name)
-        return _overridden(self._inherit(name, name not in self.names, ()), overrides)
+        tree = Node({}, name)
+        for entry in reversed(self._lineage(name)):
+            own = {k: node for k, node in entry.node.entries(entry.name).items() if k != "extends"}
+            tree = _overridden(_merge(tree, Node(own, entry.node.where), ()), entry.overrides)
+        return _overridden(tree, overrides)
+
+    def built_in_under(self, name: str) -> dict[str, str]:
+        """The built-in presets that `name` is made from."""
+        used = (entry.name for entry in self._lineage(name) if entry.is_preset)
+        return {preset: self.built_in[preset] for preset in used if preset in self.built_in}
 
     def parent_of(self, name: str) -> str | None:
         """The experiment whose export `name` starts from."""
@@ -84,41 +107,49 @@ class Params:
 
     def _offer(self, name: str) -> str:
         known = list(dict.fromkeys([*self.names, *self.presets]))
-        return did_you_mean(name, known) or f" This workspace has {', '.join(known) or 'none'}."
+        own = ", ".join(n for n in known if n in self.names or n not in self.built_in) or "none"
+        listing = f" This workspace has {own}. `fournee presets` lists the built-in ones."
+        return did_you_mean(name, known) or listing
 
-    def _inherit(self, name: str, is_preset: bool, children: tuple[tuple[str, bool], ...]) -> Node:
-        overrides: Sequence[str] = ()
+    def _lineage(self, name: str) -> list[_Entry]:
+        """`name`, and then each entry that it extends."""
+        lineage = [self._entry(name, is_preset=name not in self.names)]
+        while base := self._base_of(lineage[-1]):
+            if base[:2] in (entry[:2] for entry in lineage):
+                circle = " extends ".join(entry.name for entry in (*lineage, base))
+                raise UserError(
+                    f"{base.node.where}: {circle}, which is a circle. Remove one `extends`."
+                )
+            lineage.append(base)
+        return lineage
+
+    def _entry(self, name: str, is_preset: bool) -> _Entry:
         if is_preset or name in self.experiments:
-            own = (self.presets if is_preset else self.experiments)[name]
-        else:
-            variant, where = self.launched[name], f"{FILE}, {name}"
-            own, overrides = (
-                Node({"extends": Node(variant.extends, where)}, where),
-                variant.overrides,
-            )
-        if (name, is_preset) in children:
-            circle = " extends ".join([*(child for child, _ in children), name])
-            raise UserError(f"{own.where}: {circle}, which is a circle. Remove one `extends`.")
-        entries = dict(own.entries(name))
-        extends = entries.pop("extends", None)
+            return _Entry(name, is_preset, (self.presets if is_preset else self.experiments)[name])
+        variant, where = self.launched[name], f"{FILE}, {name}"
+        node = Node({"extends": Node(variant.extends, where)}, where)
+        return _Entry(name, False, node, variant.overrides)
+
+    def _base_of(self, entry: _Entry) -> _Entry | None:
+        name, extends = entry.name, entry.node.entries(entry.name).get("extends")
         if extends is None or extends.is_null:
-            return Node(entries, own.where)
-        parent = extends.value
-        if not isinstance(parent, str) or (parent not in self.names and parent not in self.presets):
-            said = f"{parent}, which" if isinstance(parent, str) else "something that"
+            return None
+        base = extends.value
+        if not isinstance(base, str) or (base not in self.names and base not in self.presets):
+            said = f"{base}, which" if isinstance(base, str) else "something that"
             raise UserError(
                 f"{extends.where}: {name} extends {said} is no experiment or preset."
                 + (
-                    self._offer(str(parent))
-                    if is_preset or name in self.experiments
+                    self._offer(str(base))
+                    if entry.is_preset or name in self.experiments
                     else f" Put that back, or run `fournee remove {name}`."
                 )
             )
-        from_preset = parent in self.presets and (
-            parent == name or is_preset or parent not in self.experiments
-        )
-        inherited = self._inherit(parent, from_preset, (*children, (name, is_preset)))
-        return _overridden(_merge(inherited, Node(entries, own.where), ()), overrides)
+        # Of a preset and an experiment with one name, a preset extends the preset, unless that is
+        # built in: then the user's own entry wins.
+        prefers_preset = entry.is_preset and (name in self.built_in or base not in self.built_in)
+        is_preset = base == name or prefers_preset or base not in self.experiments
+        return self._entry(base, is_preset and base in self.presets)
 
 
 def load_experiment(root: Path, name: str, overrides: Sequence[str] = ()) -> Experiment:
