@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.outputs import Outputs, link_adapter
@@ -14,7 +14,7 @@ from .dvc.repro import Staleness
 
 @contextmanager
 def taking_turns(layout: Layout) -> Iterator[None]:
-    with holding(layout.lock("run"), f"Waiting for another run of {layout.name} to end."):
+    with file_lock(layout.lock("run"), f"Waiting for another run of {layout.name} to end."):
         yield
 
 

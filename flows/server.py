@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 from fournee.training.network.proxies import LOOPBACK, prepare_proxies
 from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.locks import holding, holding_if_free, is_held
+from fournee.training.system.locks import file_lock, is_locked, try_file_lock
 
 from ..training.errors import TransientError, UserError
 from .sign_in import FILE, Login, with_sign_in
@@ -72,8 +72,8 @@ def server_folder() -> Path:
 
 def is_embedded(url: str) -> bool:
     folder = server_folder()
-    with holding(folder / "gate"):
-        return is_held(folder / "alive") and Login.read(folder).url == url.rstrip("/")
+    with file_lock(folder / "gate"):
+        return is_locked(folder / "alive") and Login.read(folder).url == url.rstrip("/")
 
 
 def _settings(login: Login) -> dict[Any, str]:
@@ -87,20 +87,20 @@ def _sharing_server(folder: Path, port: int) -> Iterator[Login]:
     started = None
     try:
         with ExitStack() as stack:
-            with holding(folder / "gate"):
-                stack.enter_context(holding(folder / "users", shared=True))
-                if not is_held(folder / "alive"):
+            with file_lock(folder / "gate"):
+                stack.enter_context(file_lock(folder / "users", shared=True))
+                if not is_locked(folder / "alive"):
                     started = _start_server(folder, port)
             yield Login.read(folder)
     finally:
-        while is_held(folder / "alive") and not _has_users(folder):
+        while is_locked(folder / "alive") and not _has_users(folder):
             time.sleep(0.1)
-        if started and not is_held(folder / "alive"):
+        if started and not is_locked(folder / "alive"):
             started.wait()
 
 
 def _has_users(folder: Path) -> bool:
-    with holding_if_free(folder / "users") as free:
+    with try_file_lock(folder / "users") as free:
         return not free
 
 
@@ -126,7 +126,7 @@ def _start_server(folder: Path, port: int) -> subprocess.Popen[bytes]:
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
     }
     # The server inherits the lock `alive`, and holds it until it ends.
-    with listener, holding(folder / "alive") as alive, (folder / "log").open("w") as output:
+    with listener, file_lock(folder / "alive") as alive, (folder / "log").open("w") as output:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(folder), str(listener.fileno())],
             pass_fds=(listener.fileno(), alive.fileno()),
@@ -142,7 +142,7 @@ def _start_server(folder: Path, port: int) -> subprocess.Popen[bytes]:
 def _await_server(folder: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while not _answers():
-        if not is_held(folder / "alive") or time.monotonic() > deadline:
+        if not is_locked(folder / "alive") or time.monotonic() > deadline:
             raise TransientError(
                 f"The Prefect server did not start. See {folder / 'log'}. If its database is at "
                 "fault, set PREFECT_HOME to a new folder: only the UI's history stays behind."
@@ -180,7 +180,7 @@ def _serve(folder: Path, descriptor: int) -> None:
     def end_when_unused() -> None:
         while True:
             time.sleep(0.2)
-            with holding(folder / "gate"):
+            with file_lock(folder / "gate"):
                 if not _has_users(folder):
                     (folder / FILE).unlink(missing_ok=True)
                     time.sleep(_LAST_WRITES_SECONDS)

@@ -10,9 +10,9 @@ from typing import Self
 
 import psutil
 
-from fournee.training.display.progress import Snapshot
+from fournee.training.display.progress import ProgressSnapshot
 from fournee.training.display.units import duration
-from fournee.training.system.locks import is_held
+from fournee.training.system.locks import is_locked
 
 from ..tasks.workspace.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
@@ -124,7 +124,7 @@ class StallDetector:
 
     def __init__(self, limit: float, now: float) -> None:
         self._limit = limit
-        self._progress: Snapshot | None = None
+        self._progress: ProgressSnapshot | None = None
         self._usage = Usage()
         self._advanced_at = self._worked_at = now
         self._is_training = False
@@ -132,7 +132,9 @@ class StallDetector:
     def excuse(self, now: float) -> None:
         self._advanced_at = self._worked_at = now
 
-    def observe(self, stage: str, progress: Snapshot | None, usage: Usage, now: float) -> bool:
+    def observe(
+        self, stage: str, progress: ProgressSnapshot | None, usage: Usage, now: float
+    ) -> bool:
         """Whether the stage has stalled."""
         if progress != self._progress:
             self._progress, self._usage = progress, usage
@@ -163,9 +165,9 @@ def _await_stall(layout: Layout, limit: float, ended: threading.Event) -> float 
     return None
 
 
-def _is_queueing(layout: Layout, progress: Snapshot | None) -> bool:
+def _is_queueing(layout: Layout, progress: ProgressSnapshot | None) -> bool:
     """For GPUs, another run or other machines; or for the last upload, which has its own limits."""
-    is_uploading = any(map(is_held, layout.checkpoints.glob(f"*/{LAST_UPLOAD}")))
+    is_uploading = any(map(is_locked, layout.checkpoints.glob(f"*/{LAST_UPLOAD}")))
     return is_uploading or bool(progress and progress.is_wait)
 
 

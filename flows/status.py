@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from fournee.training.disk.stored import Record
-from fournee.training.display.progress import Snapshot
-from fournee.training.system.locks import is_held
+from fournee.training.display.progress import ProgressSnapshot
+from fournee.training.system.locks import is_locked
 
 from ..tasks.config.params import Params
 from ..tasks.workspace.attempt import Attempt, is_running, last_attempt
@@ -22,7 +22,7 @@ class Status(Record):
     name: str
     state: State
     stages: dict[str, str]  # done, to do, or the experiment's state at the stage that it is in
-    progress: Snapshot | None = None
+    progress: ProgressSnapshot | None = None
     checkpoints: list[str] = []
     cause: str | None = None
 
@@ -36,7 +36,7 @@ def survey(root: Path, names: list[str]) -> list[Status]:
 
 
 def _status(layout: Layout, params: Params, staleness: Staleness) -> Status:
-    running = is_running(layout) or is_held(layout.lock("run"))
+    running = is_running(layout) or is_locked(layout.lock("run"))
     try:
         stale, cause = _stale(layout, params, staleness, running), None
     except FourneeError as error:
@@ -81,7 +81,7 @@ def _state(layout: Layout, stale: list[str], failure: FourneeError | None) -> St
     return "unfinished" if stale else "up to date"
 
 
-def _progress(attempt: Attempt | None, running: bool) -> Snapshot | None:
+def _progress(attempt: Attempt | None, running: bool) -> ProgressSnapshot | None:
     if not attempt or not attempt.progress or attempt.ending == "finished":
         return None
     is_resumable = running or attempt.ending in ("paused", "capped", "stopped")

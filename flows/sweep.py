@@ -14,7 +14,7 @@ import optuna
 
 from fournee.training.diagnosis.ranking import not_beaten
 from fournee.training.disk.files import write_atomically
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ..tasks.commands.sweep_design import Design, claim
 from ..tasks.config.params import load_experiment
@@ -64,7 +64,7 @@ def run_sweep(sweep: Sweep) -> SweepResults:
     """Run the trials that are still to do. The results are written after each."""
     waiting = f"Another process runs the sweep {sweep.name}. Waiting for it."
     claim(sweep.folder, sweep.name, sweep.design)
-    with holding(sweep.folder / ".lock", waiting):
+    with file_lock(sweep.folder / ".lock", waiting):
         study = Study(sweep.folder, sweep.design)
         if len(study.done()) < sweep.trials:
             _as_flow(sweep.name, partial(_search, sweep, study))

@@ -1,4 +1,4 @@
-"""Where a process's log goes: to standard error as plain sentences, and to a file."""
+"""Logging to standard error, as plain sentences, and to a file."""
 
 import logging
 import sys

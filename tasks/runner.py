@@ -12,7 +12,7 @@ from types import ModuleType
 
 from fournee.training.display import progress
 from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ..training.errors import FourneeError, Stopped, UserError
 from .config.params import check_name
@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
             _run(stage, layout)
             return 0
         waiting = f"Waiting for an earlier stage of {name} to end."
-        with holding(layout.lock("stage"), waiting), deferring_stop():
+        with file_lock(layout.lock("stage"), waiting), deferring_stop():
             return _run_and_record(stage, layout)
     except FourneeError as error:
         log.error("%s", error)
@@ -159,7 +159,7 @@ def _run_and_record(stage: str, layout: Layout) -> int:
 
 
 def _show_progress(attempt: Attempt, layout: Layout) -> None:
-    def write(snapshot: progress.Snapshot | None) -> None:
+    def write(snapshot: progress.ProgressSnapshot | None) -> None:
         with suppress(OSError):  # a full disk is for the stage itself to report
             attempt.model_copy(update={"progress": snapshot}).write(layout.attempt)
 

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM, Prefect's cancel and Slurm's warning all mean the same: save and stop."""
+"""Graceful stops. Ctrl-C, SIGTERM, Prefect's cancel and Slurm's warning all mean: save and exit."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ class StopRequest:
 
     def raise_if_requested(self) -> None:
         if self.by is not None:
-            raise Stopped(f"Stopped by {self.by.name}. The same command goes on.") from None
+            raise Stopped(f"Stopped by {self.by.name}. Run the same command to resume.") from None
 
 
 _deferred: list[StopRequest] = []
@@ -37,7 +37,7 @@ _deferred: list[StopRequest] = []
 
 @contextmanager
 def deferring_stop() -> Iterator[StopRequest]:
-    """Only take note of a signal. A `stopping_at_once` further in acts on it as it begins."""
+    """Record a stop signal without acting on it. A nested `stopping_at_once` raises it on entry."""
     request = StopRequest()
     _deferred.append(request)
     try:
@@ -55,28 +55,28 @@ def stopping_at_once() -> Iterator[None]:
     error of its own. So the signal is repeated until the block ends, and any error becomes Stopped.
     """
     request, ended = StopRequest(), threading.Event()
-    calm_until, report = 0.0, sys.unraisablehook
+    ignore_until, report = 0.0, sys.unraisablehook
 
-    def react(received: signal.Signals) -> None:
-        nonlocal calm_until
-        if time.monotonic() >= calm_until:  # a stop often comes twice: from terminal and flow
-            request.by, calm_until = request.by or received, time.monotonic() + _GRACE_SECONDS
+    def handler(received: signal.Signals) -> None:
+        nonlocal ignore_until
+        if time.monotonic() >= ignore_until:  # a stop often comes twice: from terminal and flow
+            request.by, ignore_until = request.by or received, time.monotonic() + _GRACE_SECONDS
             request.raise_if_requested()
 
-    def remind() -> None:
+    def resend() -> None:
         while not ended.wait(0.5):
-            if request.by and time.monotonic() >= calm_until:
+            if request.by and time.monotonic() >= ignore_until:
                 os.kill(os.getpid(), request.by)
 
     def report_others(unraisable: Any) -> None:
         if not isinstance(unraisable.exc_value, Stopped):
             report(unraisable)
 
-    reminder = threading.Thread(target=remind, daemon=True)
-    with _handling(react):
+    resender = threading.Thread(target=resend, daemon=True)
+    with _handling(handler):
         try:
             sys.unraisablehook = report_others
-            reminder.start()
+            resender.start()
             for earlier in _deferred:
                 earlier.raise_if_requested()
             yield
@@ -85,7 +85,7 @@ def stopping_at_once() -> Iterator[None]:
                 request.raise_if_requested()
             raise
         finally:
-            calm_until, sys.unraisablehook = float("inf"), report
+            ignore_until, sys.unraisablehook = float("inf"), report
             ended.set()
 
 
@@ -97,28 +97,28 @@ def leave_workers_group() -> None:
             os.setsid()
 
 
-def stop_when_orphaned(parent: int) -> None:
-    """If DVC or the flow is killed, nobody will collect this stage's result: save and go."""
+def stop_when_orphaned(parent: int, stop_signal: signal.Signals = signal.SIGTERM) -> None:
+    """Signal this process once `parent` has died, as nothing will collect its result then."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.25)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), stop_signal)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
 @contextmanager
-def _handling(react: Callable[[signal.Signals], None]) -> Iterator[None]:
+def _handling(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     before = {
-        number: signal.signal(number, lambda number, _: react(signal.Signals(number)))
+        number: signal.signal(number, lambda number, _: handler(signal.Signals(number)))
         for number in STOP_SIGNALS
     }
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous in before.items():
+            signal.signal(number, previous)

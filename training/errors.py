@@ -1,6 +1,6 @@
-"""The ways in which work ends early. Each message says what is wrong, where, and what to do.
+"""The expected errors. Each message says what is wrong, where, and what to do.
 
-Each kind has an exit code, from which a scheduler can tell whether to run the command again.
+Each has an exit code, from which a scheduler can tell whether the command is retryable.
 """
 
 from collections.abc import Iterable
@@ -14,23 +14,23 @@ class FourneeError(Exception):
 
 
 class UserError(FourneeError):
-    """Settings or data that cannot work. Trying again would not help."""
+    """Settings or data that cannot work. Not retryable."""
 
 
 class TransientError(FourneeError):
-    """A fault of the network or the machine. Trying again may help."""
+    """A fault of the network or the machine. Retryable."""
 
     exit_code = 75  # EX_TEMPFAIL
 
 
 class KilledError(TransientError):
-    """A stage was killed, or stalled. If every retry ends so, another machine would fare alike."""
+    """A stage was killed, or stalled. If every retry ends so, another machine would not help."""
 
     exit_code = 6
 
 
 class NotStoredError(FourneeError):
-    """`storage` lacks work that this machine has. It outranks any other ending of a run."""
+    """`storage` lacks work that this machine has. It takes priority over other errors."""
 
     exit_code = 74  # EX_IOERR
 
@@ -42,25 +42,25 @@ class GateError(FourneeError):
 
 
 class DivergedError(FourneeError):
-    """Training went wrong more often than self-repair may mend."""
+    """Training diverged more often than automatic recovery allows."""
 
     exit_code = 4
 
 
 class Stopped(FourneeError):
-    """A signal or the spending cap ended the work. The same command goes on from the save."""
+    """A signal or the spending cap ended the work. The same command resumes it."""
 
     exit_code = 130  # what a shell reports after Ctrl-C
 
 
 class CapReached(Stopped):
-    """The run has cost as much as `cost.cap` allows. Only a higher cap lets it go on."""
+    """The run has cost as much as `cost.cap` allows. Only a higher cap lets it resume."""
 
     exit_code = 5
 
 
 class Paused(Stopped):
-    """Training reached the end of its window. The next run goes on from the save."""
+    """Training reached the end of its window. The next run resumes it."""
 
     exit_code = 0
 

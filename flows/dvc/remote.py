@@ -19,7 +19,7 @@ from pydantic import Field, ValidationError
 from fournee.training.disk.digests import file_digest
 from fournee.training.disk.stored import StoredRecord
 from fournee.training.network.bucket import STORAGE_ERRORS, Bucket
-from fournee.training.system.locks import holding_if_free
+from fournee.training.system.locks import try_file_lock
 
 from ...tasks.runs.mirror import go_on_or_stop, mirror_of, reference_mirror_of
 from ...tasks.workspace.layout import Layout
@@ -212,7 +212,7 @@ def _push_checkpoints(bucket: Bucket, layout: Layout) -> None:
     if layout.identity("train").exists():
         reference_mirror_of(layout, bucket).push()
     for run_folder in layout.checkpoints.glob("[!.]*/"):
-        with holding_if_free(run_folder / ".lock") as free:
+        with try_file_lock(run_folder / ".lock") as free:
             if free:  # otherwise the run that holds it mirrors it
                 mirror_of(run_folder, bucket).push()
 

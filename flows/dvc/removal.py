@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fournee.training.system.locks import holding, is_held
+from fournee.training.system.locks import file_lock, is_locked
 
 from ...tasks.config.ancestry import link_parents
 from ...tasks.config.launched import editing_launched
@@ -48,7 +48,7 @@ def plan_removal(root: Path, name: str, from_storage: bool = False) -> Removal:
     links = [folder for folder in owned if folder.is_symlink()]
     if not (folders or links):
         params.require(name)
-    if is_running(layout) or is_held(layout.lock("run")):
+    if is_running(layout) or is_locked(layout.lock("run")):
         raise UserError(f"{name} is running. Stop it first.")
     if needing := [
         other for other in params.names if other != name and _needs(params, other, name)
@@ -63,7 +63,7 @@ def plan_removal(root: Path, name: str, from_storage: bool = False) -> Removal:
 def remove(removal: Removal) -> int:
     """Returns the bytes freed."""
     layout, root = removal.layout, removal.layout.root
-    with holding(layout.lock("run")), open_repo(root) as repo, repo.lock:
+    with file_lock(layout.lock("run")), open_repo(root) as repo, repo.lock:
         cache, store = Path(repo.cache.local_cache_dir), root / STORE
         Outputs(layout).make_safe_for_dvc()
         before = _bytes_under([*removal.folders, cache, store])

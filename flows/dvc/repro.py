@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import psutil
 
 from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ...tasks.stopping import StopRequest, deferring_stop
 from ...tasks.workspace.attempt import last_attempt
@@ -89,7 +89,7 @@ def reproduce(
     force: bool = False,
 ) -> bool:
     """Bring one stage up to date. Returns whether it had to run, and was not simply cached."""
-    with holding(layout.lock("stage"), f"Waiting for an earlier stage of {layout.name} to end."):
+    with file_lock(layout.lock("stage"), f"Waiting for an earlier stage of {layout.name} to end."):
         layout.attempt.unlink(missing_ok=True)
     variables = {
         "FOURNEE_PYTHON": sys.executable,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.paths import at_home
+from fournee.training.disk.files import expand_home
 from fournee.training.network import hub
 
 from ...training.errors import FourneeError
@@ -52,7 +52,7 @@ def _found(name: str | None, revision: str | None) -> str | None:
     """A folder with `~` spelt out, or a Hub id that exists."""
     if not name:
         return name
-    if Path(folder := at_home(name)).is_dir():
+    if Path(folder := expand_home(name)).is_dir():
         return folder
     hub.pin(name, revision, "model")  # fails at once; transformers would retry
     return name

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from fournee.training.disk.files import write_atomically, write_privately
 from fournee.training.disk.stored import Record, StoredRecord
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ...training.errors import UserError
 from ...training.settings.private import is_private_override
@@ -109,7 +109,7 @@ def _read_private(root: Path) -> dict[str, list[str]]:
 @contextmanager
 def editing_launched(root: Path) -> Iterator[Launched]:
     """Change the record in place. It is written back if it differs, one process at a time."""
-    with holding(root / ".fournee" / "launched.lock"):
+    with file_lock(root / ".fournee" / "launched.lock"):
         launched = read_launched(root)
         yield launched
         if (private := launched.private_overrides()) != _read_private(root):

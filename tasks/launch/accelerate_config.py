@@ -1,4 +1,4 @@
-"""Reads accelerate's description of a machine as hardware settings."""
+"""Translate an accelerate config into hardware settings."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ def with_accelerate(settings: Experiment) -> Experiment:
         raise UserError(f"{where} gives a wrong {first['loc'][0]}: {first['msg']}.") from None
     except (ValueError, TypeError, OverflowError) as error:
         raise UserError(f"{where} cannot be used: {error}. Correct it.") from None
-    _mention_precision(config, settings, where)
+    _warn_of_precision(config, settings, where)
     if "RANK" not in os.environ and (gpus := config.get("gpu_ids")) not in (None, "all"):
         os.environ["CUDA_VISIBLE_DEVICES"] = str(gpus).strip("[]").replace(" ", "")
     return settings.model_copy(update={"hardware": hardware})
@@ -121,7 +121,7 @@ def _fsdp(options: dict[str, Any]) -> dict[str, Any]:
     named = [str(options[key]).upper() for key in keys if options.get(key) is not None]
     mode = next((name for name in named if name not in ("FULL_SHARD", "TRUE", "NONE")), "TRUE")
     if mode not in _FSDP_MODES:
-        raise ValueError(f"{mode} is no sharding strategy")
+        raise ValueError(f"{mode} is not a sharding strategy")
     values = dict(_FSDP_MODES[mode])
     if _is_on(options.get("fsdp_offload_params")):
         values["offload"] = True
@@ -135,7 +135,7 @@ def _fsdp(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _zero(options: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed's stages, as FSDP2's two modes. Stage 1 becomes the next more frugal one."""
+    """Map DeepSpeed's ZeRO stages to FSDP2's two modes. Stage 1 becomes stage 2."""
     if options.get("deepspeed_config_file"):
         raise ValueError("a deepspeed_config_file is not read; give zero_stage in its place")
     stage = int(options.get("zero_stage", 2))
@@ -145,8 +145,8 @@ def _zero(options: dict[str, Any]) -> dict[str, Any]:
     return {"strategy": "full", "zero": max(stage, 2), "offload": "cpu" in targets or None}
 
 
-def _mention_precision(config: dict[str, Any], settings: Experiment, where: str) -> None:
-    """Precision changes the weights, so it cannot come from a file that DVC takes no account of."""
+def _warn_of_precision(config: dict[str, Any], settings: Experiment, where: str) -> None:
+    """Precision changes the weights, so it cannot come from a file outside a run's identity."""
     asked = str(config.get("mixed_precision")).lower()
     if asked in ("bf16", "fp16", "fp8") and asked != settings.train.precision:
         log.warning(

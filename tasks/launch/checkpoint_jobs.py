@@ -1,12 +1,12 @@
-"""Evaluates each new checkpoint in a Slurm job of its own, while training goes on."""
+"""Evaluates each new checkpoint in a Slurm job of its own, while training continues."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from ...training.checkpoints.folder import list_checkpoints
+from ...training.disk.files import link_or_copy
 from ...training.errors import TransientError, UserError
 from ...training.settings.slurm import SlurmSettings
 from ..logs import log_to_console
@@ -36,7 +36,7 @@ class CheckpointJobs:
             kept = layout.state / "slurm" / "to-evaluate" / self._folder.name / checkpoint.name
             try:
                 shutil.rmtree(kept, ignore_errors=True)
-                shutil.copytree(checkpoint, kept, copy_function=_link_or_copy)
+                shutil.copytree(checkpoint, kept, copy_function=link_or_copy)
                 purpose = f"evaluate-{checkpoint.name}"
                 submit(layout, purpose, self._slurm, 1, _evaluate, self._evaluate, self._job, kept)
             except (OSError, TransientError, UserError) as error:
@@ -52,10 +52,3 @@ def _evaluate(evaluate: Evaluate, job: Job, checkpoint: Path) -> None:
         shutil.rmtree(checkpoint)
         raise
     shutil.rmtree(checkpoint)  # not in a `finally`: a requeue exits, and needs it again
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -1,4 +1,4 @@
-"""Runs a stage's work where the settings put it: in this process, or on many ranks."""
+"""Run a stage where the settings put it: in this process, on many ranks, or on Slurm."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.network import hub
-from fournee.training.system.locks import holding_if_free
+from fournee.training.system.locks import try_file_lock
 
 from ...training.data.store import TokenStore
 from ...training.engine.examples import examples_of
@@ -23,8 +23,8 @@ from ..runs.past_runs import run_folder
 from ..workspace.job import Job
 from . import machines
 from .accelerate_config import with_accelerate
-from .gpu_locks import claim, gpus_like, one_device
-from .rank import is_rank, run_rank
+from .gpu_locks import claim, matching_gpus, one_device
+from .rank import is_launched_rank, run_rank
 from .spec import LaunchSpec
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[Job, Placement], None]
+RankMain = Callable[[Job, Placement], None]
 
 
-def launch(job: Job, stage: str, work: Work, evaluate: "Evaluate | None" = None) -> None:
+def launch(job: Job, stage: str, work: RankMain, evaluate: "Evaluate | None" = None) -> None:
     """Call `work` on every device. With several, each rank runs the stage anew and comes here."""
     job = replace(job, settings=with_accelerate(job.settings))
     hardware = job.settings.hardware
@@ -44,7 +44,7 @@ def launch(job: Job, stage: str, work: Work, evaluate: "Evaluate | None" = None)
     elif hardware.slurm:
         _on_slurm(job, stage, hardware.slurm, evaluate)
     elif (placement := _place(job)).devices == 1:
-        _announce(placement)
+        _log_placement(placement)
         with one_device(placement.device) as device:
             work(job, placement.model_copy(update={"device": device}))
     else:
@@ -60,7 +60,7 @@ def launch_on_one_device(job: Job, stage: str, work: Callable[[Job], None]) -> N
     """
     job = replace(job, settings=with_accelerate(job.settings))
     hardware = job.settings.hardware
-    if is_rank():  # its launcher holds the GPU, and shows it no other
+    if is_launched_rank():  # its launcher holds the GPU, and shows it no other
         device = "cuda:0" if hardware.slurm and hardware.slurm.gpus_per_node else "cpu"
         run_rank(job, lambda job: work(_with_hardware(job, device=device)))
     elif hardware.slurm:
@@ -85,7 +85,7 @@ def _on_slurm(job: Job, stage: str, slurm: SlurmSettings, evaluate: "Evaluate | 
 
 
 def _fetch_for_compute_nodes(job: Job, stage: str) -> None:
-    """They often have no network, but they see the workspace and the Hub's cache."""
+    """Download ahead for compute nodes, which are often offline but share the Hub's cache."""
     model, storage, trains = job.settings.model, job.settings.storage, stage in ("dry_run", "train")
     teacher = job.settings.train.teacher_model
     try:
@@ -97,19 +97,19 @@ def _fetch_for_compute_nodes(job: Job, stage: str) -> None:
     except TransientError as error:
         log.warning("%s The job will use what is downloaded already.", error)
     if storage and trains:
-        with holding_if_free((folder := run_folder(job.layout)) / ".lock") as free:
-            if free:  # otherwise a job that is left over is at work there
+        with try_file_lock((folder := run_folder(job.layout)) / ".lock") as free:
+            if free:  # otherwise a leftover job is still writing there
                 restore(folder, storage, job.layout)
 
 
-def _as_rank(job: Job, work: Work) -> None:
+def _as_rank(job: Job, work: RankMain) -> None:
     placement = _place(job)
     if os.environ["RANK"] == "0":
-        _announce(placement)
+        _log_placement(placement)
     # Our own launcher holds the GPUs. Under the user's, the first rank of each machine does.
-    locking = not is_rank() and os.environ.get("LOCAL_RANK", "0") == "0"
+    locking = not is_launched_rank() and os.environ.get("LOCAL_RANK", "0") == "0"
     count = placement.devices // placement.nodes
-    gpus = list(gpus_like(placement.device)) if locking and placement.device != "cpu" else []
+    gpus = list(matching_gpus(placement.device)) if locking and placement.device != "cpu" else []
     with claim(gpus[:count], len(gpus[:count])):
         work(job, placement)
 
@@ -124,7 +124,7 @@ def _place(job: Job) -> Placement:
     return place(Workload(settings.hardware, shape, train, longest, teacher_shape(train)))
 
 
-def _announce(placement: Placement) -> None:
+def _log_placement(placement: Placement) -> None:
     where = f"{placement.devices} x {placement.device_name}"
     if placement.nodes > 1:
         where += f" on {placement.nodes} machines"

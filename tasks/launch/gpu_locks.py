@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fournee.training.display.progress import queueing
-from fournee.training.system.locks import holding, holding_if_free, is_held
+from fournee.training.display.progress import waiting_status
+from fournee.training.system.locks import file_lock, is_locked, try_file_lock
 
 from ...training.errors import UserError
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-def gpus_like(device: str) -> dict[str, int]:
+def matching_gpus(device: str) -> dict[str, int]:
     """The GPUs that `device` (cuda or cuda:N) may mean: their index here, by their UUID."""
     import torch
 
@@ -25,29 +25,31 @@ def gpus_like(device: str) -> dict[str, int]:
     _, _, chosen = device.partition(":")
     if chosen and int(chosen) >= len(cards):
         raise UserError(f"hardware.device is {device}, but this machine has {len(cards)} GPU(s).")
-    # The placement was made for the first card, so only its like can stand in for it.
-    alike = [index for index, card in enumerate(cards) if card.name == cards[0].name]
-    return {f"GPU-{cards[index].uuid}": index for index in ([int(chosen)] if chosen else alike)}
+    # The placement was made for the first card, so only the same model can replace it.
+    same_model = [index for index, card in enumerate(cards) if card.name == cards[0].name]
+    return {
+        f"GPU-{cards[index].uuid}": index for index in ([int(chosen)] if chosen else same_model)
+    }
 
 
 @contextmanager
 def claim(gpus: Sequence[str], count: int) -> Iterator[list[str]]:
-    """Hold the first `count` of `gpus` that are free, waiting until so many are."""
+    """Lock the first `count` free `gpus`, and block until that many are free."""
     with ExitStack() as held:
-        if not (taken := _take(gpus, count, held)) and count:
+        if not (taken := _try_claim(gpus, count, held)) and count:
             reason = f"Waiting for {count} free GPU(s): another run is using them."
             log.warning("%s", reason)
-            with queueing(reason):
-                while not (taken := _take(gpus, count, held)):
+            with waiting_status(reason):
+                while not (taken := _try_claim(gpus, count, held)):
                     time.sleep(POLL_SECONDS)
         yield taken
 
 
-def _take(gpus: Sequence[str], count: int, held: ExitStack) -> list[str]:
-    """All or none, so that two waiting runs never block each other."""
+def _try_claim(gpus: Sequence[str], count: int, held: ExitStack) -> list[str]:
+    """Lock all or none, so that two waiting runs never deadlock."""
     taken: list[str] = []
     for gpu in gpus:
-        if len(taken) < count and held.enter_context(holding_if_free(_lock_file(gpu))):
+        if len(taken) < count and held.enter_context(try_file_lock(_lock_file(gpu))):
             taken.append(gpu)
     if len(taken) < count:
         held.close()
@@ -67,19 +69,19 @@ def one_device(device: str) -> Iterator[str]:
             )
         yield "cpu"
         return
-    gpus = gpus_like(device)
+    gpus = matching_gpus(device)
     with claim(list(gpus), 1) as taken, torch.cuda.device(gpus[taken[0]]):
         yield f"cuda:{gpus[taken[0]]}"
 
 
 def machine_in_use() -> AbstractContextManager[object]:
-    """Every run holds this, even with no GPU, so that no other turns the machine off."""
-    return holding(_lock_file("runs"), shared=True)
+    """A shared lock that every run holds, so that no other run shuts the machine down."""
+    return file_lock(_lock_file("runs"), shared=True)
 
 
 def is_machine_in_use() -> bool:
-    with holding_if_free(runs := _lock_file("runs")) as free:
-        return not free or any(map(is_held, runs.parent.glob("GPU-*.lock")))
+    with try_file_lock(runs := _lock_file("runs")) as free:
+        return not free or any(map(is_locked, runs.parent.glob("GPU-*.lock")))
 
 
 def _lock_file(name: str) -> Path:

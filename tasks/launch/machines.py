@@ -1,7 +1,7 @@
 """A job on this machine's devices, or on several machines that see the same workspace.
 
 The machine that runs the pipeline publishes a spec and opens torchrun's rendezvous. Each of the
-others takes a seat in every launch: the dry run's, training's and each retry's.
+others registers for every launch: the dry run's, training's and each retry's.
 """
 
 import logging
@@ -15,13 +15,13 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
-from fournee.training.display.progress import queueing
+from fournee.training.display.progress import waiting_status
 
 from ...training.errors import Stopped, TransientError, UserError
 from ..stopping import deferring_stop
 from ..workspace.layout import Layout
-from .endings import cause_of_end
-from .gpu_locks import claim, gpus_like
+from .exit_reports import root_cause
+from .gpu_locks import claim, matching_gpus
 from .spec import LaunchSpec, spec_path
 from .torchrun import LOOPBACK, open_rendezvous, run_ranks
 
@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 29400
 POLL_SECONDS = 0.5
-ASK_SECONDS = 30  # whether training has ended without us
+_STATUS_CHECK_SECONDS = 30  # between checks of whether training has already finished
 
 
 def lead(spec: LaunchSpec, address: str | None) -> None:
-    """Run the launch with this machine as the first, and raise what ended its ranks."""
-    host, port = (LOOPBACK, 0) if spec.nodes == 1 else _split(address)
+    """Run the launch with this machine as node 0, and raise its ranks' root cause of failure."""
+    host, port = (LOOPBACK, 0) if spec.nodes == 1 else _parse_address(address)
     with gpus_for(spec) as gpus:
         store = open_rendezvous(host, port)
         spec = spec.model_copy(update={"address": (host, store.port)})
@@ -42,18 +42,18 @@ def lead(spec: LaunchSpec, address: str | None) -> None:
         if spec.nodes > 1:
             _await_machines(store, spec)
         signalled = run_ranks(spec, (host, store.port), 0, gpus)
-    if error := cause_of_end(spec.endings, bool(signalled)):
+    if error := root_cause(spec.exit_reports, bool(signalled)):
         raise error
 
 
 def join(layout: Layout, is_trained: Callable[[], bool]) -> None:
-    """Lend this machine's devices to the experiment until its training is finished."""
+    """Join each launch of the experiment as a worker node, until its training is finished."""
     path = spec_path(layout)
     served, asked_at = None, -math.inf
     log.info("Waiting for `fournee run %s` on the first machine.", layout.name)
     while True:
         time.sleep(POLL_SECONDS)
-        if time.monotonic() - asked_at > ASK_SECONDS:
+        if time.monotonic() - asked_at > _STATUS_CHECK_SECONDS:
             if is_trained():
                 log.info("The training of %s is finished: nothing to join.", layout.name)
                 return
@@ -61,13 +61,13 @@ def join(layout: Layout, is_trained: Callable[[], bool]) -> None:
         spec = LaunchSpec.read(path) if path.exists() else None
         if spec and spec.address and spec.nodes > 1 and spec.id != served:
             with gpus_for(spec) as gpus:
-                if (node := _take_seat(spec, spec.address)) is None:
+                if (node := _register_node(spec, spec.address)) is None:
                     continue
                 served = spec.id
                 log.info("Joined %s as machine %d of %d.", spec.stage, node + 1, spec.nodes)
                 if run_ranks(spec, spec.address, node, gpus):
                     raise Stopped("Stopped by a signal.")
-                if error := cause_of_end(spec.endings):
+                if error := root_cause(spec.exit_reports):
                     log.warning("%s Waiting for the next launch.", error)
                 elif spec.stage == "train":
                     return
@@ -79,7 +79,7 @@ def gpus_for(spec: LaunchSpec) -> Iterator[list[str]]:
     if spec.device == "cpu":
         yield []
         return
-    gpus = list(gpus_like(spec.device))
+    gpus = list(matching_gpus(spec.device))
     if len(gpus) < spec.processes:
         raise UserError(
             f"The job needs {spec.processes} GPUs of one kind on each machine, and this one has "
@@ -89,7 +89,7 @@ def gpus_for(spec: LaunchSpec) -> Iterator[list[str]]:
         yield taken
 
 
-def _split(address: str | None) -> tuple[str, int]:
+def _parse_address(address: str | None) -> tuple[str, int]:
     host, _, port = (address or f"{socket.gethostname()}:{DEFAULT_PORT}").rpartition(":")
     if not 0 < int(port) < 65536:
         raise UserError(f"hardware.rendezvous has port {port}. Choose one from 1 to 65535.")
@@ -97,7 +97,7 @@ def _split(address: str | None) -> tuple[str, int]:
         socket.gethostbyname(host)
     except (OSError, UnicodeError):
         raise UserError(
-            f"{host} is no known host. Set hardware.rendezvous to this machine's HOST:PORT."
+            f"{host} is not a known host. Set hardware.rendezvous to this machine's HOST:PORT."
         ) from None
     return host, int(port)
 
@@ -107,8 +107,8 @@ def _await_machines(store: TCPStore, spec: LaunchSpec) -> None:
     log.info("Waiting for %d more machine(s). Run `%s` on each.", spec.nodes - 1, command)
     store.set(spec.id, "open")
     deadline = time.monotonic() + spec.timeout_seconds
-    with deferring_stop() as stop, queueing("Waiting for the other machines."):
-        while (present := 1 + store.add(f"{spec.id}/seats", 0)) < spec.nodes:
+    with deferring_stop() as stop, waiting_status("Waiting for the other machines."):
+        while (present := 1 + store.add(f"{spec.id}/nodes", 0)) < spec.nodes:
             if stop.requested:
                 raise Stopped("Stopped while waiting for the other machines.")
             if time.monotonic() > deadline:
@@ -119,11 +119,11 @@ def _await_machines(store: TCPStore, spec: LaunchSpec) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _take_seat(spec: LaunchSpec, address: tuple[str, int]) -> int | None:
-    """This machine's number. None if the launch is over, or has all its machines."""
+def _register_node(spec: LaunchSpec, address: tuple[str, int]) -> int | None:
+    """This machine's node rank. None if the launch is over, or already has all its nodes."""
     with suppress(OSError, DistError):
         socket.create_connection(address, timeout=3).close()  # the store would retry, and loudly
         store = TCPStore(*address, timeout=timedelta(seconds=10))
-        if store.check([spec.id]) and (node := store.add(f"{spec.id}/seats", 1)) < spec.nodes:
+        if store.check([spec.id]) and (node := store.add(f"{spec.id}/nodes", 1)) < spec.nodes:
             return node
     return None

@@ -1,4 +1,4 @@
-"""What a launching stage tells its ranks, and the machines that join it: one file."""
+"""The launch spec: one file that configures a stage's ranks and the nodes that join it."""
 
 import shutil
 import uuid
@@ -33,7 +33,7 @@ class LaunchSpec(StoredRecord):
 
     @classmethod
     def new(cls, job: Job, stage: str, nodes: int, processes: int, device: str) -> Self:
-        shutil.rmtree(spec_path(job.layout).parent / "endings", ignore_errors=True)
+        shutil.rmtree(spec_path(job.layout).parent / "exits", ignore_errors=True)
         return cls(
             id=uuid.uuid4().hex,
             stage=stage,
@@ -47,15 +47,15 @@ class LaunchSpec(StoredRecord):
 
     @property
     def path(self) -> Path:
-        """From the workspace, which each machine may have mounted in another place."""
+        """Relative to the workspace, which each machine may have mounted elsewhere."""
         return spec_path(Layout(Path(), self.name))
 
     @property
-    def endings(self) -> Path:
-        """The folder in which the ranks report."""
-        return self.path.parent / "endings" / self.id
+    def exit_reports(self) -> Path:
+        """The folder for the ranks' exit reports."""
+        return self.path.parent / "exits" / self.id
 
     @property
     def timeout(self) -> str:
-        """For messages."""
+        """The timeout, as error messages name it."""
         return f"hardware.timeout_seconds ({self.timeout_seconds:g})"

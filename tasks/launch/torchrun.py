@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
@@ -21,7 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ...training.errors import FourneeError, KilledError, Stopped, UserError
 from ..stopping import StopRequest, deferring_stop
-from .endings import STOPPED, Ending
+from .exit_reports import STOPPED, ExitReport
 from .rank import LAUNCHER_VARIABLE
 from .spec import SPEC_VARIABLE, LaunchSpec
 
@@ -32,7 +31,7 @@ _RANK_COMMAND = ("-P", "-m", "fournee.tasks")
 
 
 def open_rendezvous(host: str, port: int) -> TCPStore:
-    """The store at which the ranks meet, open for as long as it is referred to.
+    """Open the rendezvous store, which stays open for as long as it is referenced.
 
     torchrun shares it. Its own would listen on every interface, even for a job on one machine.
     """
@@ -58,7 +57,7 @@ def open_rendezvous(host: str, port: int) -> TCPStore:
 def run_ranks(
     spec: LaunchSpec, address: tuple[str, int], node: int, gpus: list[str]
 ) -> signal.Signals | None:
-    """Run this machine's ranks to their end, which they report in `spec.endings`.
+    """Run this machine's ranks to their end, which they report in `spec.exit_reports`.
 
     A stop signal is passed on to them, so that they save, and is returned.
     """
@@ -75,64 +74,79 @@ def run_ranks(
         signals_to_handle="SIGQUIT",  # at these it ends the ranks at once, with no save
     )
     config.shutdown_timeout = GRACE_SECONDS  # no argument in torch 2.11, which waits 30 s
-    # Its account of a failure fills a screen, and ours is one line.
+    # Its report of a failure fills a screen, and ours is one line.
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     with (
-        patch.dict(os.environ, _environment(spec, address[0], gpus)),
+        _exporting(_environment(spec, address[0], gpus)),
         deferring_stop() as stop,
-        _passing_on(stop, spec),
+        _forwarding_stop(stop, spec),
     ):
         try:
             elastic_launch(config, sys.executable)(*_RANK_COMMAND, spec.stage, spec.name)
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
-                if not (report := spec.endings / f"rank-{rank}.json").exists():
-                    _silent_ending(rank, failure, spec, stop.requested).write(report)
+                if not (report := spec.exit_reports / f"rank-{rank}.json").exists():
+                    _infer_report(rank, failure, spec, stop.requested).write(report)
         except DistError:
             message = f"A machine left the rendezvous at {config.rdzv_endpoint}."
-            Ending.knock_on(message).write(spec.endings / f"machine-{node}.json")
+            ExitReport.secondary(message).write(spec.exit_reports / f"machine-{node}.json")
     return stop.by
 
 
-def _silent_ending(rank: int, failure: ProcessFailure, spec: LaunchSpec, stopped: bool) -> Ending:
-    """Speak for a rank that ended without a word."""
+def _infer_report(
+    rank: int, failure: ProcessFailure, spec: LaunchSpec, stopped: bool
+) -> ExitReport:
+    """The exit report of a rank that died without writing one."""
     if failure.exitcode == -signal.SIGUSR2 or (stopped and failure.exitcode < 0):
-        return Ending.of(Stopped(STOPPED))
+        return ExitReport.of(Stopped(STOPPED))
     if failure.exitcode == -signal.SIGTERM:  # torchrun's doing, after another's failure
-        return Ending.knock_on(f"Rank {rank} was ended by SIGTERM.")
-    if failure.exitcode == -signal.SIGKILL and _grace_has_run_out(spec.endings):  # torchrun's too
-        return Ending.knock_on(f"Rank {rank} was silent for {spec.timeout}.")
+        return ExitReport.secondary(f"Rank {rank} was ended by SIGTERM.")
+    if failure.exitcode == -signal.SIGKILL and _grace_expired(spec.exit_reports):  # torchrun's too
+        return ExitReport.secondary(f"Rank {rank} was silent for {spec.timeout}.")
     if failure.exitcode < 0:
-        return Ending.of(KilledError(f"Rank {rank} was killed by {failure.signal_name()}."))
+        return ExitReport.of(KilledError(f"Rank {rank} was killed by {failure.signal_name()}."))
     status = f"Rank {rank} failed with status {failure.exitcode}: see its message above."
-    return Ending.of(FourneeError(status))
+    return ExitReport.of(FourneeError(status))
 
 
-def _grace_has_run_out(endings: Path) -> bool:
-    ages = (time.time() - report.stat().st_mtime for report in endings.glob("rank-*.json"))
+def _grace_expired(exit_reports: Path) -> bool:
+    ages = (time.time() - report.stat().st_mtime for report in exit_reports.glob("rank-*.json"))
     return max(ages, default=0) >= GRACE_SECONDS
 
 
 @contextmanager
-def _passing_on(stop: StopRequest, spec: LaunchSpec) -> Iterator[None]:
-    """Tell each rank of a stop once, even one that starts after the signal came."""
-    ended, told = threading.Event(), set()
+def _forwarding_stop(stop: StopRequest, spec: LaunchSpec) -> Iterator[None]:
+    """Forward a stop to each rank once, even to one that starts after the signal came."""
+    ended, signalled = threading.Event(), set()
 
-    def tell() -> None:
+    def forward() -> None:
         while not ended.wait(0.1):
-            for child in set(psutil.Process().children()) - told if stop.requested else ():
+            for child in set(psutil.Process().children()) - signalled if stop.requested else ():
                 with suppress(psutil.Error):
                     if child.environ().get("TORCHELASTIC_RUN_ID") == spec.id:
                         child.send_signal(signal.SIGUSR2)  # NCCL may take SIGUSR1 for itself
-                        told.add(child)
+                        signalled.add(child)
 
-    threading.Thread(target=tell, daemon=True).start()
+    threading.Thread(target=forward, daemon=True).start()
     try:
         yield
     finally:
         ended.set()
+
+
+@contextmanager
+def _exporting(variables: dict[str, str]) -> Iterator[None]:
+    """torchrun's workers inherit this process's environment."""
+    previous = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
 
 
 def _environment(spec: LaunchSpec, host: str, gpus: list[str]) -> dict[str, str]:

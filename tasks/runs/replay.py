@@ -8,7 +8,7 @@ import numpy as np
 
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.evaluation.drift_prompts import replay_prompts
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ...training.data.store import Sample
 from ...training.engine.examples import Examples
@@ -60,7 +60,7 @@ def with_replay(job: Job, examples: Examples) -> Examples:
         raise UserError(
             f"train.replay: no prompt fits in {max_length} tokens. Raise data.max_length."
         )
-    with holding(base.folder / ".lock", "Waiting for the answers to replay."):
+    with file_lock(base.folder / ".lock", "Waiting for the answers to replay."):
         answers = base.answers(prompts, _ANSWER_TOKENS, _TEMPERATURE)
     base.unload()
     samples = []

@@ -18,7 +18,7 @@ from ..evaluation.held_out import answers_beside_base, scored
 from ..evaluation.models import placed
 from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
-from ..launch.rank import is_rank
+from ..launch.rank import is_launched_rank
 from ..runs.past_runs import run_folder
 from ..runs.training import model_at
 from ..workspace.contents import Contents
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> None:
     layout = job.layout
     launch_on_one_device(job, "evaluate", _answer)
-    if is_rank():  # scoring needs no device, and a judge needs the network
+    if is_launched_rank():  # scoring needs no device, and a judge needs the network
         return
     metrics = scored(job, Answers.read(layout.answers), layout.answers).metrics()
     metrics.model_copy(update={"export": export_digest(layout)}).write(layout.metrics)

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from fournee.training.disk.stored import StoredRecord
-from fournee.training.display.progress import Snapshot
-from fournee.training.system.locks import is_held
+from fournee.training.display.progress import ProgressSnapshot
+from fournee.training.system.locks import is_locked
 
 from ...training.errors import (
     CapReached,
@@ -46,7 +46,7 @@ _ERRORS: dict[Ending, type[FourneeError]] = {  # a subclass before its base
 
 class Attempt(StoredRecord):
     stage: str
-    progress: Snapshot | None = None
+    progress: ProgressSnapshot | None = None
     ending: Ending | None = None  # None while it runs, and for good if it was killed
     message: str = ""
 
@@ -71,4 +71,4 @@ def last_attempt(layout: Layout) -> Attempt | None:
 
 
 def is_running(layout: Layout) -> bool:
-    return is_held(layout.lock("stage"))
+    return is_locked(layout.lock("stage"))

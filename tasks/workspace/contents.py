@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fournee.training.disk.digests import digest_of
-from fournee.training.disk.paths import at_home
+from fournee.training.disk.files import expand_home
 
 from ...training.errors import UserError, did_you_mean
 from .hashing import Hasher
@@ -38,7 +38,7 @@ class Contents:
         return {label: path for label, path in self._find(named).items() if counts(label)}
 
     def _find(self, named: str) -> dict[str, Path]:
-        path = self._root / at_home(named)
+        path = self._root / expand_home(named)
         if path.is_dir() and self._root.resolve().is_relative_to(path.resolve()):
             raise UserError(
                 f"{named} holds the workspace, whose files change with every run. Name the files "
@@ -46,7 +46,7 @@ class Contents:
             )
         if path.is_file():
             return {path.name: path}
-        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else at_home(named)
+        pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else expand_home(named)
         matches = glob.glob(pattern, root_dir=self._root, recursive=True)  # noqa: PTH207
         if not matches:
             raise UserError(_missing(named, path))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fournee.training.disk.files import write_atomically
 from fournee.training.disk.stored import StoredRecord
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ...training.errors import UserError
 from .layout import Layout
@@ -56,7 +56,7 @@ def keep_run(layout: Layout) -> None:
     is_finished = {layout.summary, layout.history} <= set(intact)
     if not (is_finished or (layout.checkpoints / run.fingerprint).exists()):
         return
-    with holding(layout.lock("history")):
+    with file_lock(layout.lock("history")):
         has_news = is_finished and _copy(intact, layout, run)
         if has_news or not run.layout.settings.exists():
             described = [*map(layout.identity, STAGES), layout.origin, layout.settings]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from fournee.training.data.sources.locations import is_data
-from fournee.training.disk.paths import at_home
+from fournee.training.disk.files import expand_home
 
 from ...training.errors import TransientError, UserError
 from .contents import Contents, Counts, every_file
@@ -24,7 +24,7 @@ def is_not_weights(name: str) -> bool:
 
 def files_read(root: Path, stage: str, named: str) -> Counts:
     """Which of the files under `named` can change the result of `stage`. A README cannot."""
-    folder = root / at_home(named)
+    folder = root / expand_home(named)
     if not folder.is_dir():
         return every_file
     if stage == "download":

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import yaml
 
 from fournee.training.disk.stored import Record, StoredRecord
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 
 from ...training.errors import UserError, did_you_mean
 from ..config.params import Params, check_name
@@ -40,7 +40,7 @@ def set_mark(layout: Layout, word: str) -> None:
             f"{word!r} is not a mark.{did_you_mean(word, MARKS)} "
             f"Choose from {', '.join(MARKS)} and none."
         )
-    with holding(layout.root / ".fournee" / "marks.lock"):
+    with file_lock(layout.root / ".fournee" / "marks.lock"):
         marks = _read(layout.root)
         marks.experiments.pop(layout.name, None)
         if mark:

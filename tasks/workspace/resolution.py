@@ -7,7 +7,7 @@ from typing import Any
 
 from fournee.training.data.sources.locations import pinned
 from fournee.training.disk.digests import digest_of
-from fournee.training.disk.paths import at_home
+from fournee.training.disk.files import expand_home
 from fournee.training.disk.stored import StoredRecord
 from fournee.training.network import hub
 
@@ -191,7 +191,7 @@ def _locate(section: Any, key: str, root: Path, pins: _Pins) -> Any:
     if not section.name:
         return section
     name_key, revision_key = _KEYS[key]
-    name = at_home(section.name)
+    name = expand_home(section.name)
     path = root / name
     if path.is_dir():
         if section.revision:

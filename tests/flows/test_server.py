@@ -11,7 +11,7 @@ import pytest
 from fournee.flows.dvc.debris import clear_debris
 from fournee.flows.server import server_folder
 from fournee.flows.sign_in import Login, signing_in
-from fournee.training.system.locks import is_held
+from fournee.training.system.locks import is_locked
 from tests.workspaces import ending, wait_until
 
 HOLD = (
@@ -30,9 +30,9 @@ def hold_server(home, port=0):
 def test_the_embedded_server_ends_when_its_last_user_is_killed(tmp_path):
     alive = tmp_path / "fournee" / socket.gethostname() / "alive"
     with ending(hold_server(tmp_path)) as user:
-        wait_until(lambda: is_held(alive) and psutil.Process(user.pid).children())
+        wait_until(lambda: is_locked(alive) and psutil.Process(user.pid).children())
         user.kill()
-        wait_until(lambda: not is_held(alive), 60)
+        wait_until(lambda: not is_locked(alive), 60)
 
 
 @pytest.mark.slow

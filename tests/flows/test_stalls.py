@@ -11,7 +11,7 @@ from fournee.flows.stalls import StallDetector, Usage, watching_for_stall
 from fournee.tasks.launch import gpu_locks
 from fournee.tasks.workspace.layout import Layout
 from fournee.training.display import progress
-from fournee.training.display.progress import Snapshot
+from fournee.training.display.progress import ProgressSnapshot
 from fournee.training.errors import FourneeError, KilledError
 from fournee.training.settings.finish import FinishSettings
 
@@ -37,7 +37,7 @@ with holding(layout.lock("stage")):
 
 
 def counted(done, unit="rows"):
-    return Snapshot(label="Working", done=done, total=1000, unit=unit)
+    return ProgressSnapshot(label="Working", done=done, total=1000, unit=unit)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 from ..disk.files import flush_to_disk, set_aside
 from ..disk.stored import Record, StoredRecord
 from ..errors import TransientError, UserError
-from ..system.locks import holding
+from ..system.locks import file_lock
 
 MANIFEST = "checkpoint.json"
 
@@ -45,7 +45,7 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 
 def holding_run(run_folder: Path) -> AbstractContextManager[object]:
-    return holding(run_folder / ".lock", f"Waiting: another run is using {run_folder}.")
+    return file_lock(run_folder / ".lock", f"Waiting: another run is using {run_folder}.")
 
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..disk.files import write_atomically
 from ..network.bucket import Bucket
-from ..system.locks import holding_if_free
+from ..system.locks import try_file_lock
 
 _SCORES = re.compile(r"[0-9a-f]+\.f32")
 
@@ -24,7 +24,7 @@ class ReferenceMirror:
             if not _SCORES.fullmatch(name):
                 continue
             path = self.folder / name
-            with holding_if_free(path.with_suffix(".lock")) as free:  # else a run is adding to it
+            with try_file_lock(path.with_suffix(".lock")) as free:  # else a run is adding to it
                 behind = free and size > self._sizes().get(name, 0)
                 if behind and (content := self.bucket.read(name)):
                     write_atomically(path, content)

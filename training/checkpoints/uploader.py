@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..callbacks import Callback
 from ..network.bucket import STORAGE_ERRORS
-from ..system.locks import holding
+from ..system.locks import file_lock
 from .mirror import Mirror
 from .reference_mirror import ReferenceMirror
 
@@ -37,7 +37,7 @@ class Uploader(Callback):
         self._closing = True
         self._wake.set()
         try:
-            with holding(self._mirror.folder / LAST_UPLOAD):
+            with file_lock(self._mirror.folder / LAST_UPLOAD):
                 self._mirror.bucket.run_while_up(self._thread.join)
         except (*STORAGE_ERRORS, OSError) as error:
             self._failure = error

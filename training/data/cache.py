@@ -9,7 +9,7 @@ from pathlib import Path
 from ..disk.digests import file_digest
 from ..disk.stored import StoredRecord
 from ..errors import UserError
-from ..system.locks import holding, is_held
+from ..system.locks import file_lock, is_locked
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def cached(entry: Path, build: Callable[[Path], object], destination: Path | Non
     After a kill, `build` is handed the folder as it left it.
     """
     folder, contents = entry / "files", entry / "contents.json"
-    with holding(_lock_of(entry), "Waiting for another run that is preparing the same data."):
+    with file_lock(_lock_of(entry), "Waiting for another run that is preparing the same data."):
         if contents.exists() and not _is_intact(folder, contents):
             log.warning("The data in %s is damaged, so it is prepared again.", entry)
             shutil.rmtree(entry)
@@ -57,9 +57,9 @@ def cached(entry: Path, build: Callable[[Path], object], destination: Path | Non
 def sweep_unused(store: Path, wanted: Container[Path] = ()) -> None:
     """Delete the entries that nothing links to, but for unfinished ones that are still `wanted`."""
     for entry in store.glob("*/"):
-        if is_held(_lock_of(entry)):
+        if is_locked(_lock_of(entry)):
             continue
-        with holding(_lock_of(entry)):
+        with file_lock(_lock_of(entry)):
             files = (path for path in entry.rglob("*") if path.is_file())
             goes_on = entry in wanted and not (entry / "contents.json").exists()
             if not goes_on and all(path.stat().st_nlink == 1 for path in files):

@@ -1,4 +1,4 @@
-"""Token stores: samples laid end to end in flat files, which training memory-maps."""
+"""Token stores: samples concatenated in flat files, which training memory-maps."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,8 +21,8 @@ LearnFrom = Literal["answers", "pairs", "labels", "prompts"]
 `prompts`: a sample is a prompt, and then the row's own answer if it has one."""
 
 _FILES = ("ids.bin", "mask.bin", "index.bin")
-_FLAGS = "flags.bin"  # a byte a sample, up to the last that has a flag; absent if none has
-_PROMPTS = "prompts.jsonl"  # a line a sample, in a store of prompts
+_FLAGS = "flags.bin"  # one byte per sample, up to the last with a flag; absent if none has
+_PROMPTS = "prompts.jsonl"  # one line per sample, in a store of prompts
 _SAME_ROW, _BAD = 1, 2
 _ID = np.dtype("<u4")
 _INDEX = np.dtype([("length", "<i8"), ("supervised", "<i8")])
@@ -35,15 +35,10 @@ class Sample(NamedTuple):
 
 
 class StoreHeader(StoredRecord):
+    format: int = 2
     kind: Kind
     max_length: int
     digest: str
-
-
-class _FlaggedHeader(StoreHeader):
-    """Of a store that a reader of format 1 would take for good samples that each stand alone."""
-
-    format: int = 2
     learn_from: LearnFrom = "answers"
 
 
@@ -52,7 +47,7 @@ class TokenStore:
 
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
-        header = _FlaggedHeader.read(self.folder / "store.json")
+        header = StoreHeader.read(self.folder / "store.json")
         self.kind: Kind = header.kind
         self.max_length = header.max_length
         self.digest = header.digest
@@ -108,7 +103,7 @@ class TokenStore:
         return np.cumsum(sizes) - sizes
 
     def stream(self, tokens: int) -> Iterator[Sample]:
-        """All samples end to end, `tokens` at a time. Unlike the map, this holds no pages."""
+        """All samples concatenated, `tokens` at a time. Unlike a memory map, it pins no pages."""
         for start in range(0, len(self._ids), tokens):
             ids = np.fromfile(self.folder / "ids.bin", _ID, tokens, offset=start * _ID.itemsize)
             yield Sample(ids, np.fromfile(self.folder / "mask.bin", bool, tokens, offset=start))
@@ -184,14 +179,11 @@ def seal_store(
     append_rows(folder, [])
     files = [folder / name for name in (*_FILES, _FLAGS, _PROMPTS) if (folder / name).exists()]
     parts = b"".join(bytes.fromhex(file_digest(file)) for file in files)
-    if learn_from == "answers" and len(files) == len(_FILES):
-        digest = text_digest(f"{kind} {max_length}".encode() + parts)
-        header = StoreHeader(kind=kind, max_length=max_length, digest=digest)
-    else:
-        digest = text_digest(f"{kind} {max_length} {learn_from}".encode() + parts)
-        header = _FlaggedHeader(
-            kind=kind, max_length=max_length, digest=digest, learn_from=learn_from
-        )
+    # The digest identifies the data of stored runs, so how it is computed cannot change.
+    is_plain = learn_from == "answers" and len(files) == len(_FILES)
+    prefix = f"{kind} {max_length}" if is_plain else f"{kind} {max_length} {learn_from}"
+    digest = text_digest(prefix.encode() + parts)
+    header = StoreHeader(kind=kind, max_length=max_length, digest=digest, learn_from=learn_from)
     header.write(folder / "store.json")
     return TokenStore(folder)
 

@@ -1,1 +1,1 @@
-"""Files that a kill cannot leave half written, their digests and their versioned records."""
+"""Atomic file writes, digests and versioned records."""

@@ -1,4 +1,4 @@
-"""A small file of a cache, with a checksum. One that is damaged counts as missing."""
+"""Small checksummed cache files. A corrupt one is a cache miss."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,7 @@ _END = b"\n}\n"
 
 
 def write_cached(path: Path, kind: type[T], value: T) -> None:
-    write_atomically(path, _framed(TypeAdapter(kind).dump_json(value)))
+    write_atomically(path, _with_checksum(TypeAdapter(kind).dump_json(value)))
 
 
 def read_cached(path: Path, kind: type[T]) -> T | None:
@@ -24,10 +24,10 @@ def read_cached(path: Path, kind: type[T]) -> T | None:
     with suppress(OSError, ValueError):
         content = path.read_bytes()
         value = content.partition(b"\n")[2].removesuffix(_END)
-        if content == _framed(value):
+        if content == _with_checksum(value):
             return TypeAdapter(kind).validate_json(value)
     return None
 
 
-def _framed(value: bytes) -> bytes:
+def _with_checksum(value: bytes) -> bytes:
     return _HEADER % text_digest(value).encode() + value + _END

@@ -10,11 +10,11 @@ def text_digest(text: str | bytes, length: int = 64) -> str:
 
 
 def digest_of(value: object, length: int = 16) -> str:
-    """Of anything that JSON can hold, whatever the order of its keys."""
+    """The digest of any JSON value, whatever the order of its keys."""
     return text_digest(json.dumps(value, sort_keys=True, default=str), length)
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
-        made = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
-    return made.hexdigest()
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return digest.hexdigest()

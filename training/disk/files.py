@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""File operations. Writes are atomic, so a kill or a full disk never leaves half a file."""
 
 import os
 import secrets
@@ -31,17 +31,30 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
 
 
 def write_privately(path: Path, content: str) -> None:
-    """Only the owner can read it, from its first byte."""
+    """Write a file that only its owner can ever read."""
     write_atomically(path, content, 0o600)
 
 
 def flush_to_disk(path: Path) -> None:
-    """Return once a file's content, or a folder's entries, would outlive a power cut."""
+    """fsync a file's content, or a folder's entries."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Hard-link a file, or copy it across file systems and on those without links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def expand_home(path: str) -> str:
+    """Expand `~`. Unlike pathlib, this leaves `~name` as it is if there is no such user."""
+    return str(Path(os.path.expanduser(path)))  # noqa: PTH111
 
 
 def size_on_disk(folder: Path) -> int:

@@ -1,4 +1,4 @@
-"""Progress with the time left: one live line on a terminal, a line now and then in a log."""
+"""Progress with an ETA: a live line on a terminal, and an occasional line in a log."""
 
 import logging
 import os
@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 _DRAW_SECONDS = 0.5
 _LOG_SECONDS = 15.0
-_RECENT = 120  # updates that the rate is taken over, so that a slow start is soon forgotten
+_RATE_WINDOW = 120  # updates in the throughput's moving window
 ERASE_LINE = "\r\x1b[K"
 
 
-class Snapshot(StoredRecord):
-    """How far a piece of work has come."""
+class ProgressSnapshot(StoredRecord):
+    """The state of a progress bar, as `fournee status` and the stall detector read it."""
 
     label: str
     done: float
@@ -43,21 +43,21 @@ class Snapshot(StoredRecord):
         return f"{self.label}: " + ", ".join(part for part in (amount, left, self.note) if part)
 
 
-listeners: list[Callable[[Snapshot | None], None]] = []
-"""Each is told of all progress in this process, about twice a second."""
+listeners: list[Callable[[ProgressSnapshot | None], None]] = []
+"""Called with all progress in this process, about twice a second."""
 
 
 @contextmanager
-def queueing(reason: str) -> Iterator[None]:
-    """A wait for somebody else, which may be long: it shows as a status, and is no stall."""
-    _publish(Snapshot(label=reason, done=0, total=None, unit="", is_wait=True))
+def waiting_status(reason: str) -> Iterator[None]:
+    """Report a wait for another process, so that it shows as a status and not as a stall."""
+    _publish(ProgressSnapshot(label=reason, done=0, total=None, unit="", is_wait=True))
     try:
         yield
     finally:
         _publish(None)
 
 
-def _publish(snapshot: Snapshot | None) -> None:
+def _publish(snapshot: ProgressSnapshot | None) -> None:
     for listener in listeners:
         listener(snapshot)
 
@@ -70,12 +70,12 @@ class Progress:
     ) -> None:
         self.label, self.total, self.unit, self.done = label, total, unit, done
         self.seconds_left: float | None = None
-        """Set by work that knows better than its recent rate."""
+        """Overrides the ETA from recent throughput."""
         self._note = ""
         self._shown = os.environ.get("RANK", "0") == "0"
         self._live = self._shown and sys.stderr.isatty()
         self._logged_at = time.monotonic()
-        self._marks = deque([(self._logged_at, done)], maxlen=_RECENT)
+        self._samples = deque([(self._logged_at, done)], maxlen=_RATE_WINDOW)
 
     def __enter__(self) -> Self:
         self._show()
@@ -91,20 +91,20 @@ class Progress:
         self.done += n
         self._note = note or self._note
         now = time.monotonic()
-        if now - self._marks[-1][0] < _DRAW_SECONDS:
+        if now - self._samples[-1][0] < _DRAW_SECONDS:
             return
-        self._marks.append((now, self.done))
+        self._samples.append((now, self.done))
         if self._shown and now - self._logged_at >= _LOG_SECONDS and self.done != self.total:
             self._logged_at = now
             log.info("%s", self.snapshot(), extra={"drawn": self._live})
         self._show()
 
-    def snapshot(self) -> Snapshot:
-        (start, before), (end, after) = self._marks[0], self._marks[-1]
+    def snapshot(self) -> ProgressSnapshot:
+        (start, before), (end, after) = self._samples[0], self._samples[-1]
         left = self.seconds_left
         if left is None and self.total and after > before:
             left = max(0.0, self.total - self.done) * (end - start) / (after - before)
-        return Snapshot(
+        return ProgressSnapshot(
             label=self.label,
             done=self.done,
             total=self.total,

@@ -1,14 +1,14 @@
-"""Quantities as people read them. What was not measured shows as a dash."""
+"""Format numbers, sizes, durations and money. A missing value shows as a dash."""
 
 import math
 
-_NOTHING = "–"
+_MISSING = "–"
 
 
 def number(value: float | None) -> str:
     """Four significant digits, or fewer for a value near zero."""
     if value is None:
-        return _NOTHING
+        return _MISSING
     if 1e3 <= abs(value) < 1e7:
         return f"{value:,.0f}"
     if 1e-6 <= abs(value) < 1e-3:
@@ -24,12 +24,12 @@ def count(value: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    return _NOTHING if share is None else f"{share:.1%}"
+    return _MISSING if share is None else f"{share:.1%}"
 
 
 def change(value: float | None, start: float | None) -> str:
     if value is None or not start or not math.isfinite(value / start):
-        return _NOTHING
+        return _MISSING
     hundredths = round(100 * (value / start - 1))
     return f"{hundredths:+}%".replace("-", "−") if hundredths else "0%"
 

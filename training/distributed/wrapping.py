@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..models.layers import repeated_layers, swapped
 from ..records import Placement
 from ..settings.hardware import HardwareSettings
-from ..system.internals import forget_reduction
+from ..system.internals import reset_ddp_reducer
 from . import shards
 from .world import World
 
@@ -117,7 +117,7 @@ class Replicated(Unwrapped):
         super().abandon_step()
         # Devices stopped at different places: one that had come to the last backward pass would
         # reduce on its next, alone.
-        forget_reduction(self.ddp)
+        reset_ddp_reducer(self.ddp)
         if self._in_buckets:  # or they would keep the old buckets alive beside the new
             self._move_gradients_into_buckets()
 

@@ -22,8 +22,8 @@ from ..records import Event, Method, Placement
 from ..settings.hardware import HardwareSettings
 from ..settings.train import CheckpointSettings, RepairSettings, ValidationSettings
 from ..system.allocator import keep_freed_memory
-from ..system.internals import let_gpu_segments_grow
-from ..system.memory import gpu_memory_within_reach, is_out_of_memory
+from ..system.internals import enable_expandable_segments
+from ..system.memory import is_out_of_memory, usable_gpu_memory
 from .cutting import Limits
 from .examples import Examples
 from .fitting import Fitting, first_limits, nothing_fits
@@ -78,7 +78,7 @@ class Engine:
         if world.device.type == "cpu":
             keep_freed_memory()
         else:
-            let_gpu_segments_grow()
+            enable_expandable_segments()
         if placement.sharded:
             require_shardable(ModelShape.of_any(module.model), recipe)
         try:
@@ -168,7 +168,7 @@ class Engine:
             )
             held = max(micro.batch.tokens for micro in batch.micro_batches)
             # All that comes and goes is put down to the tokens, so this errs on the safe side.
-            room = USABLE_SHARE * gpu_memory_within_reach(device) - resting
+            room = USABLE_SHARE * usable_gpu_memory(device) - resting
             fit = min(held * room / max(1, peak - resting), EFFICIENT_TOKENS.stop)
             tokens = int(-self.world.max([-fit])[0])
             last = trial == _BUDGET_TRIALS - 1  # it only tries the budget that the others found

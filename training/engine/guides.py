@@ -9,7 +9,7 @@ from torch import nn
 
 from ..data.tokens.tokenizer import load_tokenizer
 from ..disk.digests import digest_of, file_digest
-from ..disk.paths import at_home
+from ..disk.files import expand_home
 from ..errors import UserError
 from ..models.loading import build_model
 from ..network import hub
@@ -27,7 +27,7 @@ def load_teacher(teacher: ModelSettings, tokenizer: Any, dtype: torch.dtype) -> 
 
 def teacher_version(teacher: ModelSettings) -> str:
     """Its commit on the Hub, or a digest of its folder's weights."""
-    folder = Path(at_home(str(teacher.name)))
+    folder = Path(expand_home(str(teacher.name)))
     if not folder.is_dir():
         return hub.pin(str(teacher.name), teacher.revision, "model")
     weights = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))

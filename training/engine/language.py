@@ -20,7 +20,7 @@ from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
 from ..objectives.protocol import Loss, Objective, Scores
 from ..objectives.sft import SFT
-from ..system.internals import attention_named
+from ..system.internals import use_attention
 from .model_with_loss import Batch, ModelWithLoss
 from .parts import Parts
 
@@ -102,7 +102,7 @@ class LanguageModelWithLoss(ModelWithLoss):
     @contextmanager
     def engaged(self, recompute: bool = False) -> Iterator[None]:
         config = self.causal.config.get_text_config()
-        attention = attention_named(config, IMPLEMENTATION) if self.kernel else nullcontext()
+        attention = use_attention(config, IMPLEMENTATION) if self.kernel else nullcontext()
         lean = {} if self.compiled else self.lean  # the compiler chooses for itself what to keep
         with attention, super().engaged(recompute), swapped(lean):
             yield

@@ -23,7 +23,7 @@ from ..errors import UserError
 from ..objectives.protocol import Judged, Loss, Objective, Scores
 from ..order import shuffled
 from ..recipe import validation_tokens
-from ..system.locks import holding
+from ..system.locks import file_lock
 from .assembly import Engine
 from .cutting import Limits
 from .language import LanguageModelWithLoss
@@ -101,7 +101,7 @@ class _Reference:
         with ExitStack() as held:
             if path:
                 waiting = "Waiting: another run is scoring the same answers."
-                held.enter_context(holding(path.with_suffix(".lock"), waiting))
+                held.enter_context(file_lock(path.with_suffix(".lock"), waiting))
             if self.path:
                 self.known = 0
                 self._take(self._wait_for_leader(self._stored(path)))

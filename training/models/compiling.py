@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 
-from ..system.internals import whole_graphs_for_any_size
+from ..system.internals import dynamic_shape_compilation
 
 _GRAPHS_OF_A_FUNCTION = 64  # kinds of layer, with and without gradients, a shared prefix or dropout
 # This fusion is chosen by the number of tokens, so each side of its thresholds needs a new graph.
@@ -27,5 +27,5 @@ class Compiled:
                 return self._function(*args, **kwargs)
         config = torch.compiler.config  # past its limit of 8, torch would stop compiling
         config.recompile_limit = max(config.recompile_limit, _GRAPHS_OF_A_FUNCTION)
-        with whole_graphs_for_any_size():
+        with dynamic_shape_compilation():
             return self._function(*args, **kwargs)

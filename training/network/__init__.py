@@ -1,1 +1,1 @@
-"""Other machines' services: S3 and the Hub, with timeouts, retries and no telemetry."""
+"""Clients for S3 and the Hub, with timeouts, retries and no telemetry."""

@@ -1,4 +1,4 @@
-"""A place in S3, with timeouts short enough that an outage costs seconds."""
+"""A prefix in an S3 bucket, with timeouts short enough that an outage costs seconds."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,11 +12,11 @@ from ..errors import Stopped, TransientError, UserError
 from ..settings.credentials import check_credentials
 
 PROBE_SECONDS = 3
-TRANSFER_SECONDS = 20  # of silence, not for a whole transfer
-ATTEMPTS = 8  # at each request; s3fs's waits between them grow, and add up to 10 s
-PROBES_BEFORE_GIVING_UP = 3  # an upload that fills the line can starve one or two
-_REFUSALS = (400, 405, 411, 413, 501, 507)
-_FAULTS_OF_THE_LINE = ("RequestTimeout", "IncompleteBody", "XAmzContentSHA256Mismatch")  # all 400
+TRANSFER_SECONDS = 20  # of inactivity, not for a whole transfer
+ATTEMPTS = 8  # per request; s3fs's backoff between them adds up to 10 s
+PROBES_BEFORE_GIVING_UP = 3  # an upload that saturates the link can starve one or two
+_PERMANENT_STATUSES = (400, 405, 411, 413, 501, 507)
+_RETRYABLE_400_CODES = ("RequestTimeout", "IncompleteBody", "XAmzContentSHA256Mismatch")
 
 STORAGE_ERRORS = (TransientError, UserError)
 """What a bucket raises: an outage, or a wrong name or key."""
@@ -28,7 +28,7 @@ class Bucket:
 
     url: str
     _files: Any
-    _prober: Any
+    _probe_client: Any
 
     @classmethod
     def at(cls, url: str) -> Self:
@@ -44,19 +44,19 @@ class Bucket:
 
         with self._errors():
             try:
-                self._prober.call_s3("list_objects_v2", **self._listing(), MaxKeys=1)
+                self._probe_client.call_s3("list_objects_v2", **self._listing(), MaxKeys=1)
             except OSError as error:
                 if not is_retryable(error.__cause__):
                     raise
 
     def check_access(self) -> None:
-        """Write, read and delete an object: only doing so proves the right to."""
+        """Write, read and delete an object, which is the only reliable test of permissions."""
         quick = replace(self, _files=_client(2 * PROBE_SECONDS, ATTEMPTS))
         name = f".write-check-{uuid.uuid4().hex}"
         quick.write(name, name.encode())
-        kept = quick.read(name)
+        read_back = quick.read(name)
         quick.delete(name)
-        if kept != name.encode():
+        if read_back != name.encode():
             raise UserError(
                 f"{self.url} accepts an upload and does not give it back. Check that "
                 "AWS_ENDPOINT_URL names an S3 server."
@@ -67,7 +67,8 @@ class Bucket:
         return set(self.sizes())
 
     def sizes(self) -> dict[str, int]:
-        """The bytes of each of those."""
+        """The size in bytes of every object under the prefix, by its relative path."""
+        # Not s3fs's `find`, which also probes an empty prefix as an object, and may list it.
         listing, found = self._listing(), {}
         with self._errors():
             while True:
@@ -102,7 +103,7 @@ class Bucket:
             self._files.get_file(f"{self.url}/{name}", str(path))
 
     def copy(self, name: str, target: "Bucket") -> None:
-        """Inside the server, with no transfer."""
+        """A server-side copy."""
         with self._errors():
             self._files.cp_file(f"{self.url}/{name}", f"{target.url}/{name}")
 
@@ -115,7 +116,7 @@ class Bucket:
 
         Their own timeouts and retries would take minutes.
         """
-        with ThreadPool(1) as pool:  # its thread, unlike an executor's, never holds up an exit
+        with ThreadPool(1) as pool:  # its thread, unlike an executor's, never blocks an exit
             result, failures = pool.apply_async(transfers), 0
             while not (result.wait(PROBE_SECONDS) or result.ready()):
                 try:
@@ -170,17 +171,17 @@ class Bucket:
                 f"{self.url} refuses these credentials ({code}). Give AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY a key that may list, read, write and delete there."
             )
-        if http_status(error.__cause__) in _REFUSALS and code not in _FAULTS_OF_THE_LINE:
+        if http_status(error.__cause__) in _PERMANENT_STATUSES and code not in _RETRYABLE_400_CODES:
             return UserError(
                 f"{self.url} refuses the request ({code}). Check the bucket's policy and quota, "
                 "and AWS_ENDPOINT_URL."
             )
         # botocore's messages quote the request's address, which may hold a password.
-        why = code or getattr(error, "strerror", None) or type(error).__name__
-        return TransientError(f"A transfer with {self.url} failed ({why}).")
+        cause = code or getattr(error, "strerror", None) or type(error).__name__
+        return TransientError(f"A transfer with {self.url} failed ({cause}).")
 
 
-def _client(silence_seconds: float, attempts: int) -> Any:
+def _client(idle_seconds: float, attempts: int) -> Any:
     from .s3_client import s3_client  # its imports take half a second
 
-    return s3_client(silence_seconds, attempts)
+    return s3_client(idle_seconds, attempts)

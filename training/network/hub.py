@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: commits that do not move, and failures that say what to do."""
+"""The Hugging Face Hub: pinned revisions, downloads, and errors that say what to do."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 Kind = Literal["model", "dataset"]
 _TIMEOUT_SECONDS = 15
-SILENCE_SECONDS = 60  # for any other request; a commit takes the Hub some time
+IDLE_TIMEOUT_SECONDS = 60  # for any other request; a commit takes the Hub some time
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -70,13 +70,13 @@ def _downloaded_commit(repo_id: str, revision: str, kind: Kind) -> str | None:
 def hub_errors(what: str) -> Iterator[None]:
     """Explain a failure of the Hub. `what` names its subject, such as "The model org/name"."""
     check_credentials()
-    _limit_every_wait()
+    _install_default_timeouts()
     try:
         yield
     except FourneeError:
         raise
     except Exception as error:
-        # transformers and datasets wrap the client's errors in their own: the innermost one tells.
+        # transformers and datasets wrap the client's errors in their own: try the innermost first.
         causes: list[BaseException] = [error]
         while causes[0].__cause__:
             causes.insert(0, causes[0].__cause__)
@@ -87,7 +87,7 @@ def hub_errors(what: str) -> Iterator[None]:
 
 
 @cache
-def _limit_every_wait() -> None:
+def _install_default_timeouts() -> None:
     """The Hub's client has no timeout, and its calls pass None in place of any default."""
     from huggingface_hub import set_client_factory
     from huggingface_hub.utils._http import _GLOBAL_CLIENT_FACTORY as make_client
@@ -95,7 +95,9 @@ def _limit_every_wait() -> None:
     def limit(request: Any) -> None:
         given = request.extensions.get("timeout", {})
         phases = ("connect", "write", "read", "pool")
-        request.extensions["timeout"] = {key: given.get(key) or SILENCE_SECONDS for key in phases}
+        request.extensions["timeout"] = {
+            key: given.get(key) or IDLE_TIMEOUT_SECONDS for key in phases
+        }
 
     def make_limited_client() -> Any:
         client = make_client()
@@ -133,8 +135,10 @@ def _explain(error: BaseException, what: str) -> FourneeError | None:
     return None
 
 
-def _explain_status(status: int, said: str | None, what: str) -> FourneeError:
-    answer = f"{what}: the Hub answered {status}" + (f" ({said.strip()[:200]})" if said else "")
+def _explain_status(status: int, message: str | None, what: str) -> FourneeError:
+    answer = f"{what}: the Hub answered {status}" + (
+        f" ({message.strip()[:200]})" if message else ""
+    )
     if status in (408, 429) or status >= 500:
         return TransientError(f"{answer}. Run the same command again later.")
     if status in (401, 403):

@@ -1,4 +1,4 @@
-"""A proxy in the environment is for other machines. Our own servers are on loopback."""
+"""Validate the environment's proxies, and exempt loopback, where our own servers are."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Trying again when a service fails for a while: soon for a request, and later for a stage."""
+"""Retries with backoff after a transient error: short for a request, long for a stage."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def with_retries(call: Callable[[], T], waits: Sequence[float] | None = None) -> T:
-    """Return `call()`, which is repeated after each wait while it raises TransientError."""
+    """Return `call()`, which is retried after each wait while it raises TransientError."""
     for seconds in WAITS if waits is None else waits:
         try:
             return call()

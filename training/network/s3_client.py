@@ -1,4 +1,4 @@
-"""s3fs, set up so that every request ends, and so that other servers than AWS's take it."""
+"""An s3fs client whose requests all time out, and which works with S3-compatible servers."""
 
 import asyncio
 import io
@@ -10,8 +10,8 @@ from botocore.exceptions import ReadTimeoutError
 from s3fs import S3FileSystem, set_custom_error_handler
 
 
-def s3_client(silence_seconds: float, attempts: int) -> Any:
-    # Each request is repeated by itself. A large upload has hundreds, and some will fail.
+def s3_client(idle_seconds: float, attempts: int) -> Any:
+    # Each request is retried on its own. A large upload has hundreds, and some will fail.
     set_custom_error_handler(is_retryable)
     # Google Cloud Storage refuses botocore's checksum headers. Without them, the request's
     # signature covers a SHA-256 of the body.
@@ -24,8 +24,8 @@ def s3_client(silence_seconds: float, attempts: int) -> Any:
         use_listings_cache=False,
         max_concurrency=4,  # each part in flight holds 50 MB
         config_kwargs={
-            "connect_timeout": silence_seconds,
-            "read_timeout": silence_seconds,
+            "connect_timeout": idle_seconds,
+            "read_timeout": idle_seconds,
             "retries": {"total_max_attempts": 1},
             "http_session_cls": _Session,
             **checksums,
@@ -50,7 +50,7 @@ class _Session(AIOHTTPSession):
 
     def __init__(self, *arguments: Any, timeout: Any, **options: Any) -> None:
         super().__init__(*arguments, timeout=timeout, **options)
-        _, self._silence_seconds = timeout
+        _, self._idle_seconds = timeout
 
     async def send(self, request: Any) -> Any:
         request.headers.pop("Expect", None)  # aiohttp would wait for `100 Continue` without limit
@@ -58,7 +58,7 @@ class _Session(AIOHTTPSession):
             return await super().send(request)
         sending, sent = asyncio.ensure_future(super().send(request)), None
         try:
-            while not (await asyncio.wait([sending], timeout=self._silence_seconds))[0]:
+            while not (await asyncio.wait([sending], timeout=self._idle_seconds))[0]:
                 if sent == request.body.tell():
                     raise ReadTimeoutError(endpoint_url=request.url)
                 sent = request.body.tell()

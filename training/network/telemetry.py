@@ -1,4 +1,4 @@
-"""No dependency reports home, unless the user's own environment says that it may."""
+"""Turn off the telemetry of dependencies, unless the user's environment turns it on."""
 
 import os
 

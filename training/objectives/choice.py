@@ -6,7 +6,7 @@ from ..data.store import LearnFrom
 from ..errors import UserError
 from ..recipe import Recipe, objective_name
 from ..settings.train import LEARNS_FROM, TrainSettings
-from ..user_code import explaining, load_user_code, source_of
+from ..user_code import load_user_code, source_of, user_code_errors
 from .distill import Distill
 from .dpo import DPO
 from .grpo import GRPO
@@ -63,5 +63,5 @@ def instance_of(name: str, kind: type[_T], setting: str) -> _T:
     made = load_user_code(name, setting)
     if not (isinstance(made, type) and issubclass(made, kind)):
         raise UserError(f"{setting}: {name} must subclass fournee.training.{kind.__name__}.")
-    with explaining(f"{setting}: {name} cannot be made with no arguments"):
+    with user_code_errors(f"{setting}: {name} cannot be made with no arguments"):
         return made()

@@ -14,7 +14,7 @@ from ..forward.cpu.products import few_row_forwards
 from ..models.compiling import Compiled
 from ..models.layers import swapped
 from ..models.shape import ModelShape
-from ..system.internals import attention_named
+from ..system.internals import use_attention
 from ..system.memory import is_out_of_memory
 from .requests import Request, extend
 from .rows import Rows
@@ -119,7 +119,7 @@ def _close_gaps(rows: Rows, running: list[Request]) -> list[Request]:
 
 @contextmanager
 def _packed_attention(model: Any) -> Iterator[None]:
-    with attention_named(model.config.get_text_config(), IMPLEMENTATION):
+    with use_attention(model.config.get_text_config(), IMPLEMENTATION):
         yield
 
 

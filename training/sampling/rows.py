@@ -18,7 +18,7 @@ from ..data.store import Sample
 from ..forward.attention import Options, PackedAttention, per_sample
 from ..forward.packing import Boundaries, pack
 from ..models.compiling import Compiled
-from ..system.internals import let_sizes_vary, map_nested
+from ..system.internals import map_nested, mark_dynamic
 
 _GROWTH = 32  # positions that a cache gains at a time
 _ALIGNMENT = 64  # attention kernels want a mask whose length is a multiple of a power of two
@@ -64,7 +64,7 @@ class Rows:
         idle = [0] * (self.count - len(tokens) if self.compiled else 0)
         inputs = torch.tensor([tokens + idle, positions + idle], device=self.model.device)
         if self.compiled:
-            let_sizes_vary(inputs, 1)
+            mark_dynamic(inputs, 1)
             return self.compiled(self, inputs, None)[: len(tokens)]
         self._make_room(length := max(positions) + 1)
         return _write(self, inputs, length)
@@ -108,7 +108,7 @@ class Rows:
                 length = self.fixed_length or longest + _GROWTH
                 self.caches.append(x_THD.new_zeros(self.count, heads, length, width))
                 if self.compiled:
-                    let_sizes_vary(self.caches[-1], 0, 2)
+                    mark_dynamic(self.caches[-1], 0, 2)
             self.caches[self._next][rows, :, positions] = x_THD[sources]
             self._next += 1
         return per_sample(q, k, v, bounds, options)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, SupportsFloat
 
 from ..errors import FourneeError, UserError
-from ..user_code import explaining, load_user_code, snapshot_of
+from ..user_code import load_user_code, snapshot_of, user_code_errors
 from .signatures import adapted
 
 _LOADING_SECONDS = 600  # it may load a model of its own
@@ -79,7 +79,7 @@ def _serve(pipe: Connection) -> None:
         # If the stage was killed meanwhile, nobody else would end a hang.
         faulthandler.dump_traceback_later(seconds + 5, exit=True, file=nowhere)
         try:
-            with explaining(failure):
+            with user_code_errors(failure):
                 if function is None:
                     function, reply = adapted(load_user_code(*arguments)), None
                 else:

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 
 from ..disk.stored import Record
 from ..errors import UserError, did_you_mean
-from ..user_code import code_digest, explaining, load_user_code
+from ..user_code import code_digest, load_user_code, user_code_errors
 from .built_in import BUILT_IN, Fields
 from .isolation import IsolatedFunction
 from .reader import read_response
@@ -65,7 +65,7 @@ class Metric:
         return outcomes
 
     def _reward(self, answer: AnswerText, row: Fields) -> Reward | None:
-        with explaining(f"{self.name} failed on the answer {answer[:200]!r}"):
+        with user_code_errors(f"{self.name} failed on the answer {answer[:200]!r}"):
             returned = self.function(answer, dict(row))
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         value, identity = returned if is_pair else (returned, answer.strip())

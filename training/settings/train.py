@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ..disk.paths import at_home
+from ..disk.files import expand_home
 from ..errors import did_you_mean
 from ..user_code import user_file
 from .evaluation import MetricName
@@ -275,7 +275,7 @@ class TrainSettings(Section):
     def local_files(self) -> dict[str, list[str]]:
         named = self.objective, self.best_by, *self.rewards
         files = [file for name in named if (file := user_file(name or ""))]
-        if self.teacher and Path(at_home(self.teacher)).is_dir():
+        if self.teacher and Path(expand_home(self.teacher)).is_dir():
             files.append(self.teacher)
         return {"train": files} if files else {}
 

@@ -1,1 +1,1 @@
-"""The process and its machine: memory, locks and the private names of libraries."""
+"""The process and its machine: memory, file locks and the private APIs of libraries."""

@@ -9,7 +9,7 @@ _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and every step then faults it in again."""
+    """Stop glibc from unmapping large freed tensors, which every step would page-fault in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
@@ -18,7 +18,7 @@ def keep_freed_memory() -> None:
 
 
 def restart_without_thread_cache() -> None:
-    """Cached scraps lie between freed tensors and keep them from merging, so the heap grows.
+    """Small chunks in the thread cache keep freed tensors from coalescing, so the heap grows.
 
     The cache can only be turned off as a program starts: call this before any real work.
     """

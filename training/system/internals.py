@@ -1,6 +1,6 @@
-"""The private names of torch, transformers and kernels that the engine cannot do without.
+"""Every private API of torch, transformers and kernels that training depends on.
 
-They may change in any release. tests/training/test_internals.py says which one did.
+They may change in any release. tests/training/system/test_internals.py says which one did.
 """
 
 import os
@@ -19,25 +19,25 @@ def map_nested(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
     return tree_map_only(Tensor, change, nest)
 
 
-def through_softmax(gradient: Tensor, weights: Tensor) -> None:
+def softmax_backward_(gradient: Tensor, weights: Tensor) -> None:
     """Turn the gradient of softmax's `weights` into that of its scores, in place."""
     backward = torch.ops.aten._softmax_backward_data
     backward.out(gradient, weights, -1, weights.dtype, grad_input=gradient)
 
 
-def forget_reduction(ddp: DistributedDataParallel) -> None:
-    """Undo a forward pass's promise that its backward pass will reduce the gradients.
+def reset_ddp_reducer(ddp: DistributedDataParallel) -> None:
+    """Cancel the gradient all-reduce that DDP expects after a forward pass.
 
-    DDP then lays out new buckets, as it does at its start.
+    DDP then rebuilds its buckets, as it does at its start.
     """
     ddp.reducer._reset_state()
     ddp.require_forward_param_sync = True
 
 
-def let_gpu_segments_grow() -> None:
-    """Each micro-batch has its own size, which fragments memory that is held in fixed segments.
+def enable_expandable_segments() -> None:
+    """Micro-batches vary in size, which fragments the CUDA allocator's fixed segments.
 
-    The public way is an environment variable, which is read too early for a library to set it.
+    The public switch is an environment variable, which is read too early for a library to set it.
     """
     chosen = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
     if sys.platform == "linux" and not chosen:
@@ -45,9 +45,12 @@ def let_gpu_segments_grow() -> None:
 
 
 @contextmanager
-def whole_graphs_for_any_size() -> Iterator[None]:
-    """Under DDP the compiler cuts a graph at each bucket, though layers that are compiled one by
-    one already overlap with the reduction. It also takes sizes that happen to be equal for one."""
+def dynamic_shape_compilation() -> Iterator[None]:
+    """Turn off two defaults of the compiler that cause graph breaks and recompilation.
+
+    Under DDP it splits a graph at each bucket, though layers compiled one by one already overlap
+    with the all-reduce. With duck shapes it assumes that sizes which are equal once always are.
+    """
     from torch._dynamo import config
     from torch.fx.experimental import _config
 
@@ -57,13 +60,13 @@ def whole_graphs_for_any_size() -> Iterator[None]:
         yield
 
 
-def let_sizes_vary(tensor: Tensor, *dimensions: int) -> None:
-    """A graph that is compiled for this tensor serves other sizes in these dimensions."""
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> None:
+    """Compile for any size in these dimensions, to avoid recompilation."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
 
 
 def before_kernel_loads(check: Callable[[str], None]) -> None:
-    """Every kernel that any library takes from the Hub passes here, before the first request."""
+    """Call `check` with the repository of each Hub kernel, before any library downloads it."""
     from kernels._internals import load
 
     resolve = load.resolve_kernel_tree
@@ -80,7 +83,7 @@ def attention_of(config: Any) -> str | None:
 
 
 @contextmanager
-def attention_named(config: Any, name: str) -> Iterator[None]:
+def use_attention(config: Any, name: str) -> Iterator[None]:
     """The public `set_attn_implementation` inspects the model each time, and may decline."""
     own, config._attn_implementation = config._attn_implementation, name
     try:

@@ -1,4 +1,4 @@
-"""File locks. The system frees one when its holder dies, so none is ever stale."""
+"""File locks. The kernel releases one when its holder dies, so none is ever stale."""
 
 import fcntl
 import logging
@@ -7,49 +7,49 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
-from ..display.progress import queueing
+from ..display.progress import waiting_status
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def holding(path: Path, waiting: str = "", shared: bool = False) -> Iterator[IO[str]]:
-    """Hold the lock at `path`. If another has it, say `waiting` and wait.
+def file_lock(path: Path, waiting: str = "", shared: bool = False) -> Iterator[IO[str]]:
+    """Acquire the lock at `path`. If it is taken, log `waiting` and block.
 
-    Many may hold it `shared`. A child process that is handed the yielded file holds it too.
+    With `shared`, it is a read lock. A child process that inherits the yielded file holds it too.
     """
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    with _opened(path) as file:
-        if not _take(file, mode):
+    with _open(path) as file:
+        if not _try_flock(file, mode):
             if waiting:
                 log.info("%s", waiting)
-            with queueing(waiting) if waiting else nullcontext():
+            with waiting_status(waiting) if waiting else nullcontext():
                 fcntl.flock(file, mode)
         yield file
 
 
 @contextmanager
-def holding_if_free(path: Path) -> Iterator[bool]:
-    """Never waits. Yields whether the lock was free, and is now ours."""
-    with _opened(path) as file:
-        yield _take(file, fcntl.LOCK_EX)
+def try_file_lock(path: Path) -> Iterator[bool]:
+    """Acquire the lock without blocking, and yield whether that succeeded."""
+    with _open(path) as file:
+        yield _try_flock(file, fcntl.LOCK_EX)
 
 
-def is_held(path: Path) -> bool:
-    """Whether anybody holds it alone, as opposed to `shared`."""
+def is_locked(path: Path) -> bool:
+    """Whether any process holds the lock exclusively."""
     try:
         with path.open() as file:
-            return not _take(file, fcntl.LOCK_SH)
+            return not _try_flock(file, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
 
-def _opened(path: Path) -> IO[str]:
+def _open(path: Path) -> IO[str]:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("a")
 
 
-def _take(file: IO[str], mode: int) -> bool:
+def _try_flock(file: IO[str], mode: int) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,1 +1,1 @@
-"""What dashboards are told during training."""
+"""Experiment tracking: metrics, alerts and checkpoints for Trackio and Weights & Biases."""

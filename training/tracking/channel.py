@@ -15,8 +15,8 @@ from .messages import Destination
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 100_000  # messages; a dashboard that hangs must not fill the memory
-_PATIENCE_SECONDS = 60.0
+_MAX_QUEUED = 100_000  # messages; a dashboard that hangs must not fill the memory
+_CLOSE_TIMEOUT_SECONDS = 60.0
 
 
 class Channel:
@@ -35,14 +35,14 @@ class Channel:
 
     def send(self, message: Record) -> None:
         """Returns at once, from any thread."""
-        if self._writer.is_alive() and self._messages.qsize() < _BACKLOG:
+        if self._writer.is_alive() and self._messages.qsize() < _MAX_QUEUED:
             self._messages.put(message)
 
     def close(self) -> None:
-        """Wait, for a while, until all that was sent is stored."""
+        """Flush all queued messages, with a timeout."""
         self._messages.put(None)
         try:
-            self._process.wait(_PATIENCE_SECONDS)
+            self._process.wait(_CLOSE_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             log.warning("%s did not finish in time, so its last points may be lost.", self._service)
             self._process.kill()
@@ -56,4 +56,4 @@ class Channel:
                     pipe.write(message.model_dump_json().encode() + b"\n")
                     pipe.flush()
         except OSError:
-            log.warning("%s has stopped. Training goes on without it.", self._service)
+            log.warning("%s has stopped. Training continues without it.", self._service)

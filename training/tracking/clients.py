@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..disk.files import write_atomically
-from .messages import Alert, Destination, Point, Saved
+from .messages import Alert, CheckpointSaved, Destination, Point
 
 _COLUMNS = ["prompt", "answer"]
 
@@ -24,17 +24,17 @@ class Tracker(Protocol):
         """The last step that it shows of this run, or -1."""
         ...
 
-    def plot(self, point: Point) -> None: ...
+    def log_point(self, point: Point) -> None: ...
 
     def alert(self, alert: Alert) -> None: ...
 
-    def keep(self, saved: Saved) -> None: ...
+    def log_checkpoint(self, saved: CheckpointSaved) -> None: ...
 
     def finish(self) -> None: ...
 
 
-class _StepMark:
-    """The last step that was logged, for a tracker that cannot be asked."""
+class _LastStepFile:
+    """Records the last logged step, for a tracker that cannot be queried for it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -70,33 +70,35 @@ class Trackio:
             auto_log_cpu=tracking.system,
             auto_log_gpu=None if tracking.system else False,
         )
-        self._mark = None
+        self._last_step_file = None
         # On NFS, where SQLite is unsafe, Trackio leaves files for its dashboard to read later.
         # Until then it does not know the run, and would begin a second one.
         if not tracking.space and get_storage_mode() == "jsonl":
-            self._mark = _StepMark(destination.folder / f"trackio-{destination.id}.step")
+            self._last_step_file = _LastStepFile(
+                destination.folder / f"trackio-{destination.id}.step"
+            )
             if self._logged_step() < 0:
                 self._run.id = destination.id
         if tracking.system:  # its own first sample comes after 10 s, which a short run never sees
             trackio.log_cpu(self._run)
 
     def last_step(self) -> int:
-        return max(self._logged_step(), self._mark.read() if self._mark else -1)
+        return max(self._logged_step(), self._last_step_file.read() if self._last_step_file else -1)
 
     def _logged_step(self) -> int:
         # Private, but the only place that knows it for a Space too. The test of a resume needs it.
         return self._run._next_step - 1
 
-    def plot(self, point: Point) -> None:
+    def log_point(self, point: Point) -> None:
         self._run.log(_row(point, self._client), step=point.step)
-        if self._mark:
-            self._mark.write(point.step)
+        if self._last_step_file:
+            self._last_step_file.write(point.step)
 
     def alert(self, alert: Alert) -> None:
         level = self._client.AlertLevel("warn" if alert.level == "warning" else alert.level)
         self._run.alert(alert.title, alert.text, level, step=alert.step)
 
-    def keep(self, saved: Saved) -> None:
+    def log_checkpoint(self, saved: CheckpointSaved) -> None:
         self._run.log_artifact(saved.folder, self._artifact, "checkpoint", [f"step-{saved.step}"])
 
     def finish(self) -> None:
@@ -116,7 +118,9 @@ class WeightsAndBiases:
         self._client = wandb
         self._artifact = destination.run
         # An offline run cannot resume: each process writes a piece that `wandb sync` adds to it.
-        self._mark = _StepMark(destination.folder / f"wandb-{identity}.step") if offline else None
+        self._last_step_file = (
+            _LastStepFile(destination.folder / f"wandb-{identity}.step") if offline else None
+        )
         start = partial(
             wandb.init,
             project=None if in_a_sweep else tracking.project,
@@ -140,18 +144,18 @@ class WeightsAndBiases:
                     raise
 
     def last_step(self) -> int:
-        return self._mark.read() if self._mark else self._run.step - 1
+        return self._last_step_file.read() if self._last_step_file else self._run.step - 1
 
-    def plot(self, point: Point) -> None:
+    def log_point(self, point: Point) -> None:
         self._run.log(_row(point, self._client), step=point.step, commit=True)
-        if self._mark:
-            self._mark.write(point.step)
+        if self._last_step_file:
+            self._last_step_file.write(point.step)
 
     def alert(self, alert: Alert) -> None:
         level = "WARN" if alert.level == "warning" else alert.level.upper()
         self._run.alert(alert.title[:64], f"Step {alert.step}: {alert.text}", level, 0)
 
-    def keep(self, saved: Saved) -> None:
+    def log_checkpoint(self, saved: CheckpointSaved) -> None:
         self._run.log_artifact(saved.folder, self._artifact, "checkpoint", [f"step-{saved.step}"])
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""What training tells a dashboard, in a form that crosses a pipe and suits any dashboard."""
+"""The messages that training sends through a pipe to any tracker."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -37,12 +37,12 @@ class Histogram(Record):
 
 
 class Point(Record):
-    """All that is known of one step. It is sent whole, so a step is logged once or not at all."""
+    """Everything logged for one step. It is sent whole, so a step is logged once or not at all."""
 
     kind: Literal["point"] = "point"
     step: int
     values: dict[str, float] = {}
-    answers: list[tuple[str, str]] = []  # each with its prompt first
+    answers: list[tuple[str, str]] = []  # (prompt, answer)
     histograms: dict[str, Histogram] = {}
 
 
@@ -54,10 +54,10 @@ class Alert(Record):
     level: Literal["info", "warning", "error"]
 
 
-class Saved(Record):
+class CheckpointSaved(Record):
     kind: Literal["saved"] = "saved"
     step: int
     folder: Path
 
 
-Message = Annotated[Point | Alert | Saved, Field(discriminator="kind")]
+Message = Annotated[Point | Alert | CheckpointSaved, Field(discriminator="kind")]

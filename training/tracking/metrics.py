@@ -1,4 +1,4 @@
-"""The numbers on the charts, and the user's thresholds on them."""
+"""The logged metrics, and the user's alert thresholds on them."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Looks at the live model that change neither its weights nor any random state."""
+"""Sample answers and histograms of the live model. Neither changes weights or random state."""
 
 from collections import defaultdict
 from typing import Any
@@ -13,7 +13,7 @@ from ..settings.experiment import Experiment
 from .messages import Histogram
 
 _BINS = 48
-_VALUES_A_TENSOR = 8192
+_VALUES_PER_TENSOR = 8192
 
 
 def answers(model: nn.Module, tokenizer: Any, settings: Experiment) -> list[tuple[str, str]]:
@@ -25,23 +25,23 @@ def answers(model: nn.Module, tokenizer: Any, settings: Experiment) -> list[tupl
 
 
 def histograms(model: nn.Module) -> dict[str, Histogram]:
-    """Of the trained weights and their gradients, with like tensors of all layers together."""
+    """Histograms of trained weights and their gradients, pooled over layers."""
     groups: dict[str, list[torch.Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         role = ".".join(part for part in name.split(".") if not part.isdigit())
         if parameter.requires_grad:
-            groups[f"weights/{role}"].append(_spaced_sample(parameter))
+            groups[f"weights/{role}"].append(_strided_sample(parameter))
         if parameter.grad is not None:
-            groups[f"gradients/{role}"].append(_spaced_sample(parameter.grad))
+            groups[f"gradients/{role}"].append(_strided_sample(parameter.grad))
     found = {name: torch.cat(samples) for name, samples in groups.items()}
     return {name: _histogram(values) for name, values in found.items() if len(values)}
 
 
-def _spaced_sample(tensor: torch.Tensor) -> torch.Tensor:
-    """When sharded, of this device's part: the others are not here to send theirs."""
+def _strided_sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A strided sample of the finite values. A sharded tensor gives only this rank's shard."""
     local = tensor.detach()
     flat = (local.to_local() if isinstance(local, DTensor) else local).flatten()
-    sample = flat[:: len(flat) // _VALUES_A_TENSOR | 1].float().cpu()  # odd, to miss no column
+    sample = flat[:: len(flat) // _VALUES_PER_TENSOR | 1].float().cpu()  # odd, to miss no column
     return sample[sample.isfinite()]
 
 

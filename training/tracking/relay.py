@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ..disk.digests import text_digest
-from ..system.locks import holding
+from ..system.locks import file_lock
 from .clients import TRACKERS, Tracker
 from .messages import Alert, Destination, Message, Point
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def relay(destination: Destination, lines: Iterable[bytes]) -> None:
     stem = f"{destination.service}-{destination.tracking.project}-{destination.run}"
     # The process of a run that was killed may still be storing its last points.
-    with holding(destination.folder / f"{stem}.lock"):
+    with file_lock(destination.folder / f"{stem}.lock"):
         tracker = TRACKERS[destination.service](destination)
         try:
             _forward(lines, tracker, destination.folder / f"{stem}.alerts")
@@ -38,7 +38,7 @@ def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> Non
         message = adapter.validate_json(line)
         if isinstance(message, Point):
             if message.step > shown:
-                tracker.plot(message)
+                tracker.log_point(message)
                 shown = message.step
         elif isinstance(message, Alert):
             if (digest := text_digest(line, 16)) not in raised:
@@ -48,13 +48,13 @@ def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> Non
                     print(digest, file=file)
         else:
             try:
-                tracker.keep(message)
+                tracker.log_checkpoint(message)
             except Exception as error:  # most likely pruned while an earlier one was copied
                 log.warning("Could not upload checkpoint %d: %s", message.step, error)
 
 
 def main() -> None:
-    # These reach the whole process group, and training has a last word to send after them.
+    # These reach the whole process group, and training sends its last messages after them.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     first = sys.stdin.buffer.readline()
@@ -64,7 +64,7 @@ def main() -> None:
     try:
         relay(destination, sys.stdin.buffer)
     except Exception as error:
-        log.warning("%s failed, and training goes on without it: %s", destination.service, error)
+        log.warning("%s failed, and training continues without it: %s", destination.service, error)
         for _ in sys.stdin.buffer:  # so that training does not report the same failure again
             pass
 

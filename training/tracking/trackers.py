@@ -1,4 +1,4 @@
-"""The callback that tells the dashboards how a run is going."""
+"""The callback that logs a run to its trackers."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from ..settings.private import without_private
 from ..settings.tracking import TrackingSettings
 from .channel import Channel
 from .clients import TRACKERS
-from .messages import Alert, Destination, Point, Saved
+from .messages import Alert, CheckpointSaved, Destination, Point
 from .metrics import Thresholds, summarise, validation_values
 
 log = logging.getLogger(__name__)
@@ -73,30 +73,30 @@ class Tracking(Callback):
         if self._answers and run.method.placement.sharded:
             log.warning("tracking.prompts get no answers: no device holds the whole model.")
             self._answers = False
-        self._catch_up(run)
+        self._backfill(run)
 
     def on_step_start(self, step: int) -> None:
         self._send_point()
 
     def on_step_end(self, record: StepRecord) -> None:
-        self._note_step(record, time.monotonic() - self._started)
+        self._log_step(record, time.monotonic() - self._started)
         if self._tracking.histograms and record.step % self._tracking.histograms == 0:
             from .probes import histograms
 
-            self._note(record.step, histograms=histograms(self._run.model))
+            self._log(record.step, histograms=histograms(self._run.model))
 
     def on_validation(self, record: ValidationRecord) -> None:
-        self._note(record.step, validation_values(record))
+        self._log(record.step, validation_values(record))
         if self._answers:
             from .probes import answers
 
-            self._note(
+            self._log(
                 record.step, answers=answers(self._run.model, self._tokenizer, self._settings)
             )
 
     def on_checkpoint(self, step: int, folder: Path) -> None:
         if self._tracking.artifacts:
-            self._send(Saved(step=step, folder=folder.absolute()))
+            self._send(CheckpointSaved(step=step, folder=folder.absolute()))
 
     def on_event(self, event: Event) -> None:
         title = event.kind.replace("_", " ")
@@ -107,21 +107,21 @@ class Tracking(Callback):
         for channel in self._channels:
             channel.close()
 
-    def _catch_up(self, run: RunView) -> None:
-        """Send the run so far: the dry run's steps, and whatever a kill kept from a dashboard."""
+    def _backfill(self, run: RunView) -> None:
+        """Send the run so far: the dry run's steps, and any that a kill left unlogged."""
         steps = run.history.steps
         validations = {record.step: validation_values(record) for record in run.history.validations}
         spent = list(accumulate(step.seconds for step in steps))
         if 0 in validations:
-            self._note(0, validations[0])
+            self._log(0, validations[0])
         for record, seconds in zip(steps, spent, strict=True):
-            self._note_step(record, run.earlier_seconds * seconds / (spent[-1] or 1))
+            self._log_step(record, run.earlier_seconds * seconds / (spent[-1] or 1))
             if record.step in validations:
-                self._note(record.step, validations[record.step])
+                self._log(record.step, validations[record.step])
         for event in run.history.events:
             self.on_event(event)
 
-    def _note_step(self, record: StepRecord, seconds: float) -> None:
+    def _log_step(self, record: StepRecord, seconds: float) -> None:
         while self._recent and self._recent[-1].step >= record.step:  # after a rollback
             self._recent.pop()
         self._recent.append(record)
@@ -130,10 +130,10 @@ class Tracking(Callback):
         values = summarise(self._recent, self._run.method.peak_flops)
         if self._settings.cost.per_hour:
             values["dollars"] = self._settings.cost.dollars(seconds)
-        self._note(record.step, values)
+        self._log(record.step, values)
         self._recent = []
 
-    def _note(self, step: int, values: dict[str, float] | None = None, **more: Any) -> None:
+    def _log(self, step: int, values: dict[str, float] | None = None, **more: Any) -> None:
         if self._point is None or self._point.step != step:
             self._send_point()
         point = self._point or Point(step=step)

@@ -17,11 +17,11 @@ from .snapshot import Module, Snapshot
 __all__ = [
     "Snapshot",
     "code_digest",
-    "explaining",
     "load_user_code",
     "pinning",
     "snapshot_of",
     "source_of",
+    "user_code_errors",
     "user_file",
 ]
 
@@ -42,7 +42,7 @@ def load_user_code(name: str, setting: str, snapshot: Snapshot | None = None) ->
     for folder in [modules[0].path.parent, Path.cwd()] if user_file(name) else [Path.cwd()]:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # it may import its neighbours, as a script can
-    with explaining(f"{setting}: {source} cannot be loaded"):
+    with user_code_errors(f"{setting}: {source} cannot be loaded"):
         module = _run_file(modules[0]) if user_file(name) else import_module(source)
     if not callable(getattr(module, attribute, None)):
         close = did_you_mean(attribute, dir(module))
@@ -85,8 +85,8 @@ def user_file(name: str) -> str | None:
 
 
 @contextmanager
-def explaining(failure: str) -> Generator[None]:
-    """Turn whatever a user's code raises into one message, which starts with `failure`."""
+def user_code_errors(failure: str) -> Generator[None]:
+    """Turn any exception from a user's code into a UserError that starts with `failure`."""
     try:
         yield
     except FourneeError:

@@ -41,7 +41,7 @@ class SnapshotFinder(MetaPathFinder):
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         if any(_loaded_as(module.name) not in (None, module) for module in modules):
-            _forget(modules)
+            _unload(modules)
         for module in modules:
             self._modules.pop(module.path, None)  # of two with one name, the later is meant
             self._modules[module.path] = module
@@ -51,16 +51,16 @@ class SnapshotFinder(MetaPathFinder):
                 self._sealed.setdefault(str(module.path), time.time())
 
     def clear(self) -> None:
-        _forget(self._modules.values())
+        _unload(self._modules.values())
         self._modules.clear()
         self._sealed.clear()
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        alike = [module for module in self._modules.values() if module.name == fullname]
+        same_name = [module for module in self._modules.values() if module.name == fullname]
         importer = _importing_file()
-        if not alike and importer not in self._sealed:
+        if not same_name and importer not in self._sealed:
             return None
         spec = spec_on_disk(fullname, path)
         file = Path(spec.origin).resolve() if spec and spec.origin and spec.has_location else None
@@ -68,23 +68,23 @@ class SnapshotFinder(MetaPathFinder):
         if not module:
             if spec and spec.origin and (not file or file.suffix != ".py" or is_installed(file)):
                 return spec
-            if not alike:
+            if not same_name:
                 self._refuse_unknown(fullname, file, importer)
                 return spec
-            module = alike[-1]  # its file was deleted or moved
+            module = same_name[-1]  # its file was deleted or moved
         folders = [str(module.path.parent)] if module.path.name == "__init__.py" else None
         return spec_from_file_location(
             fullname, module.path, loader=SnapshotLoader(module), submodule_search_locations=folders
         )
 
     def _refuse_unknown(self, name: str, file: Path | None, importer: str) -> None:
-        """But not a file that the code has just written, such as an answer that it tests."""
+        """Refuse an import that the snapshot lacks, unless the code has just written that file."""
         is_library = name.partition(".")[0] in LIBRARIES
         if file and not is_library and file.stat().st_mtime < self._sealed[importer] - 1:
             depth = name.count(".") + (file.stem == "__init__")
             script, folder = Path(importer).name, file.parents[depth]
             raise UserError(
-                f"{script} imports {file} in a way that cannot be told from its text, so an edit "
+                f"{script} imports {file} in a way that cannot be seen in its source, so an edit "
                 f"of that file would go unnoticed. Add `import {name}` to {script}. If it is there "
                 f"already, add {folder} to PYTHONPATH."
             )
@@ -95,8 +95,8 @@ def _loaded_as(name: str) -> Module | None:
     return loader.module if isinstance(loader, SnapshotLoader) else None
 
 
-def _forget(modules: Iterable[Module]) -> None:
-    """All of them, since one that is unchanged may hold names from one that has changed."""
+def _unload(modules: Iterable[Module]) -> None:
+    """Unload all of them, since an unchanged module may hold names from a changed one."""
     for module in modules:
         if _loaded_as(module.name):
             del sys.modules[module.name]

@@ -1,6 +1,6 @@
-"""The user's own modules as they were at one moment, found by reading their imports.
+"""A snapshot of the user's modules, found by static analysis of their imports.
 
-Nothing is run to find them, so `fournee status` stays quick when a reward loads a model.
+Nothing is executed, so `fournee status` stays fast when a reward loads a model.
 """
 
 import ast
@@ -39,7 +39,7 @@ class Snapshot(Record):
 
     @classmethod
     def take(cls, source: str, root: Path) -> Self:
-        """Of `file.py` or `module`, from the folder `root`. What is missing is left to loading."""
+        """Snapshot `file.py` or `module`, relative to `root`. Loading reports what is missing."""
         tracer = _Tracer(root)
         if source.endswith(".py"):
             tracer.add_script((root / source).resolve())
@@ -49,7 +49,7 @@ class Snapshot(Record):
 
     @property
     def digest(self) -> str:
-        """The same wherever the files lie."""
+        """Independent of where the files are."""
         return digest_of(sorted((module.name, module.source) for module in self.modules))
 
 
@@ -87,18 +87,18 @@ class _Tracer:
         top, *parts = dotted.split(".")
         if top == _OWN_PACKAGE or not top.isidentifier():
             return
-        for place in self._places(top):
+        for path_stem in self._candidate_paths(top):
             for depth in range(len(parts) + 1):
                 *packages, last = top, *parts[:depth]
-                here = place.joinpath(*parts[:depth])
+                here = path_stem.joinpath(*parts[:depth])
                 if last == "*":
                     for file in sorted(here.parent.glob("[!_.]*.py")):
                         self._add(".".join([*packages, file.stem]), file)
                 elif file := _file_of(here):
                     self._add(".".join([*packages, last]), file)
 
-    def _places(self, top: str) -> list[Path]:
-        """Where a top-level module may lie, with no `.py`. A bare folder may be a namespace."""
+    def _candidate_paths(self, top: str) -> list[Path]:
+        """Where a top-level module may be, without `.py`. A bare folder may be a namespace."""
         near = [folder / top for folder in self._folders]
         if top in LIBRARIES or any(map(_file_of, near)) or not (spec := spec_on_disk(top)):
             return near
@@ -106,7 +106,9 @@ class _Tracer:
         if not found and spec.origin and spec.origin.endswith(".py"):
             found = [Path(spec.origin).with_suffix("")]
         counts = top == self._named_package and top not in sys.stdlib_module_names
-        return near + [place for place in found if counts or not is_installed(place.resolve())]
+        return near + [
+            path_stem for path_stem in found if counts or not is_installed(path_stem.resolve())
+        ]
 
     def _add(self, name: str, path: Path) -> None:
         if (path := path.resolve()) in self.modules or not path.is_file():
@@ -123,8 +125,12 @@ class _Tracer:
             return
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         if extensions := [call for call in calls if ast.unparse(call.func) in _PATH_CALLS]:
-            named = ["/".join(_texts(call)) for call in extensions] + list(_texts(tree))
-            self._folders += [p for p in self._beside(path, named) if p not in self._folders]
+            named = ["/".join(_string_literals(call)) for call in extensions] + list(
+                _string_literals(tree)
+            )
+            self._folders += [
+                p for p in self._existing_paths(path, named) if p not in self._folders
+            ]
         package = name if path.name == "__init__.py" else name.rpartition(".")[0]
         for imported in _imports(tree):
             if imported.startswith(".") and not package:
@@ -134,18 +140,20 @@ class _Tracer:
             except ImportError:  # it reaches above its package, which loading reports
                 continue
         for call in (call for call in calls if _called(call) in _FILE_CALLS):
-            for file in self._beside(path, [t for t in _texts(call) if t.endswith(".py")]):
+            for file in self._existing_paths(
+                path, [t for t in _string_literals(call) if t.endswith(".py")]
+            ):
                 self._add(file.stem, file)
 
-    def _beside(self, file: Path, names: list[str]) -> list[Path]:
-        """What these may mean as paths, from the workspace or from the folders above `file`."""
+    def _existing_paths(self, file: Path, names: list[str]) -> list[Path]:
+        """The paths that `names` may mean, from the workspace or the folders above `file`."""
         paths = (base / name for name in names for base in (self._root, *file.parents[:3]))
         # Unlike Path's, this test takes any text, however long or odd.
         return list({path.resolve(): None for path in paths if os.path.exists(path)})  # noqa: PTH110
 
 
-def _file_of(place: Path) -> Path | None:
-    files = (place / "__init__.py", place.with_name(f"{place.name}.py"))
+def _file_of(path_stem: Path) -> Path | None:
+    files = (path_stem / "__init__.py", path_stem.with_name(f"{path_stem.name}.py"))
     return next(filter(os.path.isfile, files), None)
 
 
@@ -158,7 +166,7 @@ def _imports(tree: ast.AST) -> Iterator[str]:
             start = "." * node.level + (f"{node.module}." if node.module else "")
             yield from (start + alias.name for alias in node.names)
         elif isinstance(node, ast.Call) and node.args and _called(node) in _IMPORT_CALLS:
-            first = next(_texts(node.args[0]), "")
+            first = next(_string_literals(node.args[0]), "")
             if isinstance(node.args[0], ast.Constant):
                 yield first
             elif first.endswith("."):  # as in f"graders.{name}"
@@ -169,9 +177,9 @@ def _called(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def _texts(node: ast.AST) -> Iterator[str]:
-    """Its string literals, from left to right."""
+def _string_literals(node: ast.AST) -> Iterator[str]:
+    """In source order."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         yield node.value
     for child in ast.iter_child_nodes(node):
-        yield from _texts(child)
+        yield from _string_literals(child)

@@ -120,7 +120,7 @@ def test_the_flags_of_accelerate_launch_become_hardware_settings(monkeypatch):
         ({"distributed_type": "MULTI_GPU", "num_processes": "four"}, "not a count"),
         ({"distributed_type": "FSDP", "num_processes": 3, "num_machines": 2}, "do not divide"),
         ({"distributed_type": "FSDP", "fsdp_config": ["x"]}, "fsdp_config must hold keys"),
-        (fsdp(sharding_strategy="SOME"), "SOME is no sharding strategy"),
+        (fsdp(sharding_strategy="SOME"), "SOME is not a sharding strategy"),
         (deepspeed(zero_stage=7), "wrong zero"),
         (deepspeed(deepspeed_config_file="ds.json"), "give zero_stage"),
     ],

@@ -12,7 +12,7 @@ import pytest
 from fournee.tasks.launch import gpu_locks
 from fournee.tasks.launch.gpu_locks import claim, one_device
 from fournee.training.errors import UserError
-from fournee.training.system.locks import is_held
+from fournee.training.system.locks import is_locked
 
 GPUS = ["GPU-a", "GPU-b", "GPU-c"]
 
@@ -85,7 +85,7 @@ def test_a_stage_on_one_device_takes_a_free_gpu_or_the_one_that_is_named(monkeyp
 
     def work(job):
         held = [
-            gpu for gpu in GPUS if is_held(Path(os.environ["FOURNEE_GPU_LOCKS"], f"{gpu}.lock"))
+            gpu for gpu in GPUS if is_locked(Path(os.environ["FOURNEE_GPU_LOCKS"], f"{gpu}.lock"))
         ]
         seen.append((job.settings.hardware.device, held))
 

@@ -3,7 +3,7 @@
 import pytest
 from torch.distributed import DistBackendError
 
-from fournee.tasks.launch.rank import ending_after
+from fournee.tasks.launch.rank import report_for
 from fournee.tasks.launch.spec import LaunchSpec
 
 SPEC = LaunchSpec(
@@ -24,6 +24,6 @@ SPEC = LaunchSpec(
     ],
 )
 def test_a_ranks_error_keeps_its_words_and_is_retried_only_if_it_can_pass(error, retried):
-    ending = ending_after(error, SPEC, "1")
+    ending = report_for(error, SPEC, "1")
     assert str(error) in ending.message
     assert (ending.kind == "TransientError") == retried

@@ -18,7 +18,7 @@ from fournee.training.disk.files import set_aside
 from fournee.training.errors import TransientError, UserError
 from fournee.training.network import bucket as bucket_module
 from fournee.training.network.bucket import Bucket
-from fournee.training.system.locks import holding
+from fournee.training.system.locks import file_lock
 from tests.loopback import serving
 from tests.s3_server import FlakyProxy, one_in_ten, running_s3
 from tests.workspaces import make_workspace
@@ -292,7 +292,7 @@ def test_the_longer_copy_of_reference_scores_wins_unless_a_run_is_adding_to_ours
     bucket.write("else/where.f32", b"12345678")
     ours.write_bytes(b"12345678")
     mirror.push()
-    with holding(ours.with_suffix(".lock")):
+    with file_lock(ours.with_suffix(".lock")):
         mirror.pull()
     assert ours.read_bytes() == b"12345678"
     mirror.pull()

@@ -87,7 +87,7 @@ def test_a_wrapped_failure_is_explained_and_another_fault_is_not():
     ],
 )
 def test_a_hub_that_never_answers_is_an_outage(call, monkeypatch):
-    monkeypatch.setattr("fournee.training.network.hub.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("fournee.training.network.hub.IDLE_TIMEOUT_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         api = HfApi(endpoint=f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(TransientError, match="cannot be reached"), hub_errors("the model"):

@@ -152,7 +152,7 @@ def test_local_tracking_calls_nobody_even_with_a_token(dashboard, monkeypatch):
 @pytest.mark.slow
 def test_a_dashboard_that_fails_is_named_and_training_goes_on(dashboard, capfd):
     sitting(dashboard.tracker(space="nobody/nothing"), 0, range(1, 21))  # with no token
-    assert "trackio failed, and training goes on" in capfd.readouterr().err
+    assert "trackio failed, and training continues" in capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -161,7 +161,7 @@ def test_a_dashboard_that_hangs_holds_up_no_step(dashboard, monkeypatch, tmp_pat
     hung.write_text("#!/bin/sh\nexec sleep 600\n")
     hung.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(hung))
-    monkeypatch.setattr(channel, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(channel, "_CLOSE_TIMEOUT_SECONDS", 0.1)
     sitting(dashboard.tracker(every=1), 0, range(1, 2000))  # far more than a pipe holds
     assert "did not finish in time" in caplog.text
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ...disk.digests import text_digest
-from ...disk.paths import at_home
+from ...disk.files import expand_home
 from ...errors import TransientError, UserError, did_you_mean
 from ...network.hub import hub_errors
 from ...settings.data import SHORTCUTS, DataSettings, Source
@@ -116,7 +116,7 @@ def _local_files(source: Source) -> list[DataFile]:
         raise UserError("data.source: the only URLs read are s3:// ones. Download the file first.")
     if source.revision:
         raise UserError(f"data.revision is for Hub data sets, and {source.location} is local.")
-    path = Path(at_home(source.location))
+    path = Path(expand_home(source.location))
     if path.is_dir():
         return _chosen(list(map(str, files_under(path))), str(path), source)
     if path.is_file():

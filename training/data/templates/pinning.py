@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...disk.paths import at_home
+from ...disk.files import expand_home
 from ...errors import UserError
 from ...settings.data import DataSettings
 
@@ -37,7 +37,7 @@ def choose(own: str | None, settings: DataSettings, starts_with_bos: bool) -> st
         log.info("The model has no chat template, so it gets the plain one.")
     if built_in := {"chatml": _CHATML, "plain": _PLAIN}.get(settings.template or "plain"):
         return "{{ bos_token }}" * starts_with_bos + built_in
-    path = Path(at_home(settings.template or ""))
+    path = Path(expand_home(settings.template or ""))
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...disk.paths import at_home
+from ...disk.files import expand_home
 from ...errors import UserError
 from ...network.hub import hub_errors
 from ...settings.data import DataSettings
@@ -62,7 +62,7 @@ def context_of(tokenizer: Any, model: str | None = None, revision: str | None = 
     if model:
         try:
             with hub_errors(f"The model {model}"):
-                config = PreTrainedConfig.get_config_dict(at_home(model), revision=revision)[0]
+                config = PreTrainedConfig.get_config_dict(expand_home(model), revision=revision)[0]
         except (OSError, TypeError, ValueError) as error:
             raise UserError(f"{model} has no config.json that can be read ({error}).") from error
     stated = [*map((config.get("text_config") or config).get, _CONTEXT), tokenizer.model_max_length]

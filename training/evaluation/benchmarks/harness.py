@@ -14,7 +14,7 @@ from ...errors import UserError, did_you_mean
 from ...models.sdpa import without_cudnn
 from ...network.hub import hub_errors
 from ...settings.evaluation import EvaluateSettings
-from ...user_code import explaining
+from ...user_code import user_code_errors
 from ..results.answers import RowScores, ScoredTask
 from ..results.metrics import Score
 
@@ -49,7 +49,7 @@ def _tried(names: tuple[str, ...], folder: str | None) -> dict[str, ScoredTask]:
     from lm_eval.models.dummy import DummyLM
 
     made_up: Any = DummyLM
-    with explaining("evaluate.harness fails on a trial of its tasks"):
+    with user_code_errors("evaluate.harness fails on a trial of its tasks"):
         return _run(made_up(), names, folder, _TRIAL_ITEMS)
 
 

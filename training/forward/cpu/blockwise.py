@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...system.internals import through_softmax
+from ...system.internals import softmax_backward_
 
 BLOCK = 128  # smaller blocks waste less on the masked half, and make slower products
 
@@ -42,7 +42,7 @@ class _Blockwise(torch.autograd.Function):
             d_output_GQD, seen = _grouped(d_output[0][rows], len(k_GTD)), k_GKD.shape[1]
             d_v[:, :seen] += weights_GQK.mT @ d_output_GQD
             d_scores_GQK = d_output_GQD @ v_GTD[:, :seen].contiguous().mT
-            through_softmax(d_scores_GQK, weights_GQK)
+            softmax_backward_(d_scores_GQK, weights_GQK)
             _put(d_q[rows], d_scores_GQK @ k_GKD)
             d_k[:, :seen] += d_scores_GQK.mT @ q_GQD
         return d_q, d_k, d_v
