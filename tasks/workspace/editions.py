@@ -14,8 +14,8 @@ from pathlib import Path
 
 from fournee.training.disk.digests import digest_of
 
-from ...training.data.cache import EDITION
 from ...training.settings.data import DataSettings
+from ...training.settings.editions import EDITION
 from ...training.settings.experiment import Experiment
 from .aliases import Alias, Aliases, choose_aliases, read_kept_runs
 from .cache import Cache

@@ -100,7 +100,8 @@ def load_job(root: Path, name: str) -> Job:
         raise UserError(f"No experiment called {name} has run here.{advice}")
     resolved = Resolved.read(layout.settings)
     resume = os.environ.get(RESUME_VARIABLE)
-    settings = Experiment.model_validate(resolved.settings)
+    edition = Identity.read(layout.identity("train")).edition
+    settings = Experiment.model_validate(resolved.settings).under(edition)
     with suppress(OSError, ValueError):  # until it is tokenized
         tokens = _Tokens.model_validate_json((layout.tokens / "summary.json").read_bytes())
         settings = settings.with_max_length(tokens.max_length)

@@ -13,10 +13,6 @@ from ..system.locks import file_lock, is_locked
 
 log = logging.getLogger(__name__)
 
-EDITION = 3
-"""Part of every key, and of the identities up to train. Raise it when a mend makes the same
-settings give other rows, tokens or weights."""
-
 
 class _Contents(StoredRecord):
     """Written last, so it marks an entry as finished."""

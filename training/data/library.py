@@ -9,8 +9,9 @@ from ..disk.digests import digest_of, file_digest
 from ..errors import UserError
 from ..network import hub
 from ..settings.data import DataSettings
+from ..settings.editions import EDITION
 from ..settings.keywords import section_of
-from .cache import EDITION, cached
+from .cache import cached
 from .shapes.cleaning import refuse_too_many
 from .sources.locations import list_files, pinned
 from .splits.download import gather_rows

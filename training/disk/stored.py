@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -26,12 +26,25 @@ class StoredRecord(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_bytes())
+        return cls.parse(path.read_bytes(), str(path))
+
+    @classmethod
+    def parse(cls, content: bytes, where: str) -> Self:
+        """The record in today's format, whichever it was stored in."""
+        fields = json.loads(content)
         known = cls.model_fields["format"].default
         found = fields.get("format", known) if isinstance(fields, dict) else known
-        if isinstance(found, int) and found > known:
-            raise UserError(
-                f"{path} has format {found}, and this version of Fournée reads up to {known}. "
-                "Upgrade Fournée."
-            )
+        if isinstance(found, int):
+            if found > known:
+                raise UserError(
+                    f"{where} has format {found}, and this version of Fournée reads up to {known}. "
+                    "Upgrade Fournée."
+                )
+            for older in range(max(found, 1), known):
+                fields = cls.upgrade(fields, older) | {"format": older + 1}
         return cls.model_validate(fields)
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        """Turn the fields of `format` into those of the next format. The file stays as it is."""
+        return fields

@@ -316,7 +316,7 @@ class DataSettings(Reading):
         for split, own in (("validation", self.validation_source), ("test", self.test_source)):
             if own:
                 found.append((split, self._inheriting(own)))
-        return found
+        return [(split, source.under(self.edition)) for split, source in found]
 
     def _inheriting(self, part: Source) -> Source:
         own = {"source", "subset", "split", "revision", *part.model_dump(exclude_defaults=True)}

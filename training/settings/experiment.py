@@ -7,6 +7,7 @@ from pydantic import field_validator, model_validator
 from .cost import CostSettings
 from .credentials import refuse_credentials_in
 from .data import DataSettings, TokenizerSettings
+from .editions import former_defaults
 from .evaluation import EvaluateSettings, GateSettings, GenerateSettings
 from .export import ExportSettings
 from .finish import FinishSettings
@@ -92,7 +93,25 @@ class Experiment(Section):
         """As the stages after tokenize see it. No identity changes."""
         return self.model_copy(update={"data": self.data.with_max_length(tokens)})
 
+    def under(self, edition: int) -> Self:
+        sections = {}
+        for name, section in self._sections().items():
+            defaults = former_defaults(edition, name)
+            unset = {key: defaults[key] for key in defaults.keys() - section.model_fields_set}
+            sections[name] = section.model_copy(update=unset).under(edition)
+        return super().under(edition).model_copy(update=sections)
+
     def identity(self, stage: str) -> dict[str, Any]:
-        sections = {key: value for key, value in self if isinstance(value, Section)}
-        chosen = {key: section.identity(stage) for key, section in sections.items()}
-        return {key: values for key, values in chosen.items() if values}
+        """A default is left out as the run's edition has it, so no release changes an identity."""
+        chosen = {}
+        for name, section in self._sections().items():
+            chosen[name] = values = section.identity(stage)
+            for key, default in former_defaults(self.edition, name).items():
+                if getattr(section, key) == default:
+                    values.pop(key, None)
+                elif stage in section.stages_of(key):
+                    values |= section.model_dump(mode="json", include={key})
+        return {name: values for name, values in chosen.items() if values}
+
+    def _sections(self) -> dict[str, Section]:
+        return {name: value for name, value in self if isinstance(value, Section)}

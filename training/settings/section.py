@@ -1,8 +1,10 @@
 """How a setting is declared: once, with its type, default, meaning and the stages it changes."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from .editions import EDITION
 
 
 def setting(
@@ -21,6 +23,19 @@ class Section(BaseModel):
     affects: ClassVar[tuple[str, ...]] = ()
     """The stages whose result these settings can change, other than through their input files."""
 
+    _edition: int = EDITION
+
+    @property
+    def edition(self) -> int:
+        """The edition that the run began under: see editions.py."""
+        return self._edition
+
+    def under(self, edition: int) -> Self:
+        """These settings, for a run that began under `edition`."""
+        copy = self.model_copy()
+        copy._edition = edition
+        return copy
+
     @classmethod
     def stages_of(cls, key: str) -> tuple[str, ...]:
         extra: Any = cls.model_fields[key].json_schema_extra or {}
@@ -30,7 +45,7 @@ class Section(BaseModel):
         """The settings that can change the result of `stage`.
 
         Values at their default are left out, so that a setting added by a later release makes no
-        finished stage stale. To change a default, raise the stage's version.
+        finished stage stale. To change a default, see editions.py.
         """
         chosen = self.model_dump(mode="json", exclude_defaults=True)
         return {key: value for key, value in chosen.items() if stage in self.stages_of(key)}
