@@ -17,7 +17,7 @@ from pathlib import Path
 
 import yaml
 
-from fournee.tasks.evaluation.examination import examination_of
+from fournee.tasks.evaluation.generation_tests import generation_suite
 from fournee.tasks.workspace.job import Job
 from fournee.tasks.workspace.resolved import load_job
 from fournee.training.data.tokens.tokenizer import load_tokenizer
@@ -60,12 +60,12 @@ def trials(workspace: Workspace, name: str, old: Path) -> Iterator[tuple[str, en
 
 
 def examine(job: Job, label: str, engine: engines.Engine) -> bool:
-    examination = examination_of(job, load_tokenizer(job.layout.tokenizer))
-    prompts = [case.prompt for case in examination.cases]
+    suite = generation_suite(job, load_tokenizer(job.layout.tokenizer))
+    prompts = [case.prompt for case in suite.cases]
     chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-    replies = engine(chats, examination.max_new_tokens)
-    marked = examination.mark([Answer(text=r.text, ids=[], stopped=r.stopped) for r in replies])
-    lengths = [len(examination.encode(prompt)) for prompt in prompts]
+    replies = engine(chats, suite.max_new_tokens)
+    marked = suite.mark([Answer(text=r.text, ids=[], stopped=r.stopped) for r in replies])
+    lengths = [len(suite.encode(prompt)) for prompt in prompts]
     read = [reply.prompt_tokens for reply in replies]
     passed = sum(answer.passed for answer in marked)
     note = "prompts as in training" if read == lengths else f"prompts of {read}, not {lengths}"

@@ -14,7 +14,7 @@ from fournee.training.evaluation.results.metrics import JUDGE, Metrics
 from ...training.data.store import TokenStore
 from ...training.errors import UserError
 from ..evaluation.cached_models import cached_base, cached_other
-from ..evaluation.examination import examination_of
+from ..evaluation.generation_tests import generation_suite
 from ..evaluation.held_out import evaluation_of, held_out_split, scored
 from ..runs.past_runs import read_answers
 from ..workspace.job import Job
@@ -49,7 +49,7 @@ def evaluate_other(job: Job, name: str) -> OtherMetrics:
             layout.rows, split, other.tokenizer, job.settings.data, Path(folder)
         )
         after = evaluation.measure(other, held_out)
-    tests = examination_of(job, other.tokenizer).put_to(other)
+    tests = generation_suite(job, other.tokenizer).run(other)
     other.unload()
 
     results, file = layout.outputs / "evaluations", f"{Path(name).name}-{text_digest(name, 6)}.json"

@@ -15,7 +15,7 @@ from fournee.training.planning.bill import InferenceWork
 
 from ..workspace.job import Job
 from .cached_models import cached_base
-from .examination import examination_of
+from .generation_tests import generation_suite
 from .held_out import drift_probe, evaluation_of, held_out_split
 
 
@@ -28,7 +28,7 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
     to run to the limit. With `most` both do, and nothing is cached."""
     tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
     evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
-    examination, base = examination_of(job, tokenizer), cached_base(job, tokenizer)
+    suite, base = generation_suite(job, tokenizer), cached_base(job, tokenizer)
     held_out = TokenStore(job.layout.tokens / held_out_split(job))
 
     def lengths(references: list[str | None], limit: int) -> list[int]:
@@ -40,7 +40,7 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
     def of_base(ask: Callable[[CachedModel], object], *work: InferenceWork) -> list[InferenceWork]:
         return list(work) if most or not _is_cached(base, ask) else []
 
-    asked = [example.ids(examination.encode) for example in evaluation.examples]
+    asked = [example.ids(suite.encode) for example in evaluation.examples]
     reading, limit = (
         InferenceWork(_read_tokens(evaluation, held_out, tokenizer)),
         evaluation.max_new_tokens,
@@ -51,7 +51,7 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
         reading,
         _writing(asked, [limit] * len(asked)),
     )
-    prompted = evaluation.few_shot_prompts(examination.encode)
+    prompted = evaluation.few_shot_prompts(suite.encode)
     parts += of_base(evaluation.prompted, _writing(prompted, [limit] * len(prompted)))
     if probe:
         reading = InferenceWork(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
@@ -59,13 +59,11 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
         writing = _writing(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
         parts += of_base(probe.ask_base, reading, writing)
 
-    cases, limit = examination.cases, examination.max_new_tokens
-    prompts = [examination.prompt_ids(case) for case in cases]
+    cases, limit = suite.cases, suite.max_new_tokens
+    prompts = [suite.prompt_ids(case) for case in cases]
     expected = lengths([case.reference or case.test.exact for case in cases], limit)
     testing = [_writing(prompts, expected, tests.batch_size)]
-    testing += of_base(
-        examination.put_to, _writing(prompts, [limit] * len(cases), tests.batch_size)
-    )
+    testing += of_base(suite.run, _writing(prompts, [limit] * len(cases), tests.batch_size))
     return {"evaluate": _total(parts), "generate": _total(testing)}
 
 

@@ -9,7 +9,7 @@ from fournee.training.evaluation.results.intervals import FEWEST_ROWS
 from fournee.training.evaluation.results.metrics import PREFERENCE
 from fournee.training.publishing.files import refuse_secrets_in_model
 
-from ..evaluation.examination import examination_of
+from ..evaluation.generation_tests import generation_suite
 from ..evaluation.held_out import evaluation_of, held_out_split
 from ..workspace.job import Job
 
@@ -64,7 +64,7 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
         answers = [example for example in asked if example.row.reference]
         need(answers, "beats_commonest", "a metric on held-out rows with answers", _NAME_A_SCORE)
     if gates.min_tests or (publishing and gates.min_tests is None):
-        tests, off = examination_of(job, tokenizer).cases, "set gates.min_tests: 0"
+        tests, off = generation_suite(job, tokenizer).cases, "set gates.min_tests: 0"
         need(tests, "min_tests", "generation tests", "Write some in generate.tests", off)
     if gates.max_drift is not None:
         is_new = settings.model.from_scratch

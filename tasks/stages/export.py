@@ -27,7 +27,7 @@ from ...training.exporting.reference import Reference, good_answers, own_answers
 from ...training.exporting.results import CHECKS, MODELFILE, Exports
 from ...training.models.export import save
 from ...training.models.loading import open_model
-from ..evaluation.examination import examination_of
+from ..evaluation.generation_tests import generation_suite
 from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
 from ..preflight.shipping import is_adapter, source_of
@@ -71,7 +71,7 @@ def _make_and_test(job: Job, source: Source, chosen: list[Exporter], exports: Ex
         log.info(
             "%s: %s, held-out loss %s (the model's: %s), %d of %d tests pass",
             *(file.name, size(file.size), number(file.loss), number(reference.loss)),
-            *(file.passed, len(trial.examination.cases)),
+            *(file.passed, len(trial.suite.cases)),
         )
     measured = {"loss": reference.loss, "tokens": len(reference.losses), "files": files}
     return exports.model_copy(update=measured)
@@ -81,9 +81,9 @@ def _make_and_test(job: Job, source: Source, chosen: list[Exporter], exports: Ex
 def _trial(job: Job, source: Source) -> Iterator[Trial]:
     """What the files must match. An adapter is merged for as long as the trial lasts."""
     layout, tokenizer = job.layout, load_tokenizer(job.layout.tokenizer)
-    examination, generations = examination_of(job, tokenizer), Generations.read(layout.generations)
+    suite, generations = generation_suite(job, tokenizer), Generations.read(layout.generations)
     stores = (TokenStore(layout.tokens / split) for split in ("test", "validation", "train"))
-    samples = good_answers(stores) or own_answers(examination, generations)
+    samples = good_answers(stores) or own_answers(suite, generations)
     model = open_model(layout.model, "cpu")
     reference = Reference.of(model, tokenizer, samples, job.settings.export.tokens)
     stopped = [
@@ -96,7 +96,7 @@ def _trial(job: Job, source: Source) -> Iterator[Trial]:
             source = replace(source, folder=Path(merged))
         del model
         gc.collect()  # the converter and the server need the memory
-        yield Trial(source, examination, reference, stopped)
+        yield Trial(source, suite, reference, stopped)
 
 
 def _write_modelfile(job: Job, source: Source, weights: str) -> list[str]:

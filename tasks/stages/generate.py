@@ -9,13 +9,13 @@ from fournee.training.disk.files import write_atomically
 from fournee.training.display.units import number
 from fournee.training.evaluation.cached_model import CachedModel
 from fournee.training.evaluation.generation.cases import seen_in_training, spell
-from fournee.training.evaluation.generation.examination import Examination
-from fournee.training.evaluation.generation.results import Generations, Outcome, Round
+from fournee.training.evaluation.generation.results import GenerationOutcome, Generations, Round
+from fournee.training.evaluation.generation.suite import GenerationSuite
 from fournee.training.evaluation.rejection import Sampling, draw_prompts, keep_best, summarise
 
 from ...training.scoring.metric import load_metric
 from ..evaluation.cached_models import cached_base, cached_export
-from ..evaluation.examination import examination_of
+from ..evaluation.generation_tests import generation_suite
 from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
 from ..workspace.job import Job
@@ -29,13 +29,13 @@ def run(job: Job) -> None:
 
 def _generate(job: Job) -> None:
     layout, settings = job.layout, job.settings.generate
-    examination = examination_of(job, load_tokenizer(layout.tokenizer))
-    cases = examination.cases
-    model = cached_export(job, examination.tokenizer)
-    tuned = examination.put_to(model)
-    rounds = _sample_round(job, model, examination)
+    suite = generation_suite(job, load_tokenizer(layout.tokenizer))
+    cases = suite.cases
+    model = cached_export(job, suite.tokenizer)
+    tuned = suite.run(model)
+    rounds = _sample_round(job, model, suite)
     model.unload()
-    base = examination.put_to(cached_base(job, examination.tokenizer))
+    base = suite.run(cached_base(job, suite.tokenizer))
 
     seen = seen_in_training(layout.rows, [case.prompt for case in cases])
     if any(seen):
@@ -46,9 +46,9 @@ def _generate(job: Job) -> None:
         passed=sum(attempt.passed for attempt in tuned),
         base_passed=sum(attempt.passed for attempt in base),
         held_out=not settings.has_tests,
-        max_new_tokens=examination.max_new_tokens,
+        max_new_tokens=suite.max_new_tokens,
         tests=[
-            Outcome(
+            GenerationOutcome(
                 prompt=spell(case.prompt),
                 reference=case.reference,
                 seen_in_training=known,
@@ -65,9 +65,9 @@ def _generate(job: Job) -> None:
     )
 
 
-def _sample_round(job: Job, model: CachedModel, examination: Examination) -> list[Round]:
+def _sample_round(job: Job, model: CachedModel, suite: GenerationSuite) -> list[Round]:
     """Write the answers that the next round trains on, and return every round so far."""
-    layout, settings, kind = job.layout, job.settings.rounds, examination.kind
+    layout, settings, kind = job.layout, job.settings.rounds, suite.kind
     if not settings:
         write_atomically(layout.samples, "")
         return []
@@ -75,9 +75,9 @@ def _sample_round(job: Job, model: CachedModel, examination: Examination) -> lis
     rows = draw_prompts(settings, len(earlier), kind)
     valid = Sampling(
         model=model.model,
-        tokenizer=examination.tokenizer,
+        tokenizer=suite.tokenizer,
         weights_digest=export_digest(layout),
-        encode=examination.encode,
+        encode=suite.encode,
         scorer=load_metric(settings.scorer, "rounds.scorer"),
         settings=settings,
         number=len(earlier),

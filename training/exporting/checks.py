@@ -10,7 +10,7 @@ import numpy as np
 
 from ..display.progress import Progress
 from ..evaluation.generation.cases import Prompt, spell
-from ..evaluation.generation.examination import Examination
+from ..evaluation.generation.suite import GenerationSuite
 from ..records import Answer
 from ..sampling.sampler import temperature_for
 from .exporter import Exporter, Server, Source
@@ -32,7 +32,7 @@ _CHATS: list[Prompt] = [
 @dataclass(frozen=True)
 class Trial:
     source: Source
-    examination: Examination
+    suite: GenerationSuite
     reference: Reference
     stopped: list[bool]
     """Whether the model itself was seen to end each of its answers."""
@@ -41,14 +41,14 @@ class Trial:
         faults = list(exporter.faults(file, self.source))
         measured: dict[str, Any] = {}
         try:
-            with exporter.serving(file, self.examination.kind, self._context()) as server:
+            with exporter.serving(file, self.suite.kind, self._context()) as server:
                 faults += self._prompt_faults(server)
                 loss, answers = self._loss(server, variant), self._answers(server, variant)
                 faults += self._stop_faults(server, answers)
                 measured = {
                     "loss": loss,
                     "tokens_per_second": server.tokens_per_second,
-                    "answers": self.examination.mark(answers),
+                    "answers": self.suite.mark(answers),
                 }
         except ServerError as error:
             faults.append(f"it cannot be served: {' '.join(str(error).split())}")
@@ -62,15 +62,15 @@ class Trial:
         )
 
     def _prompts(self) -> list[Prompt]:
-        chats = _CHATS if self.examination.kind == "chat" else _CHATS[-1:]
-        return [*(case.prompt for case in self.examination.cases), *chats]
+        chats = _CHATS if self.suite.kind == "chat" else _CHATS[-1:]
+        return [*(case.prompt for case in self.suite.cases), *chats]
 
     def _context(self) -> int:
-        examination = self.examination
-        prompts = [*map(examination.encode, self._prompts())]
-        prompts += map(examination.prompt_ids, examination.cases)
+        suite = self.suite
+        prompts = [*map(suite.encode, self._prompts())]
+        prompts += map(suite.prompt_ids, suite.cases)
         samples = (len(sample.ids) for sample in self.reference.samples)
-        return max([max(map(len, prompts)) + examination.max_new_tokens, *samples]) + 1
+        return max([max(map(len, prompts)) + suite.max_new_tokens, *samples]) + 1
 
     def _loss(self, server: Server, label: str) -> float | None:
         losses = []
@@ -82,9 +82,9 @@ class Trial:
         return fmean(losses) if losses else None
 
     def _answers(self, server: Server, label: str) -> list[Answer]:
-        cases, settings = self.examination.cases, self.examination.settings
-        temperature = temperature_for(self.examination.kind, settings.temperature)
-        answers, longest = [], self.examination.max_new_tokens
+        cases, settings = self.suite.cases, self.suite.settings
+        temperature = temperature_for(self.suite.kind, settings.temperature)
+        answers, longest = [], self.suite.max_new_tokens
         with Progress(f"{label}, generation tests", len(cases), "prompts") as progress:
             for seed, case in enumerate(cases, settings.seed):
                 answers.append(server.answer(case, longest, temperature, seed))
@@ -94,12 +94,12 @@ class Trial:
     def _prompt_faults(self, server: Server) -> Iterator[str]:
         """Without tools, as an engine writes their keys in an order of its own."""
         for prompt in self._prompts():
-            trained, served = self.examination.encode(prompt), server.prompt_ids(prompt)
+            trained, served = self.suite.encode(prompt), server.prompt_ids(prompt)
             if served != trained:
                 pairs = enumerate(zip([*served, None], [*trained, None], strict=False))
                 first = next(place for place, (one, other) in pairs if one != other)
                 theirs, ours = (
-                    self.examination.tokenizer.convert_ids_to_tokens(ids[first:][:4])
+                    self.suite.tokenizer.convert_ids_to_tokens(ids[first:][:4])
                     for ids in (served, trained)
                 )
                 yield (
@@ -109,7 +109,7 @@ class Trial:
                 return
 
     def _stop_faults(self, server: Server, answers: list[Answer]) -> Iterator[str]:
-        trained = self.examination.tokenizer.eos_token
+        trained = self.suite.tokenizer.eos_token
         if server.stop_token != trained:
             yield f"its stop token is {server.stop_token!r}, and training's was {trained!r}"
         # One answer may grow past the limit by chance. The generation tests count those.

@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from ..data.store import Sample, TokenStore
-from ..evaluation.generation.examination import Examination
 from ..evaluation.generation.results import Generations
+from ..evaluation.generation.suite import GenerationSuite
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def good_answers(stores: Iterable[TokenStore]) -> Iterator[Sample] | None:
     return None
 
 
-def own_answers(examination: Examination, generations: Generations) -> Iterator[Sample]:
+def own_answers(suite: GenerationSuite, generations: Generations) -> Iterator[Sample]:
     """What the model wrote in its generation tests."""
-    for case, outcome in zip(examination.cases, generations.tests, strict=True):
-        prompt = examination.prompt_ids(case)
-        ids = prompt + examination.tokenizer.encode(outcome.tuned.text, add_special_tokens=False)
+    for case, outcome in zip(suite.cases, generations.tests, strict=True):
+        prompt = suite.prompt_ids(case)
+        ids = prompt + suite.tokenizer.encode(outcome.tuned.text, add_special_tokens=False)
         yield Sample(np.array(ids), np.arange(len(ids)) >= len(prompt))
 
 

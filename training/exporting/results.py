@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..disk.stored import Record, StoredRecord
-from ..evaluation.generation.results import Generations, MarkedAnswer, Outcome
+from ..evaluation.generation.results import GenerationOutcome, Generations, MarkedAnswer
 
 CHECKS, MODELFILE = "checks.json", "Modelfile"
 
@@ -24,7 +24,7 @@ class CheckedFile(Record):
     def passed(self) -> int:
         return sum(answer.passed for answer in self.answers)
 
-    def lost(self, generations: Generations) -> list[tuple[Outcome, MarkedAnswer]]:
+    def lost(self, generations: Generations) -> list[tuple[GenerationOutcome, MarkedAnswer]]:
         """The tests that the model passes and this file fails, each with the file's answer."""
         pairs = zip(generations.tests, self.answers, strict=False)
         return [(test, answer) for test, answer in pairs if test.tuned.passed and not answer.passed]

@@ -10,7 +10,7 @@ import torch
 from transformers.utils.hub import cached_file
 
 from ..settings.model import ModelSettings
-from .export_check import ExportCheck, Tokens
+from .export_check import ExportCheck, MaskedIds
 from .generation_settings import agree_with_tokenizer
 from .loading import cast_weights
 from .lora import has_adapter, save_adapter, without_adapter_shell
@@ -33,7 +33,7 @@ def export_trained(
     *,
     dtype: torch.dtype,
     device: torch.device,
-    samples: Iterable[Tokens],
+    samples: Iterable[MaskedIds],
 ) -> None:
     """Writes nothing unless the files, loaded again, give `model`'s loss on the first `samples`.
 
@@ -44,40 +44,40 @@ def export_trained(
     stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
     check = ExportCheck(model, samples, dtype, device)
     lora = settings.lora
-    with _draft_of(folder) as draft:
+    with _staged(folder) as staging:
         if lora:
             model.peft_config["default"].revision = settings.revision
         if lora and lora.export == "adapter":
-            _write(model, tokenizer, draft, settings.revision)
-            check.adapter_in(draft, lora.quantize)
+            _write(model, tokenizer, staging, settings.revision)
+            check.adapter_in(staging, lora.quantize)
             return
         if lora:
-            _write(model, tokenizer, draft / "adapter", settings.revision)
+            _write(model, tokenizer, staging / "adapter", settings.revision)
             model = merge_adapter(model)
-        _write(cast_weights(model, stored), tokenizer, draft, settings.revision)
-        check.model_in(draft)
-        check.tokenizer_in(draft, tokenizer)
+        _write(cast_weights(model, stored), tokenizer, staging, settings.revision)
+        check.model_in(staging)
+        check.tokenizer_in(staging, tokenizer)
 
 
 def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
     """A folder that plain transformers loads, and that stops on the tokenizer's end token."""
-    with _draft_of(Path(folder)) as draft:
-        _write(model, tokenizer, draft)
+    with _staged(Path(folder)) as staging:
+        _write(model, tokenizer, staging)
 
 
 @contextmanager
-def _draft_of(folder: Path) -> Iterator[Path]:
+def _staged(folder: Path) -> Iterator[Path]:
     """Each file appears whole, and other files in `folder` are left alone."""
-    draft = folder.resolve().with_name(f".{folder.resolve().name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
+    staging = folder.resolve().with_name(f".{folder.resolve().name}.staging")
+    shutil.rmtree(staging, ignore_errors=True)
     try:
-        yield draft
-        for file in [path for path in draft.rglob("*") if path.is_file()]:
-            place = folder / file.relative_to(draft)
+        yield staging
+        for file in [path for path in staging.rglob("*") if path.is_file()]:
+            place = folder / file.relative_to(staging)
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _write(model: Any, tokenizer: Any, folder: Path, revision: str | None = None) -> None:

@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 # One small batch, as the dry run pays for it too.
 _TOKENS = 1024
 _LONGEST = 256
-_MOST_SAMPLES = 32
+_MAX_SAMPLES = 32
 _HARD_TO_SPLIT = " IT'S  12345 (fourne\u0301es),\n\n\t6"
 
 
-class Tokens(Protocol):
+class MaskedIds(Protocol):
     @property
     def ids(self) -> np.ndarray: ...
 
@@ -42,7 +42,7 @@ class ExportCheck:
     """Make it before the trained `model` is merged or cast."""
 
     def __init__(
-        self, model: Any, samples: Iterable[Tokens], dtype: torch.dtype, device: torch.device
+        self, model: Any, samples: Iterable[MaskedIds], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.dtype, self.device = dtype, device
         self.ids_BT, self.present_BT, self.targets_BT = _batch(samples)
@@ -106,15 +106,15 @@ class ExportCheck:
         return float(cross_entropy(logits_BTV[:, :-1][chosen].float(), ids_BT[:, 1:][chosen]))
 
 
-def _batch(samples: Iterable[Tokens]) -> list[Tensor]:
-    """Of each sample, the stretch that ends with its last target. A bare prompt counts whole."""
+def _batch(samples: Iterable[MaskedIds]) -> list[Tensor]:
+    """Of each sample, the window that ends with its last target. A bare prompt counts whole."""
     ids, targets = [], []
-    for sample in islice((one for one in samples if len(one.ids) > 1), _MOST_SAMPLES):
+    for sample in islice((one for one in samples if len(one.ids) > 1), _MAX_SAMPLES):
         mask = sample.mask if sample.mask[1:].any() else np.ones_like(sample.mask)
         end = int(np.flatnonzero(mask)[-1]) + 1
-        stretch = slice(max(0, end - _LONGEST), end)
-        ids.append(torch.tensor(sample.ids[stretch].astype(np.int64)))
-        targets.append(torch.tensor(mask[stretch]))
+        window = slice(max(0, end - _LONGEST), end)
+        ids.append(torch.tensor(sample.ids[window].astype(np.int64)))
+        targets.append(torch.tensor(mask[window]))
         if len(ids) * max(map(len, ids)) >= _TOKENS:
             break
     present = [torch.ones_like(row) for row in ids]

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from ..diagnosis.verdict import Verdict, as_specialist
 from ..display.units import change, count, duration, money, percent, size
-from ..evaluation.generation.results import Outcome
+from ..evaluation.generation.results import GenerationOutcome
 from ..evaluation.results.answers import Answers, EvalRow, Reply
 from ..evaluation.results.conclusion import conclude, goes_by_length
 from ..evaluation.results.intervals import paired
@@ -83,12 +83,12 @@ def _examples(answers: Answers) -> list[tuple[EvalRow, Reply, float, Reply, floa
     return rows if len(rows) <= 2 * _EXAMPLES else rows[:_EXAMPLES] + rows[-_EXAMPLES:]
 
 
-def _tests_change(tests: list[Outcome]) -> str:
+def _tests_change(tests: list[GenerationOutcome]) -> str:
     passes = [test.tuned.passed for test in tests], [test.base.passed for test in tests]
     return paired(*passes).interval if tests else "–"
 
 
-def _showcase(tests: list[Outcome]) -> Outcome | None:
+def _showcase(tests: list[GenerationOutcome]) -> GenerationOutcome | None:
     """The first test that training has mended, and that is short enough to take in at a glance."""
     for test in tests:
         is_short = len(test.prompt + test.base.text + test.tuned.text) <= _SHOWCASE_CHARACTERS

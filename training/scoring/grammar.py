@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..data.sources.records import RowError
+from ..data.templates.writer import Writer, Written
 from . import calls
 from .calls import ARGUMENTS, NAME, ODD_ARGUMENTS, Block, CallSyntax, json_call, learn_syntax
 from .markup import CALL_ID, TAG, atoms, pattern_of
 from .response import Response
-from .writer import Writer, Written
 
 WORDS, _THOUGHT = "Zqrqz", "Zqsqz"
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
+from ..data.templates.response_template import is_derived
 from ..errors import UserError
 from .calls import as_arguments
 from .grammar import COMMON, WORDS, Grammar, learn_grammar
@@ -57,7 +58,8 @@ class Reader:
     @cached_property
     def _declares_how(self) -> bool:
         """A `response_template` says nothing of a chat template that replaced the model's own."""
-        if not getattr(self._tokenizer, "response_template", None):
+        rules = getattr(self._tokenizer, "response_template", None)
+        if not rules or is_derived(rules):
             return False
         message = self._parsed(self.grammar.sample, self.grammar.prompt)
         return str(message.get("content")).strip() == WORDS

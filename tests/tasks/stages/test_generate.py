@@ -5,12 +5,12 @@ import pytest
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
-from fournee.tasks.evaluation.examination import examination_of
+from fournee.tasks.evaluation.generation_tests import generation_suite
 from fournee.training.data.splits.rows import read_rows
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.evaluation.generation.examination import forbidden_markers
 from fournee.training.evaluation.generation.results import Generations
+from fournee.training.evaluation.generation.suite import forbidden_markers
 from fournee.training.records import Answer
 from tests.finished import ANSWER, RESULTS, TRAINING, finished_workspace, run_stages
 from tests.tiny import chats
@@ -66,11 +66,11 @@ def test_stopping_is_always_tested_with_room_for_the_data_s_answers(tmp_path_fac
     job = run_stages(workspace, ["download", "tokenizer", "tokenize"])
     tokenizer = load_tokenizer(job.layout.tokenizer)
     with chdir(workspace.root):
-        examination = examination_of(job, tokenizer)
-    assert examination.max_new_tokens >= 2 * max(40, len(tokenizer.encode(LONG)) * (not train))
-    assert [case.tools for case in examination.cases] == [row.get("tools")] * 2
+        suite = generation_suite(job, tokenizer)
+    assert suite.max_new_tokens >= 2 * max(40, len(tokenizer.encode(LONG)) * (not train))
+    assert [case.tools for case in suite.cases] == [row.get("tools")] * 2
     endless = Answer(text="pain", ids=[7], stopped=False)
-    assert [failed(marked) for marked in examination.mark([endless] * 2)] == [["stops"]] * 2
+    assert [failed(marked) for marked in suite.mark([endless] * 2)] == [["stops"]] * 2
 
 
 def test_chat_answers_each_line_of_input(tmp_path_factory, monkeypatch):

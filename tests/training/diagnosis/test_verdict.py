@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 
 from fournee.training.diagnosis.past_run import PastRun
 from fournee.training.diagnosis.verdict import decide
-from fournee.training.evaluation.generation.results import Check, Generations, MarkedAnswer, Outcome
+from fournee.training.evaluation.generation.results import (
+    Check,
+    GenerationOutcome,
+    Generations,
+    MarkedAnswer,
+)
 from fournee.training.evaluation.results.intervals import LossComparison
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.exporting.results import CheckedFile, Exports
@@ -33,7 +38,9 @@ def verdict(measured, steps=25, passes=1.0, failing=None, files=(), rounds_left=
     checks = [Check(name=failing, passed=False)] if failing else []
     answer = MarkedAnswer(text="", passed=not failing, checks=checks)
     tests = Generations(
-        total=1, passed=int(not failing), tests=[Outcome(prompt="", base=answer, tuned=answer)]
+        total=1,
+        passed=int(not failing),
+        tests=[GenerationOutcome(prompt="", base=answer, tuned=answer)],
     )
     tests = tests.model_copy(update={"base_passed": sections.pop("base_passed", 0)})
     metrics = Metrics(**{"loss": 0.5, "base_loss": 3.5, "split": "test"} | measured)

@@ -72,8 +72,16 @@ def with_system_prompt(source: str, prompt: str) -> str:
     return _preceded(source, f"{condition}{{% set messages = {turn} + messages %}}{{% endif %}}")
 
 
+def split_after_system_prompt(source: str) -> tuple[str, str]:
+    """Through the line that `with_system_prompt` wrote, if there is one, and the rest."""
+    opening = with_system_prompt("", "").partition('""')[0]
+    line = re.search(rf"(?m)^{re.escape(opening)}.*\n", source)
+    cut = line.end() if line else 0
+    return source[:cut], source[cut:]
+
+
 def with_system_in_user_turn(source: str) -> str:
-    """For a template that takes no system turn: what `adapt` does, done wherever it is used."""
+    """For a template that takes no system turn."""
     system, user = "messages[0]['content']", "messages[1]['content']"
     joined = f"{system} ~ ('\\n\\n' if {system} else '') ~ {user}"
 

@@ -27,7 +27,7 @@ class Passage(NamedTuple):
     """The characters that are learnt. With none given, all are."""
 
 
-class Targets:
+class TargetFinder:
     def __init__(self, template: Template, dialect: Dialect, tokens: Iterable[str]) -> None:
         """`tokens` are those that could end a turn."""
         self._template, self._dialect, self._tokens = template, dialect, tuple(tokens)

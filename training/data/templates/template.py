@@ -1,27 +1,33 @@
 """Runs a chat template. This is the only use of a private name of transformers in the data code."""
 
+import re
 from functools import cached_property
 from typing import Any
 
 from ..shapes.turns import Message
 from ..sources.records import RowError
 
-_REASONING_FIELDS = ("thinking", "reasoning", "thought")
+REASONING_FIELDS = ("thinking", "reasoning", "thought")
+"""Beside `reasoning_content`, the fields from which a template may read a turn's reasoning."""
+
+_ADAPTER = re.compile(r"\{#- Fournée's adapter.*?\{%- set messages = adapted\.turns %\}\n", re.S)
 
 
 class Template:
-    """Renders as `apply_chat_template` does, with less work for each call."""
+    """Renders an adapted chat as `apply_chat_template` renders the original, with less work."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.source: str = tokenizer.get_chat_template()
+        whole: str = tokenizer.get_chat_template()
+        adapter = _ADAPTER.search(whole)
+        self.head = whole[: adapter.end()] if adapter else ""
+        """The template through its adapter (see adapting.py), if it has one."""
+        self.source = without_adapter(whole)
         self._tokens: dict[str, Any] = tokenizer.special_tokens_map
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
         """In transformers' sandbox. Its own way in copies every chat, which takes most time."""
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        compiled = _compile_jinja_template(self.source)
+        compiled = _compile(self.source)
         return compiled, {**compiled.globals, **self._tokens, "documents": None}
 
     def render(
@@ -46,8 +52,28 @@ class Template:
             return ""
 
 
+def without_adapter(source: str) -> str:
+    return _ADAPTER.sub("", source)
+
+
+def run_for_variables(source: str, **given: Any) -> dict[str, Any]:
+    """The variables that `source` sets at its top level."""
+    try:
+        compiled = _compile(source)
+        context = compiled.new_context(given)
+        "".join(compiled.root_render_func(context))
+    except Exception as error:
+        raise RowError(f"the chat template fails on it ({str(error)[:200]})") from error
+    return context.vars
+
+
+def _compile(source: str) -> Any:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)  # which keeps what it has compiled
+
+
 def _with_every_spelling(turn: Message) -> Message:
-    """Templates differ in the field from which they read a turn's reasoning."""
     if "reasoning_content" not in turn:
         return turn
-    return dict.fromkeys(_REASONING_FIELDS, turn["reasoning_content"]) | turn
+    return dict.fromkeys(REASONING_FIELDS, turn["reasoning_content"]) | turn

@@ -15,10 +15,10 @@ from ..row import Row
 from ..shapes.turns import Message, as_context, read_turns
 from ..sources.records import BadRow, RowError
 from ..store import Kind, Sample
-from ..templates.adapting import adapt
+from ..templates.adapting import Adapter
 from ..templates.dialect import learn, overhead
 from ..templates.special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens
-from ..templates.targets import Passage, Targets
+from ..templates.targets import Passage, TargetFinder
 from ..templates.template import Template
 from .words import WordCache
 
@@ -55,7 +55,8 @@ class Encoder:
             candidates = turn_tokens(tokenizer)
             self._template = Template(tokenizer)
             self._dialect = learn(self._template, candidates, tokenizer.eos_token)
-            self._targets = Targets(self._template, self._dialect, candidates)
+            self._adapt = Adapter(self._template, self._dialect)
+            self._targets = TargetFinder(self._template, self._dialect, candidates)
             reserved |= self._dialect.turn_tokens
         self._escaper = Escaper(self._backend, reserved)
 
@@ -89,7 +90,7 @@ class Encoder:
             return (self._opening or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, tools = self._escaper.hide([read_turns(turns, {}), tools])
-        chat = adapt(messages, tools, system_prompt, self._dialect)
+        chat = self._adapt(messages, tools, system_prompt)
         return self._ids(self._template.render(chat.messages, chat.tools, prompt=True))
 
     def overhead(self) -> int:
@@ -132,7 +133,7 @@ class Encoder:
         """The prompt as a model will be given it, and then the chat with its answer, if any."""
         asking = row.messages if row.answer is None else row.messages[:-1]
         messages, tools = self._escaper.hide([asking, row.tools])
-        chat = adapt(messages, tools, settings.system_prompt, self._dialect)
+        chat = self._adapt(messages, tools, settings.system_prompt)
         notes |= chat.notes
         prompt = Passage(self._template.render(chat.messages, chat.tools, prompt=True), [])
         return [prompt] if row.answer is None else [prompt, *self._passages(row, settings, notes)]
@@ -146,7 +147,7 @@ class Encoder:
         passages = []
         for side in sides:
             messages, tools = self._escaper.hide([side, row.tools])
-            chat = adapt(messages, tools, settings.system_prompt, self._dialect)
+            chat = self._adapt(messages, tools, settings.system_prompt)
             passages += self._targets.passages(chat)
             notes |= chat.notes
         if not passages:

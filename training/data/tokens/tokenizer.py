@@ -19,9 +19,11 @@ from ...tokenizer_files import read_tokenizer
 from ..sources.records import RowError
 from ..store import Kind
 from ..templates import pinning
+from ..templates.adapting import with_adapter
 from ..templates.dialect import learn
+from ..templates.response_template import response_template
 from ..templates.special_tokens import WRITABLE, starts_with_bos, turn_tokens
-from ..templates.template import Template
+from ..templates.template import Template, without_adapter
 
 if TYPE_CHECKING:
     from .encoding import Encoder
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len")
+_ADAPTER_EDITION = 4  # since which the template holds its adapter, and standardizes tools
 _FOR_CHATS = ("system_prompt", "template", "template_options", "loss_on", "too_long")
 
 
@@ -146,7 +149,7 @@ def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
     if settings.template == "chatml":
         _add(tokenizer, pinning.CHATML_TOKENS)
     own = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    source = pinning.choose(own, settings, starts_with_bos(tokenizer))
+    source = without_adapter(pinning.choose(own, settings, starts_with_bos(tokenizer)))
     tokenizer.chat_template = source = pinning.with_date_and_options(source, settings)
     dialect = learn(Template(tokenizer), turn_tokens(tokenizer), tokenizer.eos_token)
     if not dialect.writes_system:
@@ -161,6 +164,9 @@ def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
         source = pinning.with_eos(source, tokenizer.eos_token or "")
         tokenizer.eos_token = dialect.stop
     tokenizer.chat_template = source
+    if settings.edition >= _ADAPTER_EDITION:
+        tokenizer.chat_template = with_adapter(tokenizer)
+        tokenizer.response_template = response_template(tokenizer)
 
 
 def _add(tokenizer: Any, tokens: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ class Conversation:
         prompt = self.encode(turns if self.kind == "chat" else line)
         self.seed += 1
         how = (self.max_new_tokens, self.temperature, self.seed)
-        parts = _Parts(self.tokenizer, prompt, show, show_reasoning)
+        parts = _ResponseStream(self.tokenizer, prompt, show, show_reasoning)
         streamer = _Streamer(self.tokenizer, parts.add if self.kind == "chat" else show)
         (answer,) = generate(self.model, self.tokenizer, [prompt], *how, streamer=streamer)
         if self.kind == "chat":
@@ -56,7 +56,7 @@ class Conversation:
         return turns
 
 
-class _Parts:
+class _ResponseStream:
     """Shows an answer's reasoning and its body apart as they grow, without the template's marks."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], show: Show, show_reasoning: Show) -> None:

@@ -17,7 +17,7 @@ class MarkedAnswer(Record):
     checks: list[Check]
 
 
-class Outcome(Record):
+class GenerationOutcome(Record):
     """One test, as the base model and the trained one answered it."""
 
     prompt: str
@@ -53,5 +53,5 @@ class Generations(StoredRecord):
     base_passed: int = 0
     held_out: bool = False  # the prompts come from the held-out data, not from the user
     max_new_tokens: int | None = None  # the room that each answer had
-    tests: list[Outcome] = []
+    tests: list[GenerationOutcome] = []
     rounds: list[Round] = []

@@ -12,9 +12,9 @@ import numpy as np
 from ...data.shapes.turns import UNLEARNT, Message
 from ...data.sources.records import RowError
 from ...data.splits.rows import Row, read_index, rows_at
+from ...data.templates.writer import Writer, Written
 from ...disk.digests import digest_of
 from ...errors import UserError
-from ...scoring.writer import Writer, Written
 from ..generation.cases import spell
 from ..results.answers import EvalRow
 

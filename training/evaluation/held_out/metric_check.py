@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ...data.templates.writer import Writer
 from ...errors import UserError
 from ...scoring.built_in import BUILT_IN
 from ...scoring.metric import Metric, NoScore
 from ...scoring.reader import read_response
 from ...scoring.response import Response
-from ...scoring.writer import Writer
 from .examples import EvalExample
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fournee.training.data.store import TokenStore
 from fournee.training.evaluation.generation.cases import Case, Habits, held_out_cases, own_tests
-from fournee.training.evaluation.generation.examination import Examination, forbidden_markers
+from fournee.training.evaluation.generation.suite import GenerationSuite, forbidden_markers
 
 from ..workspace.job import Job
 from .cached_models import encoder
@@ -14,7 +14,7 @@ from .held_out import learnt_from
 _TAUGHT_TOKENS, _OWN_TOKENS = 128, 512
 
 
-def examination_of(job: Job, tokenizer: Any) -> Examination:
+def generation_suite(job: Job, tokenizer: Any) -> GenerationSuite:
     layout, settings = job.layout, job.settings.generate
     train = TokenStore(layout.tokens / "train")
     encode, habits = encoder(job, tokenizer), Habits.of(layout.rows, tokenizer)
@@ -23,7 +23,7 @@ def examination_of(job: Job, tokenizer: Any) -> Examination:
         layout.rows, tokenizer, encode, train.max_length, room
     )
     markers = forbidden_markers(tokenizer, train, frame=encode("?"))
-    return Examination(
+    return GenerationSuite(
         cases, tokenizer, encode, train.kind, markers, settings, room, habits.repeats
     )
 

@@ -22,7 +22,7 @@ _TOKENS_SEARCHED = 1_000_000
 
 
 @dataclass(frozen=True)
-class Examination:
+class GenerationSuite:
     cases: list[Case]
     tokenizer: Any
     encode: Callable[..., list[int]]
@@ -35,7 +35,7 @@ class Examination:
     def prompt_ids(self, case: Case) -> list[int]:
         return self.encode(case.prompt, tools=case.tools)
 
-    def put_to(self, model: CachedModel) -> list[MarkedAnswer]:
+    def run(self, model: CachedModel) -> list[MarkedAnswer]:
         settings, prompts = self.settings, [self.prompt_ids(case) for case in self.cases]
         temperature = temperature_for(self.kind, settings.temperature)
         how = (self.max_new_tokens, temperature, settings.seed, settings.batch_size)
