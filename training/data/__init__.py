@@ -1,1 +1,1 @@
-"""From files as people have them to token stores that training memory-maps."""
+"""Data preparation: from users' files to token stores that training memory-maps."""

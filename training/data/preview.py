@@ -18,7 +18,7 @@ from .store import Kind, Sample, StoredRow
 from .tokens.encoding import Encoded, Encoder
 from .tokens.tokenizer import fit_tokenizer
 from .tokens.tokenizing import nothing_left, refuse_loss_on_all
-from .tokens.truncation import Fit, fate_of, within_context
+from .tokens.truncation import LengthStats, truncate, within_context
 
 
 class Piece(NamedTuple):
@@ -42,7 +42,7 @@ class Preview:
         most_bytes: float = float("inf"),
         context: int | None = None,
     ) -> None:
-        self.settings, self._context, self._fit = settings, context, Fit()
+        self.settings, self._context, self._fit = settings, context, LengthStats()
         self.shapes: dict[str, str] = {}
         self.left_out: dict[str, list[str]] = {}
         """For each source, the columns that are not learnt."""
@@ -101,7 +101,7 @@ class Preview:
 
     def _count(self, outcome: Encoded) -> StoredRow | None:
         self.lengths += [len(sample.ids) for sample in outcome.samples]
-        kept, reason, is_truncated = fate = fate_of(outcome, self.settings, self.kind)
+        kept, reason, is_truncated = fate = truncate(outcome, self.settings, self.kind)
         self._fit.add(outcome, fate, self.settings)
         if kept is None:
             self.dropped[reason] += 1

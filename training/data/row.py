@@ -13,13 +13,13 @@ class Row:
     text: str = ""
     tools: list[dict[str, Any]] | None = None
     rejected: list[dict[str, Any]] | None = None
-    """Of a pair: the whole chat with the worse answer. `messages` has the better one."""
+    """For a pair, the whole chat with the rejected answer. `messages` has the chosen one."""
     label: bool | None = None
     """Whether the last answer is good, where the source says."""
     columns: dict[str, Any] = field(default_factory=dict)
     """A chat's record, for metrics and rewards, without its lists of turns and its bulky values."""
     is_prompt: bool = False
-    """Whether the model is to answer it itself. Rewards read its columns, so all are kept."""
+    """Whether the model samples its own answer. Rewards read its columns, so all are kept."""
 
     @property
     def content(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Lets work that appends to files go on, after a kill, from its last finished shard."""
+"""Resumable appends: after a kill, work on a set of files resumes from its last whole shard."""
 
 import os
 import time
@@ -24,7 +24,7 @@ class ShardLog(Generic[Tally]):
     """Records `tally`, which says how far the work is, with the size of each file at that point."""
 
     def __init__(self, folder: Path, fresh: Tally) -> None:
-        """Cuts the files in `folder` back to the last finished shard."""
+        """Truncates the files in `folder` to the last finished shard."""
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._path = folder, folder / ".ledger.json"
         last = _Shard.read(self._path) if self._path.exists() else _Shard()

@@ -9,7 +9,7 @@ from ..objectives.grpo import GRPO
 from ..objectives.sampled import Group
 from ..records import ShownAnswer
 from ..sampling.requests import Request
-from ..scoring.rewards import Verdict
+from ..scoring.rewards import RewardResult
 
 _SHOWN_CHARACTERS = 600
 
@@ -17,7 +17,7 @@ _SHOWN_CHARACTERS = 600
 class Rollout(NamedTuple):
     request: Request
     text: str
-    verdict: Verdict = Verdict(None)
+    verdict: RewardResult = RewardResult(None)
 
 
 Rollouts = Sequence[Sequence[Rollout]]

@@ -14,7 +14,7 @@ from ..data.splits.reading import Forms
 from ..data.store import Kind
 from ..data.tokens.encoding import Encoded, Encoder
 from ..data.tokens.tokenizer import fit_tokenizer
-from ..data.tokens.truncation import Fit, within_context
+from ..data.tokens.truncation import LengthStats, within_context
 from ..errors import UserError
 from ..settings.data import DataSettings, Source
 from .data_size import DataSize
@@ -55,7 +55,7 @@ def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None 
         f"from the first {sum(len(head.rows) for head in heads):,}."
     )
     size = DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples)
-    fit = Fit(longest_kept=max(mean.longest_chat for mean in means))
+    fit = LengthStats(longest_kept=max(mean.longest_chat for mean in means))
     return replace(size, max_length=fit.max_length(data))
 
 

@@ -12,27 +12,27 @@ from .calls import as_arguments
 from .literals import guess_types
 from .mathematics import expected_result, final_result, same_result
 from .numbers import whole_number
-from .parsing import ALPHABETS, UNSPACED, choices_in, first_json, is_json, leaves, plain, words
+from .parsing import ALPHABETS, UNSPACED, choices_in, first_json, is_json, leaves, normalize, words
 from .reader import read_response
 from .response import Response, ToolCall, spell
 
 Fields = dict[str, Any]
 
 _EXPECTED = ("completion", "answer", "target", "solution", "reference")
-_AROUND_A_LABEL = " \"'`*“”„‘’«»「」"
+_LABEL_WRAPPERS = " \"'`*“”„‘’«»「」"
 _ONLY_CHOICES = re.compile(r"\(?[A-J](?:[).:]\s.*|[).]?(?:\s*[,、]\s*[A-J])*)", re.DOTALL)
 _MARKED_RESULT = re.compile(r"\\boxed|####[^\n]*\d[^\n\w]*\Z|\A\W*\\(?:[dt]?frac|sqrt)\S*\Z")
 
 
 def exact_match(answer: Response, row: Fields) -> float:
     given, wanted = _texts(answer, row)
-    return plain(given) == plain(wanted)
+    return normalize(given) == normalize(wanted)
 
 
 def accuracy(answer: Response, row: Fields) -> float:
     """Whether the answer is the row's label, in quotes, in bold or as it is."""
     given, wanted = (
-        plain(plain(text).strip(_AROUND_A_LABEL) or text) for text in _texts(answer, row)
+        normalize(normalize(text).strip(_LABEL_WRAPPERS) or text) for text in _texts(answer, row)
     )
     return given == wanted
 
@@ -45,7 +45,7 @@ def token_f1(answer: Response, row: Fields) -> float:
 
 def final_number(answer: Response, row: Fields) -> float:
     wanted, given = _read_expected(row, expected_result, "a number"), final_result(answer.text)
-    if plain(answer.text) == plain(_expected(row)):
+    if normalize(answer.text) == normalize(_expected(row)):
         return True
     return given is not None and same_result(wanted, given)
 
@@ -74,8 +74,8 @@ def tool_call(answer: Response, row: Fields) -> float:
     if not wanted and ("tool_calls" not in row or expected(row)):
         wanted = read_response(_expected(row)).tool_calls
     typed = all(call.typed for call in (*wanted, *answer.tool_calls))
-    is_whole = bool(answer.body or answer.tool_calls) and not answer.has_broken_call
-    return is_whole and _counted(answer.tool_calls, typed) == _counted(wanted, typed)
+    is_valid = bool(answer.body or answer.tool_calls) and not answer.has_broken_call
+    return is_valid and _counted(answer.tool_calls, typed) == _counted(wanted, typed)
 
 
 def chrf(answer: Response, row: Fields) -> float:
@@ -125,16 +125,16 @@ def expected(row: Fields) -> str | None:
 
 
 def expected_answer(row: Fields) -> Any:
-    """As the row holds it, or None."""
+    """The row's expected answer, unparsed, or None."""
     verl = row.get("reward_model")
     found = [row.get(key) for key in _EXPECTED]
     found.insert(1, verl.get("ground_truth") if isinstance(verl, dict) else None)
-    found.append(_text_of(_answering_turn(row).get("content")))
+    found.append(_text_of(_final_assistant_turn(row).get("content")))
     return next((value for value in found if value is not None), None)
 
 
 def expected_calls(row: Fields) -> list[ToolCall]:
-    calls = row.get("tool_calls") or _answering_turn(row).get("tool_calls") or []
+    calls = row.get("tool_calls") or _final_assistant_turn(row).get("tool_calls") or []
     functions = (call.get("function", call) for call in calls)
     return [
         ToolCall(
@@ -144,7 +144,7 @@ def expected_calls(row: Fields) -> list[ToolCall]:
     ]
 
 
-def _answering_turn(row: Fields) -> Fields:
+def _final_assistant_turn(row: Fields) -> Fields:
     """The assistant's turn that ends the row's chat. An earlier one is part of the prompt."""
     messages = row.get("messages")
     last = messages[-1] if isinstance(messages, list) and messages else None
@@ -153,7 +153,7 @@ def _answering_turn(row: Fields) -> Fields:
 
 
 def _text_of(content: Any) -> Any:
-    """OpenAI's form may hold it as a list of parts."""
+    """The text of a message's content, which in OpenAI's format may be a list of parts."""
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content)
     return content
@@ -165,8 +165,8 @@ def _is_result(text: str) -> bool:
 
 
 def _texts(answer: Response, row: Fields) -> tuple[str, str]:
-    """What was given and what was wanted. Where the row makes calls, those stand for its answer,
-    since some templates drop the words beside them."""
+    """The predicted and the expected text. Where the row makes tool calls, those are its answer,
+    since some templates drop the text beside them."""
 
     def spelled(calls: list[ToolCall]) -> str:
         return spell("", [{call.name: guess_types(call.arguments)} for call in calls])

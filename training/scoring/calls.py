@@ -1,4 +1,4 @@
-"""Reads tool calls in a syntax that is worked out from samples of it.
+"""Parse tool calls in a syntax that is inferred from rendered samples.
 
 A block of calls is `lead call (between call)* end`. A call is a JSON object that holds its name, or
 a name and then its arguments, either as one literal or each between tags.
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .literals import Literals, guess_type
-from .markup import atoms, pattern_of, shared_end, shared_start
+from .markup import atoms, common_prefix, common_suffix, pattern_of
 from .response import ToolCall
 
 NAME, KEY, VALUE, LAST_KEY, LAST_VALUE = (f"Zq{word}qz" for word in "mnopq")
@@ -23,8 +23,8 @@ ODD_ARGUMENTS = {KEY: 7, LAST_KEY: f"{VALUE}\n{LAST_VALUE}"}
 
 _ANY_NAME = r"""(?P<name>[^\s<>"(){}\[\]][^\n<>"(){}\[\]]{0,127})"""
 
-CallReader = Callable[[str, int], tuple[ToolCall, int]]
-"""Gives the call at a place and where it ends, or raises ValueError."""
+CallParser = Callable[[str, int], tuple[ToolCall, int]]
+"""Returns the call at an offset and its end offset, or raises ValueError."""
 
 
 class Block(NamedTuple):
@@ -36,7 +36,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class CallSyntax:
     lead: re.Pattern[str]
-    call_at: CallReader
+    call_at: CallParser
     between: re.Pattern[str] | None
     end: re.Pattern[str]
 
@@ -59,7 +59,7 @@ class CallSyntax:
 
 
 def learn_syntax(singles: list[str], double: str = "", odd: str = "") -> CallSyntax | None:
-    """From answers that call NAME with ARGUMENTS once, twice, and once with ODD_ARGUMENTS."""
+    """Infer the syntax from answers that call NAME: once, twice, and with ODD_ARGUMENTS."""
     sample = singles[0]
     if not all(word in sample for word in (NAME, *ARGUMENTS, *ARGUMENTS.values())):
         return None
@@ -72,8 +72,8 @@ def learn_syntax(singles: list[str], double: str = "", odd: str = "") -> CallSyn
             return start, call_at(text, start)[1]
 
         spans = [(text, *span(text)) for text in singles]
-        lead = shared_end(atoms(text[:start]) for text, start, _ in spans)
-        end = shared_start(atoms(text[stop:]) for text, _, stop in spans)
+        lead = common_suffix(atoms(text[:start]) for text, start, _ in spans)
+        end = common_prefix(atoms(text[stop:]) for text, _, stop in spans)
         between = None
         with suppress(ValueError):  # some templates take one call a turn
             first_end = span(double)[1]
@@ -96,15 +96,15 @@ def json_call(
 
 
 def as_arguments(given: Any) -> Any:
-    """OpenAI's form holds them as JSON in a string."""
+    """Decode a call's arguments, which OpenAI's format holds as JSON in a string."""
     with suppress(TypeError, ValueError, RecursionError):
         given = json.loads(given)
     return given or {}
 
 
-def _object_around_name(sample: str) -> tuple[int, CallReader] | None:
-    place = sample.index(NAME)
-    for start in (at for at in range(place, -1, -1) if sample[at] == "{"):
+def _object_around_name(sample: str) -> tuple[int, CallParser] | None:
+    offset = sample.index(NAME)
+    for start in (at for at in range(offset, -1, -1) if sample[at] == "{"):
         with suppress(ValueError):
             found = json.JSONDecoder().raw_decode(sample, start)[0]
             names = tuple(key for key, value in found.items() if value == NAME)
@@ -114,7 +114,7 @@ def _object_around_name(sample: str) -> tuple[int, CallReader] | None:
     return None
 
 
-def _named_call(sample: str, odd: str) -> CallReader:
+def _named_call(sample: str, odd: str) -> CallParser:
     pieces = re.search("(.*?)".join([NAME, KEY, VALUE, LAST_KEY, LAST_VALUE, "$"]), sample, re.S)
     if not pieces:
         raise ValueError("the name does not come first")
@@ -123,7 +123,7 @@ def _named_call(sample: str, odd: str) -> CallReader:
         head_parts = atoms(literal[1])
         arguments_at = _literal_arguments(sample, pieces.start(1) + literal.end(1), assign, odd)
     else:
-        value_end = shared_start([atoms(onward), atoms(tail)])
+        value_end = common_prefix([atoms(onward), atoms(tail)])
         key_start = atoms(onward)[len(value_end) :]
         head_parts = atoms(head)[: len(atoms(head)) - len(key_start)]
         assigns = [assign, *re.findall(f"{KEY}(.*?)7", odd, re.S)[:1]]

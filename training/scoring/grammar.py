@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, its text and its calls: learnt from its chat template."""
+"""How a model delimits reasoning, text and tool calls, inferred from its chat template."""
 
 import re
 from contextlib import suppress
@@ -17,7 +17,7 @@ WORDS, _THOUGHT = "Zqrqz", "Zqsqz"
 
 
 class Tags(NamedTuple):
-    """Around reasoning."""
+    """The delimiters of reasoning."""
 
     opening: str
     closing: str
@@ -33,13 +33,13 @@ class Grammar:
     tags: tuple[Tags, ...]
     syntaxes: tuple[CallSyntax, ...] = ()
     frames: tuple[str, ...] = ()
-    """What stands before or after the text, and is no part of it."""
+    """Template text before or after the answer's text."""
     call_frames: tuple[str, ...] = ()
     """The same, in an answer that makes calls."""
     call_tags: tuple[str, ...] = ()
-    """They show that a call was attempted."""
+    """Tags that show that a call was attempted."""
     prompt: str = ""
-    """The template's usual prompt."""
+    """The template's default generation prompt."""
     sample: str = WORDS
     """What a model writes after it, to say WORDS."""
 
@@ -61,13 +61,13 @@ class Grammar:
         )
 
     def ends_within_a_mark(self, text: str) -> bool:
-        """Whether what is written next may show that the end of `text` is the template's."""
+        """Whether `text` ends in a partial delimiter, which the next tokens may complete."""
         marks = [*self.frames, *(mark for tags in self.tags for mark in tags[:2])]
         starts = (mark.strip()[:end] for mark in marks for end in range(1, len(mark.strip())))
         return text.rstrip().endswith(tuple(starts))
 
     def _split(self, raw: str, prompt: str) -> tuple[str, str | None]:
-        """The reasoning, and what is left. Nothing is, if a block never closes."""
+        """The reasoning and the rest of the answer. The rest is None if a block never closes."""
         for opening, closing, may_be_open in self.tags:
             opens, closes = raw.find(opening), raw.find(closing)
             is_bare = may_be_open and closes >= 0 and not 0 <= opens < closes
@@ -77,18 +77,18 @@ class Grammar:
                 text = raw
             else:
                 continue
-            thoughts, said = [], []
+            thoughts, outside = [], []
             while opening in text:
                 before, _, text = text.partition(opening)
                 thought, is_closed, text = text.partition(closing)
                 if is_closed and may_be_open and closing in text.partition(opening)[0]:
-                    more, _, text = text.rpartition(closing)  # it closed too early, and went on
+                    more, _, text = text.rpartition(closing)  # it closed the block too early
                     thought += more
                 thoughts.append(thought.strip())
-                said.append(before)
+                outside.append(before)
                 if not is_closed:
                     return "\n".join(thoughts), None
-            return "\n".join(thoughts).strip(), "".join([*said, text])
+            return "\n".join(thoughts).strip(), "".join([*outside, text])
         return "", raw
 
     @cached_property
@@ -101,7 +101,7 @@ class Grammar:
 
 
 def learn_grammar(tokenizer: Any) -> Grammar:
-    """Has the template write made-up answers as it would for training, and takes them apart."""
+    """Render probe answers with the chat template, as training would, and infer their grammar."""
     writer = Writer(tokenizer)
 
     def write(**turn: Any) -> Written:
@@ -115,10 +115,10 @@ def learn_grammar(tokenizer: Any) -> Grammar:
     own = _tags(reasoning_prompt, reasoned)
     grammar = Grammar((own, _THINK) if own else (_THINK,), prompt=prompt, sample=plain)
 
-    def unreasoned(prompt: str, target: str) -> str:
+    def without_reasoning(prompt: str, target: str) -> str:
         return grammar._split(target, prompt)[1] or ""
 
-    answers = [unreasoned(prompt, plain), unreasoned(reasoning_prompt, reasoned)]
+    answers = [without_reasoning(prompt, plain), without_reasoning(reasoning_prompt, reasoned)]
     ending = answers[0].partition(WORDS)[2]
     frames = [piece for answer in answers for piece in answer.split(WORDS)]
     grammar = replace(grammar, frames=(*frames, *TAG.findall(ending), tokenizer.eos_token or ""))
@@ -126,11 +126,11 @@ def learn_grammar(tokenizer: Any) -> Grammar:
     def calling(*arguments: dict[str, Any], **turn: str) -> str:
         functions = ({"name": NAME, "arguments": each} for each in arguments)
         made = [{"id": CALL_ID, "type": "function", "function": each} for each in functions]
-        return unreasoned(*write(**{"content": "", "tool_calls": made} | turn))
+        return without_reasoning(*write(**{"content": "", "tool_calls": made} | turn))
 
     beside = [{}, {"content": WORDS}, {"reasoning_content": _THOUGHT}]
     singles = [text for turn in beside if (text := calling(ARGUMENTS, **turn))]
-    unended = [_unended(text, ending, writer.tokens) for text in singles]
+    unended = [_strip_ending(text, ending, writer.tokens) for text in singles]
     more = (calling(ARGUMENTS, ARGUMENTS), calling(ODD_ARGUMENTS))
     if not singles or not (syntax := learn_syntax(unended, *more)):
         return grammar
@@ -145,8 +145,8 @@ def learn_grammar(tokenizer: Any) -> Grammar:
     )
 
 
-def _unended(target: str, ending: str, tokens: list[str]) -> str:
-    """Without what ends any answer, or else its own stop token, which the sampler leaves out."""
+def _strip_ending(target: str, ending: str, tokens: list[str]) -> str:
+    """Strip the template's ending, or else the stop token, which the sampler leaves out."""
     if ending and target.endswith(ending):
         return target.removesuffix(ending)
     return target.removesuffix(max(filter(target.endswith, tokens), key=len, default=""))
@@ -184,7 +184,7 @@ def _trimmed(text: str, edges: list[re.Pattern[str]]) -> str:
     return text
 
 
-def _known(*samples: str) -> tuple[CallSyntax, ...]:
+def _known_syntaxes(*samples: str) -> tuple[CallSyntax, ...]:
     """In a sample, N stands for the name, and K, V, L and W for two keys and their values."""
     words = {
         "N": NAME,
@@ -193,8 +193,8 @@ def _known(*samples: str) -> tuple[CallSyntax, ...]:
         "L": calls.LAST_KEY,
         "W": calls.LAST_VALUE,
     }
-    spelt = (re.sub(r"\b[NKVLW]\b", lambda letter: words[letter[0]], text) for text in samples)
-    return tuple(filter(None, (learn_syntax([text]) for text in spelt)))
+    expanded = (re.sub(r"\b[NKVLW]\b", lambda letter: words[letter[0]], text) for text in samples)
+    return tuple(filter(None, (learn_syntax([text]) for text in expanded)))
 
 
 _PROPERTIES = {key: {"type": "string", "description": "x"} for key in ARGUMENTS}
@@ -202,8 +202,8 @@ _SCHEMA = {"type": "object", "properties": _PROPERTIES}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "x", "parameters": _SCHEMA}}
 
 _JSON = '{"K": "V", "L": "W"}'
-# gpt-oss writes its calls otherwise than its template does.
-_HARMONY = _known(
+# gpt-oss generates its calls in another syntax than its template renders.
+_HARMONY = _known_syntaxes(
     f"<|channel|>commentary to=functions.N <|constrain|>json<|message|>{_JSON}",
     f"to=functions.N<|channel|>commentary <|constrain|>json<|message|>{_JSON}",
     f"to=functions.N<|channel|>commentary json<|message|>{_JSON}",
@@ -223,7 +223,7 @@ COMMON = Grammar(
         Tags("<|channel|>analysis<|message|>", "<|end|>", may_be_open=False),
     ),
     syntaxes=(
-        *_known(
+        *_known_syntaxes(
             "<tool_call><function=N><parameter=K>V</parameter><parameter=L>W</parameter>"
             "</function></tool_call>",
             "<tool_call>N<arg_key>K</arg_key><arg_value>V</arg_value><arg_key>L</arg_key>"
@@ -237,4 +237,4 @@ COMMON = Grammar(
     frames=("<|start|>assistant", "<|channel|>final<|message|>", "<|return|>", "<|call|>"),
     call_tags=("<tool_call>", "<|tool_call>"),
 )
-"""For an answer whose template is not known: the marks of the widespread families."""
+"""For an answer whose template is not known: the delimiters of the common model families."""

@@ -1,4 +1,4 @@
-"""Runs a user's metric in a process of its own, where a hang or a crash costs nothing else."""
+"""Run a user's metric in a subprocess, so that a hang or a crash cannot take the stage down."""
 
 import faulthandler
 import os
@@ -30,26 +30,26 @@ class IsolatedFunction:
     def __call__(self, answer: str, row: dict[str, Any]) -> Any:
         self.start()
         failure = f"{self._name} failed on the answer {answer[:200]!r}"
-        return self._ask((answer, row), failure, self._seconds)
+        return self._request((answer, row), failure, self._seconds)
 
     def start(self) -> None:
         if self._pipe:
             return
-        self._pipe, theirs = Pipe()
-        with theirs:
+        self._pipe, child_end = Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-m", __name__, str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what it prints must not mix with a command's JSON
                 start_new_session=True,  # Ctrl-C is for the stage
             )
-        self._end = weakref.finalize(self, _end, self._process)
+        self._kill = weakref.finalize(self, _kill, self._process)
         failure = f"{self._setting}: {self._name} cannot be loaded"
         code = self._name, self._setting, self._snapshot
-        self._ask(code, failure, max(_LOADING_SECONDS, self._seconds))
+        self._request(code, failure, max(_LOADING_SECONDS, self._seconds))
 
-    def _ask(self, arguments: tuple[Any, ...], failure: str, seconds: float) -> Any:
+    def _request(self, arguments: tuple[Any, ...], failure: str, seconds: float) -> Any:
         is_reward = self._setting == "train.rewards"
         limit = "train.reward_seconds" if is_reward else "evaluate.metric_seconds"
         problem = f"it did not return within {seconds:g} s. Fix it, or raise {limit}"
@@ -62,28 +62,28 @@ class IsolatedFunction:
                 return reply
         except (EOFError, OSError):
             problem = f"its process ended with the status {self._process.wait()}. Fix it"
-        self._end()
+        self._kill()
         self._pipe = None
         raise UserError(f"{failure}: {problem}, and run the same command.")
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     process.wait()
 
 
 def _serve(pipe: Connection) -> None:
-    function, nowhere = None, os.open(os.devnull, os.O_WRONLY)
+    function, devnull = None, os.open(os.devnull, os.O_WRONLY)
     while True:
         arguments, failure, seconds = pipe.recv()
         # If the stage was killed meanwhile, nobody else would end a hang.
-        faulthandler.dump_traceback_later(seconds + 5, exit=True, file=nowhere)
+        faulthandler.dump_traceback_later(seconds + 5, exit=True, file=devnull)
         try:
             with user_code_errors(failure):
                 if function is None:
                     function, reply = adapted(load_user_code(*arguments)), None
                 else:
-                    reply = _portable(function(*arguments))
+                    reply = _picklable(function(*arguments))
         except FourneeError as error:
             reply = UserError(str(error))
         faulthandler.cancel_dump_traceback_later()
@@ -91,9 +91,9 @@ def _serve(pipe: Connection) -> None:
         pipe.send(reply)
 
 
-def _portable(returned: Any) -> Any:
+def _picklable(returned: Any) -> Any:
     if isinstance(returned, tuple) and len(returned) == 2:
-        return _portable(returned[0]), str(returned[1])
+        return _picklable(returned[0]), str(returned[1])
     if isinstance(returned, str | None):
         return returned
     return float(returned) if isinstance(returned, SupportsFloat) else repr(returned)

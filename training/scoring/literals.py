@@ -15,7 +15,7 @@ _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 
 def guess_type(text: str) -> Any:
-    """The number, constant, list or object that all of `text` spells, or else the text."""
+    """Parse `text` as a number, constant, list or object, or else return it as it is."""
     text = text.strip()
     with suppress(ValueError, RecursionError):
         value, end = Literals().value_at(text, 0)
@@ -25,14 +25,14 @@ def guess_type(text: str) -> Any:
 
 
 def guess_types(arguments: Any) -> Any:
-    """A call's arguments, so that 7 and "7" are alike."""
+    """Parse a call's string arguments, so that 7 and "7" compare equal."""
     if not isinstance(arguments, dict):
         return arguments
     return {key: guess_type(v) if isinstance(v, str) else v for key, v in arguments.items()}
 
 
 class Literals:
-    """`quote` is a template's own mark around a string. With `escapes`, a backslash escapes."""
+    """`quote` is a template's own delimiter of a string. With `escapes`, a backslash escapes."""
 
     def __init__(self, quote: str = '"', escapes: bool = True) -> None:
         self._quotes, self._escapes = (quote, '"', "'"), escapes
@@ -89,7 +89,7 @@ def _unescaped(text: str) -> str:
         return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, escape[0])
 
     halves = _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass")
-    return halves.decode("utf-16", "replace")  # JSON writes an emoji as two halves
+    return halves.decode("utf-16", "replace")  # JSON writes an emoji as a surrogate pair
 
 
 def _after_space(text: str, at: int) -> int:

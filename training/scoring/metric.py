@@ -12,7 +12,7 @@ from .built_in import BUILT_IN, Fields
 from .isolation import IsolatedFunction
 from .reader import read_response
 from .response import Response
-from .signatures import AnswerText, Group, ScoreFunction, adapted
+from .signatures import AnswerGroup, AnswerText, ScoreFunction, adapted
 
 _VERSION = "3"  # of the built-in metrics: raise it when one would score an answer otherwise
 
@@ -29,7 +29,7 @@ class NoScore(UserError):
 
 @dataclass(frozen=True)
 class Metric:
-    """It takes an answer that has been read, or else text, which is read without a template."""
+    """Scores a parsed answer, or raw text, which is parsed without a template."""
 
     name: str
     function: ScoreFunction
@@ -37,12 +37,12 @@ class Metric:
     """Changes whenever its scores could."""
 
     def __call__(self, answer: Response | str, row: Fields) -> Reward | None:
-        reward = self._reward(_handed(answer), row)
+        reward = self._reward(_as_answer_text(answer), row)
         return reward if reward and math.isfinite(reward.value) else None
 
     def score(self, answer: Response | str, row: Fields, where: str) -> float:
         """For a mean over rows, where every answer needs a number. `where` names the row."""
-        answer = _handed(answer)
+        answer = _as_answer_text(answer)
         try:
             reward = self._reward(answer, row)
         except UserError as error:
@@ -54,7 +54,7 @@ class Metric:
             )
         return reward.value
 
-    def outcomes(self, group: Group, row: Fields, where: str) -> list[float | UserError]:
+    def outcomes(self, group: AnswerGroup, row: Fields, where: str) -> list[float | UserError]:
         """Each answer's score, or why it has none."""
         outcomes: list[float | UserError] = []
         for answer in group.answers():
@@ -90,7 +90,7 @@ def score(metric: str, answer: str, row: Fields, tokenizer: Any = None) -> float
             f"There is no built-in metric {metric}.{did_you_mean(metric, BUILT_IN)} Name one of "
             f"{', '.join(BUILT_IN)}."
         )
-    if isinstance(answer, AnswerText):  # it was read with its own prompt, which nothing improves on
+    if isinstance(answer, AnswerText):  # already parsed with its own prompt
         response = answer.response
     else:
         response = read_response(str(answer), tokenizer)
@@ -114,7 +114,9 @@ def load_metric(name: str, setting: str, seconds: float | None = None) -> Metric
     return Metric(name, function, code_digest(name))
 
 
-def _handed(answer: Response | str) -> AnswerText:
+def _as_answer_text(answer: Response | str) -> AnswerText:
     if isinstance(answer, AnswerText):
         return answer
-    return AnswerText(Group([read_response(answer) if isinstance(answer, str) else answer]), 0)
+    return AnswerText(
+        AnswerGroup([read_response(answer) if isinstance(answer, str) else answer]), 0
+    )

@@ -1,4 +1,4 @@
-"""Numbers as people write them, in any language."""
+"""Parse numbers as they are written in any language."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -80,7 +80,7 @@ class Number(NamedTuple):
 
 
 def plain_digits(text: str) -> str:
-    """With ASCII's digits and signs for those of any script. Every character keeps its place."""
+    """Convert the digits and signs of any script to ASCII. Offsets are preserved."""
     if text.isascii():
         return text
     return regex.sub(r"\d", lambda d: str(unicodedata.decimal(d[0], 0)), text.translate(_SIGNS))
@@ -96,7 +96,7 @@ def last_number(text: str) -> tuple[Number, int, int] | None:
 
 
 def whole_number(text: str) -> Number | None:
-    """The number that all of `text` is."""
+    """Parse `text` if all of it is one number."""
     found = _NUMBER.fullmatch(plain_digits(text).strip())
     return _number(found, "") if found else None
 

@@ -1,4 +1,4 @@
-"""Finds what an answer's text comes down to: its words, its choice or its JSON."""
+"""Extract an answer's normalized words, its multiple-choice letters or its JSON."""
 
 import json
 import unicodedata
@@ -31,7 +31,7 @@ _IS = (
 )
 STATES_THE_ANSWER = rf"{_ANSWER}(?:{_IS}{{1,3}}|[ *\"']*[:：])"
 """A pattern for `Answer:` and `the answer is`, in some twenty languages."""
-_TYPED = str.maketrans("’‘“”−", "''\"\"-")
+_TYPOGRAPHY = str.maketrans("’‘“”−", "''\"\"-")
 _BOX = r"\\boxed(?:\{\\text(?:bf)?)?"
 _IS_WRONG = r"\W*(?:is|are) (?:wrong|incorrect|not)\b"
 _AND = (
@@ -40,16 +40,16 @@ _AND = (
 )
 
 
-def plain(text: str) -> str:
-    """Without what a reader would overlook: case, spacing, typography and a final full stop."""
+def normalize(text: str) -> str:
+    """Normalize case, spacing, typography and a final full stop."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")  # Turkish İ
-    return " ".join(folded.translate(_TYPED).split()).rstrip(".。।۔።։")
+    return " ".join(folded.translate(_TYPOGRAPHY).split()).rstrip(".。।۔።։")
 
 
 def words(text: str) -> list[str]:
-    """With their vowel signs. A Chinese character counts as one, and so do three Thai letters."""
+    """Split into words. A Chinese character counts as one, and so do three Thai letters."""
     found = []
-    for word in _WORD.findall(plain(text)):
+    for word in _WORD.findall(normalize(text)):
         letters = regex.findall(r"\X", word) if UNSPACED.match(word) else [word]
         found += ["".join(letters[at : at + 3]) for at in range(max(1, len(letters) - 2))]
     return found
@@ -58,8 +58,8 @@ def words(text: str) -> list[str]:
 def choices_in(text: str, alphabet: str = ALPHABETS[0]) -> set[str] | None:
     """The letters that are stated as the answer, or that open the text, or else its last ones."""
     text = unicodedata.normalize("NFKC", text).strip()
-    small = alphabet.lower()
-    if regex.fullmatch(rf"\W*[{small}](?:\W+[{small}])*\W*", text):
+    lower = alphabet.lower()
+    if regex.fullmatch(rf"\W*[{lower}](?:\W+[{lower}])*\W*", text):
         return set(text.upper()) & set(alphabet)
     for pattern in _choice_patterns(alphabet):
         if found := list(pattern.finditer(text)):
@@ -77,11 +77,11 @@ def _choice_patterns(alphabet: str) -> list[regex.Pattern[str]]:
     joined = (
         rf"{start}(?=[{alphabet}]{{2}})(?P<letters>{'?'.join(alphabet)}?){end}"  # BD, in that order
     )
-    small = rf"[{alphabet.lower()}]"
-    # A small letter is a word or a variable, unless the sentence stops at it.
-    in_small = rf"{start}(?P<letters>{small}(?:{_AND}{small})*)(?=[.,)}}*](?!\w)|\n|$| because)"
+    lower = rf"[{alphabet.lower()}]"
+    # A lower-case letter is a word or a variable, unless the sentence stops at it.
+    in_lower = rf"{start}(?P<letters>{lower}(?:{_AND}{lower})*)(?=[.,)}}*](?!\w)|\n|$| because)"
     patterns = (
-        rf"(?:{STATES_THE_ANSWER}|{_BOX})\W*(?:{listed}|{joined}|{in_small})",
+        rf"(?:{STATES_THE_ANSWER}|{_BOX})\W*(?:{listed}|{joined}|{in_lower})",
         rf"{_ANSWER}\W*(?>{listed}|{joined})(?!{_IS_WRONG})",  # "Answer A" may only discuss it
         rf"^\W*{joined}\W*$",
         rf"^\W*{listed}",

@@ -1,4 +1,4 @@
-"""The one place where an answer is read as its model's template writes it."""
+"""The one parser of answers. It reads each as its model's chat template writes it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,25 +21,25 @@ def read_response(
     prompt: str | Sequence[int] | None = None,
     ids: Sequence[int] = (),
 ) -> Response:
-    """`prompt` is the text or the ids that `answer` goes on from, as it may open the reasoning.
+    """`prompt` is the text or the ids that `answer` continues, as it may open the reasoning.
 
-    By default it is the template's usual one. `ids` are the answer's, for rewards that want them.
+    By default it is the template's default one. `ids` are the answer's, for rewards that want them.
     """
     response = reader_of(tokenizer).read(answer, prompt)
     return response.model_copy(update={"ids": list(ids)}) if len(ids) else response
 
 
-def reader_of(tokenizer: Any) -> "Reader":
+def reader_of(tokenizer: Any) -> "ResponseReader":
     rules = [getattr(tokenizer, name, None) for name in ("chat_template", "response_template")]
     return _reader(tokenizer, repr(rules))
 
 
 @lru_cache(maxsize=8)
-def _reader(tokenizer: Any, _rules: str) -> "Reader":
-    return Reader(tokenizer)
+def _reader(tokenizer: Any, _rules: str) -> "ResponseReader":
+    return ResponseReader(tokenizer)
 
 
-class Reader:
+class ResponseReader:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.grammar: Grammar = COMMON
@@ -53,10 +53,10 @@ class Reader:
         else:
             before = self._tokenizer.decode(list(prompt[-_PROMPT_END:]))
         own = self.grammar.read(answer, before)
-        return self._as_declared(own, before) if self._declares_how else own
+        return self._by_response_template(own, before) if self._has_response_template else own
 
     @cached_property
-    def _declares_how(self) -> bool:
+    def _has_response_template(self) -> bool:
         """A `response_template` says nothing of a chat template that replaced the model's own."""
         rules = getattr(self._tokenizer, "response_template", None)
         if not rules or is_derived(rules):
@@ -70,13 +70,13 @@ class Reader:
         except (ValueError, LookupError, TypeError, RecursionError):  # such as a broken call
             return {}
 
-    def _as_declared(self, own: Response, prompt: str) -> Response:
-        """By transformers' parser. What that leaves in the text, such as reasoning that the data
-        taught a model that had none, is still read by the chat template."""
+    def _by_response_template(self, own: Response, prompt: str) -> Response:
+        """Parse with transformers' `parse_response`. What that leaves in the text, such as
+        reasoning that fine-tuning taught a model that had none, is still parsed by the grammar."""
         # The parser would take in an earlier turn that the prompt's end holds a part of.
         is_open = not self.grammar.read("", prompt).is_answer
-        is_usual = is_open == (not self.grammar.read("", self.grammar.prompt).is_answer)
-        message = self._parsed(own.raw, self.grammar.prompt) if is_usual else {}
+        is_default = is_open == (not self.grammar.read("", self.grammar.prompt).is_answer)
+        message = self._parsed(own.raw, self.grammar.prompt) if is_default else {}
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
         declared = [_call(each) for each in message.get("tool_calls") or []]
         if not (own.is_answer and (reasoning or declared or message.get("content"))):

@@ -1,4 +1,4 @@
-"""An answer taken apart into its reasoning, its text and its tool calls."""
+"""An answer parsed into its reasoning, its text and its tool calls."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ class Response(Record):
     """All that the model wrote."""
     reasoning: str = ""
     body: str = ""
-    """What follows the reasoning, without the template's own marks. Calls stand as written."""
+    """What follows the reasoning, without the template's delimiters. Calls stand as written."""
     text: str = ""
     """The body without its calls."""
     tool_calls: list[ToolCall] = []
@@ -35,7 +35,7 @@ class Response(Record):
 
     @property
     def spelled(self) -> str:
-        """The text and the calls, alike under every template."""
+        """The text and the calls in a canonical form, the same under every template."""
         return spell(self.text, [call.function for call in self.tool_calls])
 
     def as_message(self) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from ..errors import UserError
 from .built_in import Fields
 from .metric import NoScore, load_metric
 from .response import Response
-from .signatures import Group, TrainerState
+from .signatures import AnswerGroup, TrainerState
 
 
-class Verdict(NamedTuple):
+class RewardResult(NamedTuple):
     total: float | None
     """None if a reward raised, hung or gave no finite number. `failure` then says which."""
     parts: Mapping[str, float] = {}
-    """Of the rewards that apply to the row."""
+    """The score of each reward that applies to the row."""
     failure: str = ""
 
 
@@ -26,9 +26,9 @@ class Rewards:
     def begin_step(self, step: int, last: int) -> None:
         self._state = TrainerState(global_step=step - 1, max_steps=last)
 
-    def score(self, responses: Sequence[Response], row: Fields, where: str) -> list[Verdict]:
-        """A group's answers. A reward that gives None for all of them is meant for other rows."""
-        group = Group(responses, self._state)
+    def score(self, responses: Sequence[Response], row: Fields, where: str) -> list[RewardResult]:
+        """Score a group. A reward that gives None for all its answers is meant for other rows."""
+        group = AnswerGroup(responses, self._state)
         found = {name: each.outcomes(group, row, where) for name, each in self._metrics.items()}
         applying = {
             name: outcomes
@@ -36,14 +36,14 @@ class Rewards:
             if not all(isinstance(outcome, NoScore) for outcome in outcomes)
         }
         return [
-            self._verdict({name: outcomes[place] for name, outcomes in (applying or found).items()})
-            for place in range(len(responses))
+            self._combine({name: outcomes[index] for name, outcomes in (applying or found).items()})
+            for index in range(len(responses))
         ]
 
-    def _verdict(self, outcomes: Mapping[str, float | UserError]) -> Verdict:
+    def _combine(self, outcomes: Mapping[str, float | UserError]) -> RewardResult:
         parts = {}
         for name, outcome in outcomes.items():
             if isinstance(outcome, UserError):
-                return Verdict(None, failure=str(outcome))
+                return RewardResult(None, failure=str(outcome))
             parts[name] = outcome
-        return Verdict(sum(self.weights[name] * value for name, value in parts.items()), parts)
+        return RewardResult(sum(self.weights[name] * value for name, value in parts.items()), parts)

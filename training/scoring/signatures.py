@@ -1,4 +1,4 @@
-"""Calls a user's function in the way that it was written for: ours, TRL's or verl's."""
+"""Adapt a user's reward function to one signature, from ours, TRL's or verl's."""
 
 import asyncio
 import inspect
@@ -18,40 +18,40 @@ ScoreFunction = Callable[["AnswerText", Fields], Any]
 
 @dataclass(frozen=True)
 class TrainerState:
-    """The part of transformers' that rewards read. Outside training, all steps are done."""
+    """The fields of transformers' TrainerState that rewards read. The default is a finished run."""
 
     global_step: int = 1
     max_steps: int = 1
 
 
 @dataclass(frozen=True)
-class Group:
+class AnswerGroup:
     """Answers to one prompt."""
 
     responses: Sequence[Response]
     state: TrainerState = TrainerState()
 
     def answers(self) -> list["AnswerText"]:
-        return [AnswerText(self, place) for place in range(len(self.responses))]
+        return [AnswerText(self, index) for index in range(len(self.responses))]
 
 
 class AnswerText(str):
     """All that a model wrote. `text`, `reasoning` and `tool_calls` are its parts."""
 
-    group: Group
-    place: int
+    group: AnswerGroup
+    position: int
 
-    def __new__(cls, group: Group, place: int) -> Self:
-        answer = super().__new__(cls, group.responses[place].raw)
-        answer.group, answer.place = group, place
+    def __new__(cls, group: AnswerGroup, index: int) -> Self:
+        answer = super().__new__(cls, group.responses[index].raw)
+        answer.group, answer.position = group, index
         return answer
 
     def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.group, self.place
+        return self.group, self.position
 
     @property
     def response(self) -> Response:
-        return self.group.responses[self.place]
+        return self.group.responses[self.position]
 
     @property
     def text(self) -> str:
@@ -67,7 +67,7 @@ class AnswerText(str):
 
 
 def adapted(function: Callable[..., Any]) -> ScoreFunction:
-    """The names of its parameters say whose signature it has."""
+    """Recognise the function's convention by the names of its parameters."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # compiled, with no signature to read
@@ -80,14 +80,14 @@ def adapted(function: Callable[..., Any]) -> ScoreFunction:
         )
 
     if "solution_str" in parameters:
-        return lambda answer, row: _as_verl(call, answer, row)
+        return lambda answer, row: _call_verl(call, answer, row)
     only_keywords = takes_all and len(parameters) == 1
     if only_keywords or {"completions", "completion_ids", "prompts"} & parameters.keys():
-        return _AsTrl(call)
+        return _TrlAdapter(call)
     return lambda answer, row: _awaited(function(answer, row))
 
 
-def _as_verl(call: Callable[[Fields], Any], answer: AnswerText, row: Fields) -> Any:
+def _call_verl(call: Callable[[Fields], Any], answer: AnswerText, row: Fields) -> Any:
     rules = row.get("reward_model")
     truth = rules.get("ground_truth") if isinstance(rules, Mapping) else expected_answer(row)
     given = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
@@ -95,20 +95,20 @@ def _as_verl(call: Callable[[Fields], Any], answer: AnswerText, row: Fields) -> 
     return returned["score"] if isinstance(returned, Mapping) else returned
 
 
-class _AsTrl:
+class _TrlAdapter:
     """The function is called once for a group, as it may compare the answers or batch them."""
 
     def __init__(self, call: Callable[[Fields], Any]) -> None:
-        self._call, self._asked, self._rewards = call, None, []
+        self._call, self._last_call, self._rewards = call, None, []
 
     def __call__(self, answer: AnswerText, row: Fields) -> Any:
-        if answer.place == 0 or self._asked != (answer.group, row):
-            self._asked = None
+        if answer.position == 0 or self._last_call != (answer.group, row):
+            self._last_call = None
             self._rewards = self._score(answer.group, row)
-            self._asked = answer.group, row
-        return self._rewards[answer.place]
+            self._last_call = answer.group, row
+        return self._rewards[answer.position]
 
-    def _score(self, group: Group, row: Fields) -> list[Any]:
+    def _score(self, group: AnswerGroup, row: Fields) -> list[Any]:
         count, prompt = len(group.responses), row.get("prompt", "")
         if isinstance(prompt, str):
             prompt = _TextOrChat(prompt, {"role": "user"})

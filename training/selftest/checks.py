@@ -1,4 +1,4 @@
-"""What must hold of the engine on this machine, on small random models."""
+"""Checks of the engine on this machine, with small random models."""
 
 import math
 import os
@@ -17,9 +17,9 @@ from ..data.store import Sample
 from ..engine.path_choice import check_kernels
 from ..engine.trial import KernelCheck
 from ..trainer import Trainer
-from .machine import Fault, Machine, Mismatch, NotHere, gap
+from .machine import CheckFailed, Machine, Mismatch, Skip, relative_error
 from .random_runs import (
-    PLAIN_DESCENT,
+    PLAIN_SGD,
     random_chats,
     random_model,
     store_of,
@@ -46,15 +46,15 @@ def kernels(machine: Machine) -> str:
         )
         if not _declines(family, check)
     ]
-    if unserved := _FAMILIES.keys() - dict(checks):
-        raise Fault(f"no kernel takes {', '.join(unserved)}")
+    if unsupported := _FAMILIES.keys() - dict(checks):
+        raise CheckFailed(f"no kernel takes {', '.join(unsupported)}")
     worst: dict[str, float] = {}
     for family, check in sorted(checks, key=lambda each: not math.isnan(each[1].loss_gap)):
         if check.fault:  # one that did not even run has no gap, and comes first
-            kind = Fault if math.isnan(check.loss_gap) else Mismatch
+            kind = CheckFailed if math.isnan(check.loss_gap) else Mismatch
             raise kind(f"{check.name} on {family}: {check.fault}")
         worst[check.name] = max(worst.get(check.name, 0), check.loss_gap, check.gradient_gap)
-    return "; ".join(f"{name} differs by {apart:.1e}" for name, apart in worst.items())
+    return "; ".join(f"{name} differs by {error:.1e}" for name, error in worst.items())
 
 
 def whole_step(machine: Machine) -> str:
@@ -63,7 +63,7 @@ def whole_step(machine: Machine) -> str:
     loss = _plain_loss(plain, _CHATS)
     loss.backward()
     hardware = {"micro_batch_tokens": 256, "compile": "auto"}
-    trainer = _trainer(model, _CHATS, machine.scratch, lr=1, hardware=hardware, **PLAIN_DESCENT)
+    trainer = _trainer(model, _CHATS, machine.scratch, lr=1, hardware=hardware, **PLAIN_SGD)
     found = torch.tensor(trainer.train().final_loss, dtype=torch.float64)
     gradients = torch.cat([weight.grad.flatten() for weight in plain.parameters()])
     moved = weights_of(plain) - weights_of(model)
@@ -72,7 +72,7 @@ def whole_step(machine: Machine) -> str:
 
 
 def packing(machine: Machine) -> str:
-    """Change one sample of a pack: what the model makes of the others must stay as it was."""
+    """Change one sample of a pack: the hidden states of the others must not change."""
     chats = random_chats([140, 40, 70])
     before = _hidden_states(chats, machine)
     for place, other in enumerate(random_chats([140, 40, 70], seed=1)):
@@ -85,36 +85,36 @@ def packing(machine: Machine) -> str:
 
 
 def resume(machine: Machine) -> str:
-    """Interrupt a run, and go on with a new model from its checkpoint."""
+    """Interrupt a run, and resume with a new model from its checkpoint."""
 
-    def travel(folder: str, *callbacks: Callback) -> Tensor:
+    def weight_change(folder: str, *callbacks: Callback) -> Tensor:
         model, saving = random_model(), {"folder": machine.scratch / folder}
         run = {"steps": 6, "batch_size": 3, "lr": 1e-3, "checkpoint": {"every": 3}} | saving
         with suppress(KeyboardInterrupt):
             _trainer(model, _CHATS, machine.scratch, callbacks=callbacks, **run).train()
         return weights_of(model) - weights_of(random_model())
 
-    unbroken, steps = travel("unbroken"), _Steps()
-    travel("resumed", _Steps(interrupt_at=5))
-    apart = gap(travel("resumed", steps), unbroken)
+    unbroken, steps = weight_change("unbroken"), _Steps()
+    weight_change("resumed", _Steps(interrupt_at=5))
+    error = relative_error(weight_change("resumed", steps), unbroken)
     if steps.taken != [4, 5, 6]:
-        raise Fault(f"after a checkpoint at step 3, it took steps {steps.taken}")
+        raise CheckFailed(f"after a checkpoint at step 3, it took steps {steps.taken}")
     # A GPU may add in any order, so there even two unbroken runs can differ.
-    noise = gap(travel("again"), unbroken) if machine.has_gpu else 0.0
-    if not apart <= 4 * noise:
-        raise Mismatch(f"the weights differ by {apart:.1e}, and two unbroken runs' by {noise:.1e}")
-    return f"as near as two unbroken runs ({apart:.1e})" if apart else "the same, bit for bit"
+    noise = relative_error(weight_change("again"), unbroken) if machine.has_gpu else 0.0
+    if not error <= 4 * noise:
+        raise Mismatch(f"the weights differ by {error:.1e}, and two unbroken runs' by {noise:.1e}")
+    return f"as near as two unbroken runs ({error:.1e})" if error else "the same, bit for bit"
 
 
 def out_of_memory(machine: Machine) -> str:
     """Take away half of the memory that a step used: it must still give the same gradients."""
     if not machine.has_gpu:
-        raise NotHere("it needs a GPU")
+        raise Skip("it needs a GPU")
     device, chats = machine.device, random_chats([512] * 256)
 
-    def descend() -> tuple[Tensor, list[str]]:
+    def train_step() -> tuple[Tensor, list[str]]:
         model, hardware = random_model(), {"micro_batch_tokens": 512 * 256}
-        trainer = _trainer(model, chats, machine.scratch, lr=1, hardware=hardware, **PLAIN_DESCENT)
+        trainer = _trainer(model, chats, machine.scratch, lr=1, hardware=hardware, **PLAIN_SGD)
         trainer.train()
         moved = weights_of(random_model()) - weights_of(model)
         return moved, [event.kind for event in trainer.history.events]
@@ -122,25 +122,25 @@ def out_of_memory(machine: Machine) -> str:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     held = torch.cuda.memory_reserved(device)
-    expected, _ = descend()
+    expected, _ = train_step()
     room = (held + torch.cuda.max_memory_allocated(device)) / 2
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(device)[1], device)
     try:
-        found, events = descend()
+        found, events = train_step()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
     if "out_of_memory" not in events:
-        raise NotHere("the step fitted in half of its memory")
+        raise Skip("the step fitted in half of its memory")
     return machine.close("it recovered, and the gradients differ", found, expected)
 
 
 def several_devices(machine: Machine) -> str:
     """Replicated and sharded, against one device. Without GPUs, two processes stand in."""
     if machine.has_gpu and machine.devices.count == 1:
-        raise NotHere("there is one GPU")
+        raise Skip("there is one GPU")
     count, start = max(2, machine.devices.count), weights_of(random_model())
-    alone = _descend_twice(machine.scratch, "single", 1)
+    alone = _train_two_steps(machine.scratch, "single", 1)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with new_processes(count) as processes:
@@ -193,22 +193,22 @@ def _hidden_states(chats: list[Sample], machine: Machine) -> Tensor:
     model.model.norm.register_forward_hook(lambda _norm, _input, hidden: seen.append(hidden))
     method = trainer.train().method
     if not method.fast_path:
-        raise Fault(f"a Llama could not be packed: {method.padded_because}")
+        raise CheckFailed(f"a Llama could not be packed: {method.padded_because}")
     return seen[-1].detach()
 
 
 def _as_rank(scratch: Path, rank: int, count: int, port: int) -> dict[str, Path]:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-    os.environ.update({name: str(value) for name, value in (place | meeting).items()})
-    folders = {strategy: _descend_twice(scratch, strategy, count) for strategy in ("ddp", "full")}
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ.update({name: str(value) for name, value in (place | rendezvous).items()})
+    folders = {strategy: _train_two_steps(scratch, strategy, count) for strategy in ("ddp", "full")}
     torch.distributed.destroy_process_group()
     return folders
 
 
-def _descend_twice(scratch: Path, strategy: str, devices: int) -> Path:
+def _train_two_steps(scratch: Path, strategy: str, devices: int) -> Path:
     hardware = {"strategy": strategy, "devices": devices, "timeout_seconds": 60}
-    run = PLAIN_DESCENT | {"steps": 2, "lr": 0.1, "hardware": hardware}
+    run = PLAIN_SGD | {"steps": 2, "lr": 0.1, "hardware": hardware}
     trainer = _trainer(random_model(), _CHATS * 2, scratch, **run)
     trainer.train()
     trainer.save(scratch / strategy)

@@ -19,7 +19,7 @@ from ..sampling.refilling import suits
 from ..sampling.requests import Request
 from ..sampling.sampler import compile_sampler, requests_for, write
 from ..settings.model import LoraSettings
-from .machine import Fault, Machine, Mismatch, within
+from .machine import CheckFailed, Machine, Mismatch, within
 from .pretrained import (
     model_folder,
     of_targets,
@@ -30,7 +30,7 @@ from .pretrained import (
     tokenizer_on,
     trainable,
 )
-from .random_runs import PLAIN_DESCENT, chat_lengths, random_chats, store_of, trainer_for
+from .random_runs import PLAIN_SGD, chat_lengths, random_chats, store_of, trainer_for
 
 _ROWS_ON_A_GPU = 64
 _STANDARD_ERRORS = 5  # a sound sampler passes this once in a million times
@@ -52,14 +52,18 @@ def sampler(machine: Machine) -> str:
     # A near tie may go either way, so a greedy token need only be about as likely as the best.
     shortfalls = torch.cat([rows.amax(-1) - own for rows, own in _scored(plain, greedy)]).cpu()
     # A sampled token's logprob is on average minus the entropy.
-    surprises = torch.cat(
+    excess_surprisal = torch.cat(
         [(rows.exp() * rows).sum(-1) - own for rows, own in _scored(plain, sampled)]
     ).cpu()
-    errors = float(surprises.mean().abs() / surprises.std() * len(surprises) ** 0.5)
+    errors = float(
+        excess_surprisal.mean().abs() / excess_surprisal.std() * len(excess_surprisal) ** 0.5
+    )
     best = within("greedy tokens miss the best", float(shortfalls.max()), 5 * machine.tolerance)
     if not errors <= _STANDARD_ERRORS:
         raise Mismatch(f"sampled tokens lie {errors:.1f} standard errors from the model's entropy")
-    return f"{best} nats, and {len(surprises):,} sampled ones follow the model's distribution"
+    return (
+        f"{best} nats, and {len(excess_surprisal):,} sampled ones follow the model's distribution"
+    )
 
 
 def export(machine: Machine, lora: LoraSettings | None = None) -> str:
@@ -67,7 +71,7 @@ def export(machine: Machine, lora: LoraSettings | None = None) -> str:
     dtype, folder = machine.precision.dtype, Path(mkdtemp(dir=machine.scratch), "export")
     chats = random_chats([150, 64, 201], vocabulary=size_on(machine).vocab_size)
     model = trainable(machine, lora, dtype)
-    trainer_for(model, store_of(chats, machine.scratch), lr=0.1, **PLAIN_DESCENT).train()
+    trainer_for(model, store_of(chats, machine.scratch), lr=0.1, **PLAIN_SGD).train()
     with machine.precision.autocast():
         expected = _centred_logits(model, chats)
     made_of = model, tokenizer_on(machine), settings_on(machine, lora)
@@ -98,7 +102,9 @@ def _answers(
     ]
     with torch.no_grad(), without_cudnn():
         if not suits(model):
-            raise Fault("the sampler's own trial failed, so it would take transformers' slow way")
+            raise CheckFailed(
+                "the sampler's own trial failed, so it would take transformers' slow path"
+            )
     write(model, requests, temperature, rows, compiled=compiled)
     return requests
 

@@ -1,4 +1,4 @@
-"""What a part of the self-test is handed, and the ways in which it does not pass."""
+"""The machine that a check runs on, its tolerances, and the ways in which it does not pass."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,11 @@ class Mismatch(Exception):
     """Everything ran, and a value is not what it should be."""
 
 
-class Fault(Exception):
+class CheckFailed(Exception):
     """Something did not run as it should."""
 
 
-class NotHere(Exception):
+class Skip(Exception):
     """The part needs hardware or a package that this machine lacks."""
 
 
@@ -45,15 +45,15 @@ class Machine:
         return 1e-4 if self.precision.name == "fp32" else 5e-2
 
     def close(self, what: str, found: Tensor, expected: Tensor) -> str:
-        return within(what, gap(found, expected), self.tolerance)
+        return within(what, relative_error(found, expected), self.tolerance)
 
 
-def gap(found: Tensor, expected: Tensor) -> float:
-    """How far `found` lies from `expected`, as a share of the size of `expected`."""
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The norm of the difference, relative to the norm of `expected`."""
     return float((found - expected).norm().cpu() / expected.norm().cpu())
 
 
-def within(what: str, apart: float, allowed: float) -> str:
-    if not apart <= allowed:  # NaN too
-        raise Mismatch(f"{what} by {apart:.1e}, where rounding explains {allowed:.0e}")
-    return f"{what} by {apart:.1e}"
+def within(what: str, error: float, allowed: float) -> str:
+    if not error <= allowed:  # NaN too
+        raise Mismatch(f"{what} by {error:.1e}, where rounding explains {allowed:.0e}")
+    return f"{what} by {error:.1e}"

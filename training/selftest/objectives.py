@@ -20,10 +20,10 @@ from torch.nn.functional import logsigmoid
 from ..data.row import Row
 from ..data.store import Sample, StoredRow, TokenStore, write_rows
 from ..settings.model import LoraSettings
-from .machine import Fault, Machine, within
+from .machine import CheckFailed, Machine, within
 from .pretrained import model_folder, of_targets, plain_logprobs, plain_model, size_on, trainable
 from .random_runs import (
-    PLAIN_DESCENT,
+    PLAIN_SGD,
     SPECIAL_TOKENS,
     chat_lengths,
     random_chats,
@@ -63,9 +63,9 @@ def preference(machine: Machine, objective: str) -> str:
 
     def loss(chosen: Tensor, rejected: Tensor) -> Tensor:
         if objective == "dpo":
-            return -logsigmoid(_BETA * (_moved(chosen).sum() - _moved(rejected).sum()))
+            return -logsigmoid(_BETA * (_log_ratio(chosen).sum() - _log_ratio(rejected).sum()))
         if objective == "ipo":
-            return (_moved(chosen).mean() - _moved(rejected).mean() - 1 / (2 * _BETA)) ** 2
+            return (_log_ratio(chosen).mean() - _log_ratio(rejected).mean() - 1 / (2 * _BETA)) ** 2
         if objective == "simpo":
             return -logsigmoid(_BETA * (chosen.mean() - rejected.mean()) - _GAMMA)
         odds = chosen.mean().exp().logit() - rejected.mean().exp().logit()
@@ -85,7 +85,7 @@ def kto(machine: Machine) -> str:
 
     def terms(model: Any) -> Iterator[Tensor]:
         for chat, good in zip(chats, labels, strict=True):
-            reward = _BETA * _moved(_logprobs(model, chat)).sum()
+            reward = _BETA * _log_ratio(_logprobs(model, chat)).sum()
             yield (-reward if good else reward).sigmoid() / len(chats)
 
     store = store_of(chats, machine.scratch, learn_from="labels", labels=labels)
@@ -114,9 +114,11 @@ def grpo(machine: Machine) -> str:
             rewards[place].append(reward)
         targets = sum(map(_targets, groups.values()))
         for place, group in groups.items():
-            leads = np.array(rewards[place]) - np.mean(rewards[place])
-            for sample, advantage in zip(group, leads / (leads.std(ddof=1) + 1e-4), strict=True):
-                yield -advantage * _moved(_logprobs(model, sample)).exp().sum() / targets
+            centred = np.array(rewards[place]) - np.mean(rewards[place])
+            for sample, advantage in zip(
+                group, centred / (centred.std(ddof=1) + 1e-4), strict=True
+            ):
+                yield -advantage * _log_ratio(_logprobs(model, sample)).exp().sum() / targets
 
     rows = [row(place, ids) for place, ids in enumerate(prompts)]
     store = write_rows(folder / "tokens", rows, "chat", max(map(len, prompts)) + longest, "prompts")
@@ -159,24 +161,24 @@ def _step(
 ) -> str:
     model = trainable(machine, lora, machine.precision.dtype)
     hardware = {"compile": "auto", "micro_batch_tokens": None if machine.has_gpu else 256}
-    summary = trainer_for(model, data, lr=1, hardware=hardware, **PLAIN_DESCENT, **train).train()
+    summary = trainer_for(model, data, lr=1, hardware=hardware, **PLAIN_SGD, **train).train()
     method = summary.method
-    if passed_over := [*filter(None, [method.padded_because]), *method.fallbacks]:
-        raise Fault(f"the engine gave up a fast path: {' '.join(passed_over)}")
+    if fallbacks_used := [*filter(None, [method.padded_because]), *method.fallbacks]:
+        raise CheckFailed(f"the engine gave up a fast path: {' '.join(fallbacks_used)}")
 
-    plain, loss = _as_it_started(model, lora, machine), torch.zeros((), device=machine.device)
+    plain, loss = _initial_model(model, lora, machine), torch.zeros((), device=machine.device)
     for term in terms(plain):
         term.backward()
         loss += term.detach()
     expected = loss.item()
-    apart = abs(summary.final_loss - expected) / max(abs(expected), 1)
-    losses = within("the loss differs", apart, max(1e-4, machine.precision.tolerance))
+    error = abs(summary.final_loss - expected) / max(abs(expected), 1)
+    losses = within("the loss differs", error, max(1e-4, machine.precision.tolerance))
     how = f"{summary.tokens:,} tokens in micro-batches of {method.micro_batch_tokens:,}"
     return f"{how}{', compiled' * method.compiled}: {losses}, {_gradients(model, plain, machine)}"
 
 
-def _as_it_started(model: Any, lora: LoraSettings | None, machine: Machine) -> Any:
-    """In fp32. In place of 4-bit weights, it has the numbers that they stand for."""
+def _initial_model(model: Any, lora: LoraSettings | None, machine: Machine) -> Any:
+    """The model before the step, in fp32, with 4-bit weights dequantized."""
     plain = trainable(machine, lora and LoraSettings(), torch.float32).eval()
     for name, weight in model.named_parameters():
         if state := getattr(weight, "quant_state", None):
@@ -197,9 +199,9 @@ def _gradients(model: Any, plain: Any, machine: Machine) -> str:
         ]
     errors, sizes = torch.stack(norms).cpu().double().T
     whole = within("the gradients differ", float(errors.norm() / sizes.norm()), machine.tolerance)
-    apart, worst = (errors / sizes.clamp(min=sizes.median())).max(0)
+    error, worst = (errors / sizes.clamp(min=sizes.median())).max(0)
     name, allowed = list(trained)[int(worst)], machine.precision.gradient_tolerance
-    within(f"the gradient of {name} differs", float(apart), allowed)
+    within(f"the gradient of {name} differs", float(error), allowed)
     return whole
 
 
@@ -223,8 +225,8 @@ def _logprobs(model: Any, sample: Sample) -> Tensor:
     return of_targets(plain_logprobs(model, sample), sample)
 
 
-def _moved(logprobs: Tensor) -> Tensor:
-    """From the starting model, in the first step: 0, with a gradient."""
+def _log_ratio(logprobs: Tensor) -> Tensor:
+    """The log-ratio to the reference model in the first step: 0, with a gradient."""
     return logprobs - logprobs.detach()
 
 

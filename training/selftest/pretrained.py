@@ -20,7 +20,7 @@ from ..data.store import Sample
 from ..models.loading import build_trainable, open_model
 from ..models.sdpa import without_cudnn
 from ..settings.model import LoraSettings, ModelSettings
-from .machine import Machine, NotHere
+from .machine import Machine, Skip
 from .random_runs import SMALL, SMOLLM3_3B, SPECIAL_TOKENS, Size, random_model
 
 
@@ -55,7 +55,7 @@ def settings_on(machine: Machine, lora: LoraSettings | None = None) -> ModelSett
 def require_packages(lora: LoraSettings | None) -> None:
     for package in ["peft", *["bitsandbytes"] * lora.quantize] if lora else []:
         if not find_spec(package):
-            raise NotHere(f"it needs `pip install {package}`")
+            raise Skip(f"it needs `pip install {package}`")
 
 
 def trainable(machine: Machine, lora: LoraSettings | None, dtype: torch.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""Random models, random chats, and short runs of the one on the other."""
+"""Random models, random chats, and short training runs on them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,8 +31,8 @@ class Size(NamedTuple):
 SMALL = Size(512, 256, 384, 2, 4, 2, 64)
 SMOLLM3_3B = Size(128_256, 2048, 11_008, 36, 16, 4, 128)
 SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-PLAIN_DESCENT = {"optimizer": "sgd", "betas": (0, 0), "weight_decay": 0, "clip": 0, "warmup": 0}
-"""Settings under which a step moves each weight by the rate times its gradient."""
+PLAIN_SGD = {"optimizer": "sgd", "betas": (0, 0), "weight_decay": 0, "clip": 0, "warmup": 0}
+"""Settings under which a step moves each weight by the LR times its gradient."""
 
 
 def random_model(family: str = "llama", size: Size = SMALL, seed: int = 0, **config: Any) -> Any:
@@ -45,10 +45,10 @@ def random_chats(
     lengths: Sequence[int], shared: int = 0, seed: int = 0, vocabulary: int = SMALL.vocab_size
 ) -> list[Sample]:
     """Each starts with the same `shared` tokens, and its last two thirds are the answer."""
-    draw, first = np.random.default_rng(seed), len(SPECIAL_TOKENS)
+    rng, first = np.random.default_rng(seed), len(SPECIAL_TOKENS)
     chats = []
     for length in lengths:
-        ids = draw.integers(first, vocabulary, length)
+        ids = rng.integers(first, vocabulary, length)
         ids[:shared] = np.arange(first, first + shared)
         chats.append(Sample(ids, np.arange(length) >= max(shared, length // 3)))
     return chats
@@ -59,16 +59,20 @@ def chat_lengths(count: int) -> list[int]:
     return np.random.default_rng(0).integers(250, 776, count).tolist()
 
 
-def store_of(chats: Sequence[Sample], scratch: Path, **how: Any) -> TokenStore:
+def store_of(chats: Sequence[Sample], scratch: Path, **options: Any) -> TokenStore:
     longest = max(len(chat.ids) for chat in chats)
-    return write_store(Path(mkdtemp(dir=scratch), "tokens"), chats, "chat", longest, **how)
+    return write_store(Path(mkdtemp(dir=scratch), "tokens"), chats, "chat", longest, **options)
 
 
 def trainer_for(model: nn.Module, data: TokenStore, **settings: Any) -> Trainer:
     """One step over all of `data`, on one device and not compiled, unless `settings` differ."""
     hardware = {"devices": 1, "compile": "off"} | settings.pop("hardware", {})
-    usual: dict[str, Any] = {"steps": 1, "batch_size": int(data.rows[-1]) + 1, "hardware": hardware}
-    return Trainer(model, data, **usual | settings)
+    defaults: dict[str, Any] = {
+        "steps": 1,
+        "batch_size": int(data.rows[-1]) + 1,
+        "hardware": hardware,
+    }
+    return Trainer(model, data, **defaults | settings)
 
 
 def weights_of(model: nn.Module) -> Tensor:

@@ -17,7 +17,7 @@ from ..disk.stored import StoredRecord
 from ..display.units import duration, size
 from ..planning.devices import detect_devices
 from .machine import Machine
-from .parts import Finding, chosen_parts, run_parts
+from .parts import PartResult, chosen_parts, run_parts
 
 _PACKAGES = (
     *("fournee", "torch", "transformers", "huggingface_hub"),
@@ -29,7 +29,7 @@ class SelfTest(StoredRecord):
     format: int = 2
     passed: bool
     environment: dict[str, str]
-    checks: list[Finding]
+    checks: list[PartResult]
     seconds: float
 
 
@@ -45,20 +45,20 @@ def print_selftest(as_json: bool, full: bool = False, only: Sequence[str] = ()) 
 
 
 def run_selftest(parts: Sequence[str], show: Callable[[str], None]) -> SelfTest:
-    began, findings = time.monotonic(), []
+    began, results = time.monotonic(), []
     with TemporaryDirectory(prefix="fournee-") as scratch:
         machine = Machine(detect_devices(), Path(scratch))
         environment = _environment(machine)
         show("".join(f"{name:<17}{value}\n" for name, value in environment.items()))
-        for finding in run_parts(parts, machine):
-            findings.append(finding)
-            show(str(finding))
-    counts, seconds = Counter(finding.result for finding in findings), time.monotonic() - began
+        for part in run_parts(parts, machine):
+            results.append(part)
+            show(str(part))
+    counts, seconds = Counter(part.result for part in results), time.monotonic() - began
     passed = not (counts["mismatch"] or counts["failed"])
     tally = ", ".join(f"{count} {result}" for result, count in counts.items())
     verdict = "No fault was found" if passed else "Do not train here. Report all of this output"
     show(f"\n{tally}. {verdict}. The self-test took {duration(seconds)}.")
-    return SelfTest(passed=passed, environment=environment, checks=findings, seconds=seconds)
+    return SelfTest(passed=passed, environment=environment, checks=results, seconds=seconds)
 
 
 def _environment(machine: Machine) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The engine's speed, and that of a compiled transformers loop with packing on the same work."""
+"""The engine's throughput, and that of a compiled transformers loop with packing."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,15 +14,15 @@ from ..models.layers import repeated_layers
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
 from ..system.memory import peak_memory
-from .machine import Machine, NotHere
+from .machine import Machine, Skip
 from .random_runs import store_of, trainer_for
-from .workloads import LR, TIMED_STEPS, Speed, Timed
+from .workloads import LR, TIMED_STEPS, Speed, TimedStep
 
 _WARM_STEPS = 2  # the first compiles, and the second takes the measured token budget
 _IGNORED = -100
 
 
-def engine_speed(workload: Callable[[Machine], Timed], machine: Machine) -> Speed:
+def engine_speed(workload: Callable[[Machine], TimedStep], machine: Machine) -> Speed:
     timed = workload(machine)
     trainer = trainer_for(
         timed.build(machine),
@@ -40,7 +40,7 @@ def engine_speed(workload: Callable[[Machine], Timed], machine: Machine) -> Spee
 
 
 @without_cudnn()
-def baseline_speed(workload: Callable[[Machine], Timed], machine: Machine) -> Speed:
+def baseline_speed(workload: Callable[[Machine], TimedStep], machine: Machine) -> Speed:
     """With the engine's precision and optimizer, and compiled where the engine is."""
     timed, precision = workload(machine), machine.precision
     model = timed.build(machine).train()
@@ -67,14 +67,14 @@ def baseline_speed(workload: Callable[[Machine], Timed], machine: Machine) -> Sp
             norm.item()  # waits for the device
             ends.append(time.perf_counter())
     except torch.OutOfMemoryError:
-        raise NotHere("transformers runs out of memory on this work") from None
+        raise Skip("transformers runs out of memory on this work") from None
     how = f"transformers with {attention}, micro-batches of {timed.packs} x {timed.pack_tokens:,}"
     seconds = (ends[-1] - ends[0]) / TIMED_STEPS
     how += ", compiled" * machine.has_gpu
     return timed.speed(machine, how, seconds, peak_memory(machine.device))
 
 
-def packed_batches(timed: Timed, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def packed_batches(timed: TimedStep, device: torch.device) -> Iterator[dict[str, Tensor]]:
     """Longest first, each sample into the first row with room. Positions tell samples apart."""
     rows: list[list[Sample]] = []
 

@@ -1,4 +1,4 @@
-"""Processes for the parts, so that a crash, a hang or a spoilt CUDA context ends only one."""
+"""Processes for the parts, so that a crash, a hang or a corrupt CUDA context ends only one."""
 
 import faulthandler
 import logging
@@ -34,7 +34,7 @@ def _watched(seconds: float, function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _end_with_parent() -> None:
-    """Or a self-test that was killed would leave a worker on the GPU."""
+    """Exit with the parent, or a killed self-test would leave a worker on the GPU."""
     if parent := parent_process():
         parent.join()
         os._exit(1)

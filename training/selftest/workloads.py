@@ -18,7 +18,7 @@ from ..records import Placement
 from ..settings.hardware import HardwareSettings
 from ..settings.model import LoraSettings
 from ..settings.train import TrainSettings
-from .machine import Machine, NotHere
+from .machine import Machine, Skip
 from .pretrained import require_packages
 from .random_runs import SMALL, SMOLLM3_3B, Size, chat_lengths, random_chats, random_model
 
@@ -49,7 +49,7 @@ class Speed(Record):
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedStep:
     """One step's work. The baseline takes `packs` rows of `pack_tokens` in a forward pass."""
 
     name: str
@@ -61,7 +61,7 @@ class Timed:
     lora: LoraSettings | None = None
 
     def build(self, machine: Machine, device: torch.device | str | None = None) -> Any:
-        """As in a run, trained weights are in fp32 and frozen ones as the arithmetic is."""
+        """As in a run, trained weights are in fp32 and frozen ones in the compute precision."""
         dtype = machine.precision.dtype if self.lora else torch.float32
         with torch.device(device or machine.device):
             model = random_model(self.family, self.size, dtype=dtype, max_position_embeddings=8192)
@@ -90,43 +90,43 @@ class Timed:
         return ModelShape.of(self.build(machine, "meta"))
 
 
-def large_batch(machine: Machine) -> Timed:
-    """The preset's step, on the largest SmolLM that the card holds."""
+def large_batch(machine: Machine) -> TimedStep:
+    """The preset's step, on the largest SmolLM that the GPU holds."""
     if not machine.has_gpu:
         name = list(_SMOLLM)[-1]
-        return Timed(name, *_SMOLLM[name], random_chats([179, 149, 131, 97]), 280)
+        return TimedStep(name, *_SMOLLM[name], random_chats([179, 149, 131, 97]), 280)
     chats = chat_lengths(128)
     return _first_that_fits(
         machine,
         *(
-            Timed(name, family, size, random_chats(chats, vocabulary=size.vocab_size), 2048)
+            TimedStep(name, family, size, random_chats(chats, vocabulary=size.vocab_size), 2048)
             for name, (family, size) in _SMOLLM.items()
         ),
     )
 
 
-def lora_1_7b(machine: Machine) -> Timed:
+def lora_1_7b(machine: Machine) -> TimedStep:
     size = Size(151_936, 2048, 6144, 28, 16, 8, 128)
-    return _lora(machine, Timed("Qwen3-1.7B", "qwen3", size, [], 2048, packs=4), rows=32)
+    return _lora(machine, TimedStep("Qwen3-1.7B", "qwen3", size, [], 2048, packs=4), rows=32)
 
 
-def lora_8b(machine: Machine) -> Timed:
+def lora_8b(machine: Machine) -> TimedStep:
     size = Size(128_256, 4096, 14_336, 32, 32, 8, 128, tie_word_embeddings=False)
-    return _lora(machine, Timed("Llama-3-8B", "llama", size, [], 4096), rows=8)
+    return _lora(machine, TimedStep("Llama-3-8B", "llama", size, [], 4096), rows=8)
 
 
-WORKLOADS: dict[str, Callable[[Machine], Timed]] = {
+WORKLOADS: dict[str, Callable[[Machine], TimedStep]] = {
     workload.__name__: workload for workload in (large_batch, lora_1_7b, lora_8b)
 }
 
 
-def shallow(workload: Callable[[Machine], Timed], machine: Machine) -> Timed:
+def shallow(workload: Callable[[Machine], TimedStep], machine: Machine) -> TimedStep:
     """It compiles the same graphs, in a fraction of the memory. SmolLM3's fourth layer differs."""
     timed = workload(machine)
     return replace(timed, size=timed.size._replace(num_hidden_layers=4), samples=timed.samples[:4])
 
 
-def _lora(machine: Machine, timed: Timed, rows: int) -> Timed:
+def _lora(machine: Machine, timed: TimedStep, rows: int) -> TimedStep:
     """Full rows in which every token is a target, as in the figures that others publish."""
     require_packages(lora := LoraSettings())
     if not machine.has_gpu:
@@ -136,8 +136,8 @@ def _lora(machine: Machine, timed: Timed, rows: int) -> Timed:
     return _first_that_fits(machine, replace(timed, samples=blocks, lora=lora))
 
 
-def _first_that_fits(machine: Machine, *choices: Timed) -> Timed:
+def _first_that_fits(machine: Machine, *choices: TimedStep) -> TimedStep:
     for timed in choices:
         if timed.fits(machine):
             return timed
-    raise NotHere(f"{choices[-1].name} does not fit in {size(machine.devices.memory_bytes)}")
+    raise Skip(f"{choices[-1].name} does not fit in {size(machine.devices.memory_bytes)}")

@@ -150,7 +150,7 @@ def test_killed_stages_go_on_from_their_last_shard_without_torch(workspace):
         killed = workspace.run("python", "-c", KILLED, stage, "tiny", check=False)
         assert killed.returncode == -signal.SIGKILL
         again = workspace.run("python", "-X", "importtime", "-m", "fournee.tasks", stage, "tiny")
-        assert "Going on after" in again.stderr
+        assert "Resuming after" in again.stderr
         assert " torch._C\n" not in again.stderr
     resumed = TokenStore(layout.tokens / "train").digest
 

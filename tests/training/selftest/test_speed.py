@@ -5,7 +5,7 @@ import torch
 
 from fournee.training.planning.devices import Devices, find_gpu
 from fournee.training.selftest import workloads
-from fournee.training.selftest.machine import Machine, NotHere
+from fournee.training.selftest.machine import Machine, Skip
 from fournee.training.selftest.parts import run_part
 from fournee.training.selftest.random_runs import SMALL, random_chats, store_of, trainer_for
 from fournee.training.selftest.speed import packed_batches
@@ -24,12 +24,12 @@ def test_large_batch_is_timed_on_the_largest_model_that_the_card_holds(key, mode
 
 def test_a_shape_that_the_card_does_not_hold_is_skipped(monkeypatch):
     machine = card("l4", monkeypatch)
-    with pytest.raises(NotHere, match="Llama-3-8B does not fit"):
+    with pytest.raises(Skip, match="Llama-3-8B does not fit"):
         workloads.lora_8b(replace(machine, devices=replace(machine.devices, memory_bytes=2**34)))
 
 
 def test_the_baseline_learns_the_same_targets_as_the_engine(machine):
-    timed = workloads.Timed("small", "llama", SMALL, random_chats([50, 23, 64, 41, 37]), 100, 3)
+    timed = workloads.TimedStep("small", "llama", SMALL, random_chats([50, 23, 64, 41, 37]), 100, 3)
     (batch,) = packed_batches(timed, machine.device)
     theirs = timed.build(machine)(**batch, use_cache=False).loss.item()
     ours = trainer_for(timed.build(machine), store_of(timed.samples, machine.scratch)).train()

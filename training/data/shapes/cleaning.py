@@ -10,7 +10,7 @@ from ...errors import UserError
 from ...settings.data import DataSettings, Source
 from ..row import Row
 from ..sources.formats import read_records
-from ..sources.records import MAX_CHARACTERS, TOO_LARGE, BadRow, Record, RowError
+from ..sources.records import MAX_CHARACTERS, TOO_LARGE, BadRow, RawRecord, RowError
 from .column_names import may_use, names_columns
 from .fields import as_text, is_true, value_at
 from .recognition import LateColumns, own_shape, usual_shape
@@ -45,7 +45,7 @@ def clean_rows(
         may_use=lambda names: may_use(names, source),
     )
     head = list(islice(records, _RECORDS_TO_RECOGNISE))
-    readable = [record for record in head if isinstance(record, Record)]
+    readable = [record for record in head if isinstance(record, RawRecord)]
     shape = usual_shape(readable, name, source) if readable else None
     late_columns = LateColumns(readable, source)
     for record in islice(chain(head, records), done, None):
@@ -83,7 +83,7 @@ def saved(bad: BadRow) -> bytes:
     return line.encode("utf-8", "backslashreplace") + b"\n"
 
 
-def _clean(record: Record, usual: Shape, source: Source) -> Kept | Filtered:
+def _clean(record: RawRecord, usual: Shape, source: Source) -> Kept | Filtered:
     fields = record.fields
     for path in (*(source.drop_if or ()), *usual.flags):
         if is_true(value_at(fields, path)):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...settings.data import Source
-from ..sources.records import Record, RowError
+from ..sources.records import RawRecord, RowError
 from .advice import ignoring, listed, naming, setting
 from .column_names import (
     CLASSES,
@@ -41,7 +41,7 @@ _ABOUT_A_DOCUMENT = (
 )
 
 
-def refuse_leaving_out_the_task(shape: Shape, head: list[Record], given: Source) -> None:
+def refuse_leaving_out_the_task(shape: Shape, head: list[RawRecord], given: Source) -> None:
     """`given` is the source as the user wrote it. What its settings decide is not asked again."""
     names = shape.names
     declined = " ".join(USUAL_NAMES[part] for part, column in given.columns if column == "")
@@ -116,7 +116,7 @@ def _ask_about_judgements(shape: Shape, columns: dict[str, list[Any]], given: So
 
 
 def _ask_about_text(
-    shape: Shape, columns: dict[str, list[Any]], head: list[Record], given: Source
+    shape: Shape, columns: dict[str, list[Any]], head: list[RawRecord], given: Source
 ) -> None:
     """What a prompt may need in order to be answered, and what leads up to its answer."""
     texts = [name for name, values in columns.items() if any(map(_is_wordy, values))]
@@ -167,7 +167,7 @@ def _is_wordy(value: Any) -> bool:
     return isinstance(value, list | dict) or (isinstance(value, str) and label_of(value) is None)
 
 
-def _repeats_the_row(shape: Shape, record: Record, name: str) -> bool:
+def _repeats_the_row(shape: Shape, record: RawRecord, name: str) -> bool:
     """Whether the column stands in the row's turns already, or is those turns written out."""
     value = record.fields.get(name)
     with suppress(RowError):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import UserError
 from ...settings.data import Source
-from ..sources.records import Record, RowError
+from ..sources.records import RawRecord, RowError
 from .advice import ignoring, listed, naming, setting
 from .column_names import (
     CLASSIFICATION,
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _STRAY = 4  # what is over so many times rarer than its rival is a slip
 
 
-def usual_shape(head: list[Record], name: str, source: Source) -> Shape:
+def usual_shape(head: list[RawRecord], name: str, source: Source) -> Shape:
     """The shape of most of the first records, so that one odd row is a bad row and no more."""
     _check_named_columns(head, name, source)
     doubts = []
@@ -53,7 +53,7 @@ def usual_shape(head: list[Record], name: str, source: Source) -> Shape:
     raise UserError(f"{name}: {doubts[0]}.")
 
 
-def own_shape(record: Record, usual: Shape) -> Shape:
+def own_shape(record: RawRecord, usual: Shape) -> Shape:
     """Records may differ in their columns: one has a system prompt, the next other names."""
     if tuple(record.fields) == usual.names and usual.fits(record.fields):
         return usual
@@ -72,11 +72,11 @@ def own_shape(record: Record, usual: Shape) -> Shape:
 class LateColumns:
     """Asks about a left-out column that was empty in the first records, once one fills it."""
 
-    def __init__(self, head: list[Record], source: Source) -> None:
+    def __init__(self, head: list[RawRecord], source: Source) -> None:
         self._source = source
         self._met = {name for one in head for name, v in one.fields.items() if not is_blank(v)}
 
-    def check(self, record: Record, usual: Shape, left_out: list[str]) -> None:
+    def check(self, record: RawRecord, usual: Shape, left_out: list[str]) -> None:
         new = {n for n in left_out if n not in self._met and not is_blank(record.fields[n])}
         if not new:
             return
@@ -89,7 +89,7 @@ class LateColumns:
             raise UserError(f"{record.where}: {doubt}.") from None
 
 
-def _check_named_columns(head: list[Record], name: str, source: Source) -> None:
+def _check_named_columns(head: list[RawRecord], name: str, source: Source) -> None:
     names = list(dict.fromkeys(column for record in head for column in record.fields))
     for key, paths in (("keep_if", source.keep_if), ("drop_if", source.drop_if or [])):
         missing = [path for path in paths if split_path(names, path)[0] is None]
@@ -102,7 +102,7 @@ def _check_named_columns(head: list[Record], name: str, source: Source) -> None:
 class _ByValues:
     """Settles what the columns' names leave open, as if `data.columns` had said it."""
 
-    def __init__(self, shape: Shape, head: list[Record], name: str) -> None:
+    def __init__(self, shape: Shape, head: list[RawRecord], name: str) -> None:
         self._shape, self._head, self._name = shape, head, name
         self._given = shape.source
 
@@ -228,7 +228,7 @@ class _ByValues:
             return False
 
 
-def _first_option(shape: Shape, head: list[Record]) -> int | None:
+def _first_option(shape: Shape, head: list[RawRecord]) -> int | None:
     """The number that the answers give the first option, or None if they give no numbers."""
     column, quizzes = shape.columns.get("completion", ""), []
     for record in head:

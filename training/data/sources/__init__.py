@@ -1,1 +1,1 @@
-"""From a source's files, as people save them, to records."""
+"""Readers of every supported file format, and the listing of a source's files."""

@@ -9,15 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .expansion import COLUMNAR
-from .records import MayUse, Record
+from .records import COLUMNAR, MayUse, RawRecord
 
 _BATCH_ROWS = 256
 _ROW_BYTES = 64  # what even an empty row counts for
 _BULKY_BYTES = 20_000  # of one column in one row, on average
 
 
-def read_parquet(content: Any, name: str, may_use: MayUse) -> Iterator[Record]:
+def read_parquet(content: Any, name: str, may_use: MayUse) -> Iterator[RawRecord]:
     stored = content.seek(0, io.SEEK_END)
     file = pq.ParquetFile(content, pre_buffer=False, buffer_size=1 << 22)
     schema, bulky = file.schema_arrow, set[str]()
@@ -33,7 +32,7 @@ def read_parquet(content: Any, name: str, may_use: MayUse) -> Iterator[Record]:
 
 
 def _safe_batch_rows(metadata: Any, name: str, stored: int) -> int:
-    """Few enough to stay within the limit, even if each value were all of its dictionary."""
+    """A batch size within the expansion limit, even if each value were its dictionary."""
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     parts = [(group, group.column(at)) for group in groups for at in range(group.num_columns)]
     declared = sum(part.total_uncompressed_size + part.num_values for _, part in parts)
@@ -43,10 +42,10 @@ def _safe_batch_rows(metadata: Any, name: str, stored: int) -> int:
         for group, part in parts
         if part.physical_type == "BYTE_ARRAY"
     )
-    return min(_BATCH_ROWS, 1 + COLUMNAR.most(stored) // (1 + max(worst_rows, default=0)))
+    return min(_BATCH_ROWS, 1 + COLUMNAR.max_bytes(stored) // (1 + max(worst_rows, default=0)))
 
 
-def read_arrow(content: Any, name: str, may_use: MayUse, is_stream: bool) -> Iterator[Record]:
+def read_arrow(content: Any, name: str, may_use: MayUse, is_stream: bool) -> Iterator[RawRecord]:
     open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
     schema = open_reader(content).schema
     wanted = _wanted(schema, may_use, set())
@@ -59,7 +58,7 @@ def read_arrow(content: Any, name: str, may_use: MayUse, is_stream: bool) -> Ite
 
 
 def _wanted(schema: Any, may_use: MayUse, bulky: set[str]) -> list[str] | None:
-    """None for all columns."""
+    """The columns to read, or None for all."""
     bulky |= {field.name for field in schema if _holds_bytes(field.type)}
     unused = bulky.intersection(schema.names) - may_use(schema.names)
     return [column for column in schema.names if column not in unused] if unused else None
@@ -71,7 +70,9 @@ def _holds_bytes(kind: Any) -> bool:
     return "binary" in str(kind).partition("<")[0] or any(map(_holds_bytes, inner))
 
 
-def _records(batches: Iterable[Any], name: str, names: list[str], stored: int) -> Iterator[Record]:
+def _records(
+    batches: Iterable[Any], name: str, names: list[str], stored: int
+) -> Iterator[RawRecord]:
     """A column that was not read is still there, as null, so that positions stay true."""
     number, expanded, blank = 0, 0, dict.fromkeys(names)
     for batch in batches:
@@ -83,7 +84,9 @@ def _records(batches: Iterable[Any], name: str, names: list[str], stored: int) -
             read = part.schema.names
             for values in zip(*map(_values, part.columns), strict=True):
                 number += 1
-                yield Record(f"{name} row {number}", blank | dict(zip(read, values, strict=True)))
+                yield RawRecord(
+                    f"{name} row {number}", blank | dict(zip(read, values, strict=True))
+                )
 
 
 def _expanded_bytes(column: Any) -> int:

@@ -1,15 +1,15 @@
-"""A file's content as a stream, whether it is stored plain or packed with gzip or zstd."""
+"""A file's content as a stream, whether it is plain or compressed with gzip or zstd."""
 
 import gzip
 import io
 from typing import Any
 
-from .expansion import PACKED
+from .records import COMPRESSED
 
 _HEAD_BYTES = 64
 
 
-class Rewound(io.RawIOBase):
+class RewoundStream(io.RawIOBase):
     """A stream whose head was read already."""
 
     def __init__(self, head: bytes, rest: Any) -> None:
@@ -24,7 +24,7 @@ class Rewound(io.RawIOBase):
         return len(chunk)
 
 
-def unpacked(stored: Any, name: str) -> tuple[bytes, Any]:
+def decompressed(stored: Any, name: str) -> tuple[bytes, Any]:
     """The first bytes of a file's content, and all of it as a stream."""
     head = stored.read(_HEAD_BYTES)
     stored.seek(0)
@@ -35,25 +35,25 @@ def unpacked(stored: Any, name: str) -> tuple[bytes, Any]:
     else:
         return head, stored
     head = content.read(_HEAD_BYTES)
-    return head, io.BufferedReader(_Unpacking(head, content, stored, name))
+    return head, io.BufferedReader(_LimitedStream(head, content, stored, name))
 
 
-class _Unpacking(Rewound):
-    """Stops as soon as it has given too much for the part of the file that it has read."""
+class _LimitedStream(RewoundStream):
+    """Raises as soon as its output exceeds the expansion limit for the input read so far."""
 
     def __init__(self, head: bytes, rest: Any, stored: Any, name: str) -> None:
         super().__init__(head, rest)
-        self._stored, self._name, self._given = stored, name, 0
+        self._stored, self._name, self._produced = stored, name, 0
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer)
-        self._given += count
-        PACKED.check(self._name, self._stored.tell(), self._given)
+        self._produced += count
+        COMPRESSED.check(self._name, self._stored.tell(), self._produced)
         return count
 
 
 class _Zstandard(io.RawIOBase):
-    """The library's own stream reader takes a file that was cut short for a whole one."""
+    """zstandard's own stream reader does not detect a truncated file."""
 
     def __init__(self, stored: Any) -> None:
         import zstandard
@@ -68,12 +68,12 @@ class _Zstandard(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not (count := self._ready.readinto(buffer)):
             ended = self._frame.eof
-            packed = (self._frame.unused_data if ended else b"") or self._stored.read(1 << 12)
-            if not packed and ended:
+            compressed = (self._frame.unused_data if ended else b"") or self._stored.read(1 << 12)
+            if not compressed and ended:
                 return 0
-            if not packed:
+            if not compressed:
                 raise EOFError("it ends in the middle of its compressed data")
             if ended:
                 self._frame = self._library.decompressobj()
-            self._ready = io.BytesIO(self._frame.decompress(packed))
+            self._ready = io.BytesIO(self._frame.decompress(compressed))
         return count

@@ -1,4 +1,4 @@
-"""From bytes to lines of text."""
+"""Detect a file's encoding, and decode it into lines."""
 
 import io
 import logging
@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import UserError
-from .compression import Rewound
+from .compression import RewoundStream
 from .records import MAX_BLANK_LINES, MAX_CHARACTERS
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_BYTES = 16 << 20  # a file may be larger than memory, so its start tells its encoding
+_SAMPLE_BYTES = 16 << 20  # a file may be larger than memory, so only its start is sampled
 
 
 def lines(content: Any, name: str, encoding: str | None = None) -> Iterator[str]:
-    """Each line with its end. One over the size limit comes in parts, all but the last endless.
+    """Each line with its line ending. One over the size limit comes in several parts.
 
     Bytes that do not decode stay as lone surrogates, so that only the row that uses them fails.
     """
@@ -29,7 +29,7 @@ def lines(content: Any, name: str, encoding: str | None = None) -> Iterator[str]
     if used and not encoding and not used.startswith("utf"):
         _refuse_unless_western(sample, name)
         log.warning("%s is not UTF-8, and is read as %s. data.encoding names another.", name, used)
-    stream = io.BufferedReader(Rewound(head, content), 1 << 18)
+    stream = io.BufferedReader(RewoundStream(head, content), 1 << 18)
     try:
         text = io.TextIOWrapper(stream, used or "utf-8", "surrogateescape", newline="")
         part = text.readline(MAX_CHARACTERS + 1).removeprefix("\ufeff")

@@ -1,4 +1,4 @@
-"""Tells a file's format from its content first and its name second, and reads it."""
+"""Detect a file's format, by its content first and its name second, and read it."""
 
 import gzip
 import io
@@ -11,19 +11,19 @@ from typing import Any
 
 from ...errors import UserError
 from ...settings.data import Columns, Source
-from .compression import unpacked
+from .compression import decompressed
 from .decoding import lines
 from .documents import read_documents
 from .json_files import is_object, read_json
-from .records import BadRow, MayUse, Record
+from .records import BadRow, MayUse, RawRecord
 from .tables import IsHeader, read_delimited
 
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     *(EOFError, gzip.BadGzipFile, zlib.error),
     *(zipfile.BadZipFile, NotImplementedError, SyntaxError),  # a workbook's archive and its XML
     UnicodeDecodeError,  # of a column's name
 )
-_REFUSED = {
+_UNSUPPORTED_MAGIC = {
     b"\xd0\xcf\x11\xe0": "an old or locked Office file. Save it as xlsx or CSV",
     b"%PDF-": "a PDF. Extract its text first",
     b"\xfd7zXZ": "packed with xz. Unpack it, or use gzip or zstd",
@@ -34,7 +34,7 @@ _REFUSED = {
 
 def read_records(
     stored: Any, name: str, source: Source, is_header: IsHeader, may_use: MayUse
-) -> Iterator[Record | BadRow]:
+) -> Iterator[RawRecord | BadRow]:
     """`is_header` tells whether a table's row names the columns that are needed."""
     try:
         yield from _read(stored, name, source, is_header, may_use)
@@ -45,16 +45,20 @@ def read_records(
     except Exception as error:
         library = type(error).__module__.partition(".")[0]
         is_unparsed = type(error) is OSError and error.errno is None  # as pyarrow reports it
-        if is_unparsed or isinstance(error, _DAMAGE) or library in ("pyarrow", "zstd", "zstandard"):
+        if (
+            is_unparsed
+            or isinstance(error, _CORRUPTION_ERRORS)
+            or library in ("pyarrow", "zstd", "zstandard")
+        ):
             raise UserError(f"{name} is damaged ({error}). Copy or export it again.") from error
         raise
 
 
 def _read(
     stored: Any, name: str, source: Source, is_header: IsHeader, may_use: MayUse
-) -> Iterator[Record | BadRow]:
-    head, content = unpacked(stored, name)
-    for magic, what in _REFUSED.items():
+) -> Iterator[RawRecord | BadRow]:
+    head, content = decompressed(stored, name)
+    for magic, what in _UNSUPPORTED_MAGIC.items():
         if head.startswith(magic):
             raise UserError(f"{name} is {what}.")
     if not head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff", b"PK\x03\x04")):
@@ -73,13 +77,13 @@ def _read(
 
 def _read_text(
     parts: Iterator[str], name: str, source: Source, is_header: IsHeader
-) -> Iterator[Record | BadRow]:
+) -> Iterator[RawRecord | BadRow]:
     first = next(parts, "")
     parts = chain([first] if first else [], parts)
     if first.count("\0") > len(first) // 5:
         raise UserError(
             f"{name} is not a text file. Save it as JSONL, CSV, xlsx or plain text, or set "
-            "data.encoding (utf-16-le or utf-16-be, for UTF-16 without its mark)."
+            "data.encoding (utf-16-le or utf-16-be, for UTF-16 without a BOM)."
         )
     suffix = re.sub(r"\.(gz|zstd?)$", "", name.lower()).rpartition(".")[2]
     if suffix in ("parquet", "arrow", "xlsx"):

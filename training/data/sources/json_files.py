@@ -1,4 +1,4 @@
-"""JSON by its content, not its name: a value a line, an array, or indented values in a row."""
+"""Read JSON Lines, a JSON array, or concatenated indented values, told apart by content."""
 
 import json
 import re
@@ -16,19 +16,19 @@ from .records import (
     TOO_LARGE,
     TOO_WIDE,
     BadRow,
-    Record,
+    RawRecord,
     RowError,
 )
 
 _NO_DATA = re.compile(r"[\s\ufeff\x1a]*((//|```).*\s*)?")  # a blank, a comment or a code fence
 _BETWEEN_VALUES = re.compile(r"([\s,\ufeff]+|(//|```).*)*")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
-_ABOUT_THE_ROWS = ("version", "name", "description", "meta", "metadata", "count", "total")
+_METADATA_KEYS = ("version", "name", "description", "meta", "metadata", "count", "total")
 _WRAPPED = re.compile(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*(\{{|$)')
 
 
 class Decimal(float):
-    """Remembers how it was typed, so that an answer of 1.50 does not become 1.5."""
+    """A float that keeps its source text, so that an answer of 1.50 does not become 1.5."""
 
     typed: str
 
@@ -57,7 +57,7 @@ def is_object(line: str) -> bool:
         return False
 
 
-def read_json(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
+def read_json(parts: Iterator[str], name: str) -> Iterator[RawRecord | BadRow]:
     head, filled = [], []
     for part in parts:
         head.append(part)
@@ -84,10 +84,10 @@ def _is_by_line(first: list[str]) -> bool:
 
 def _opens_wrapper(text: str) -> bool:
     key = re.match(r'\s*\{\s*"(\w+)"', text)
-    return key is not None and key[1] in (*_WRAPPERS, *_ABOUT_THE_ROWS)
+    return key is not None and key[1] in (*_WRAPPERS, *_METADATA_KEYS)
 
 
-def _by_line(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
+def _by_line(parts: Iterator[str], name: str) -> Iterator[RawRecord | BadRow]:
     for number, line in numbered(parts):
         where = f"{name} line {number}"
         if line is None:
@@ -99,8 +99,8 @@ def _by_line(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
                 yield BadRow(where, str(error), line)
 
 
-def _streamed(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
-    """Holds one value at a time. No row can be told from the next after a syntax error."""
+def _streamed(parts: Iterator[str], name: str) -> Iterator[RawRecord | BadRow]:
+    """Parse one value at a time. A syntax error is fatal, as the next row cannot be found."""
     window, last_line = _Window(parts), 0
     try:
         for item, (line, value, text) in enumerate(_values(window), 1):
@@ -112,35 +112,35 @@ def _streamed(parts: Iterator[str], name: str) -> Iterator[Record | BadRow]:
                 yield BadRow(where, str(error), text)
     except RowError as error:
         raise UserError(f"{name} line {window.line}: {error}. Fix the file.") from None
-    except _CutShort:
+    except _Truncated:
         raise UserError(
             f"{name} ends before its array does. Was it cut short? Save it again."
         ) from None
 
 
-class _CutShort(Exception):
+class _Truncated(Exception):
     pass
 
 
 def _values(window: "_Window") -> Iterator[tuple[int, Any, str]]:
     """Each of a file's values, or the items of its array, with its line and its text."""
-    while mark := window.next_mark():
-        if mark == "[":
+    while char := window.peek():
+        if char == "[":
             yield from _items(window)
             continue
         try:
             yield window.line, *window.value()
         except RowError as error:
-            if str(error) != TOO_LARGE or mark != "{":
+            if str(error) != TOO_LARGE or char != "{":
                 raise
             yield from _wrapped_items(window)
 
 
 def _items(window: "_Window") -> Iterator[tuple[int, Any, str]]:
     window.step()
-    while (mark := window.next_mark()) != "]":
-        if not mark:
-            raise _CutShort
+    while (char := window.peek()) != "]":
+        if not char:
+            raise _Truncated
         yield window.line, *window.value()
     window.step()
 
@@ -149,17 +149,17 @@ def _wrapped_items(window: "_Window") -> Iterator[tuple[int, Any, str]]:
     """The rows of a `{"data": [...]}` that is too large to be held whole."""
     window.step()
     is_read = False
-    while (mark := window.next_mark()) != "}":
-        if not mark:
-            raise _CutShort
+    while (char := window.peek()) != "}":
+        if not char:
+            raise _Truncated
         key = window.value()[0]
-        if window.next_mark() != ":":
+        if window.peek() != ":":
             raise RowError("not valid JSON (a colon is missing)")
         window.step()
-        if window.next_mark() == "[" and key in _WRAPPERS and not is_read:
+        if window.peek() == "[" and key in _WRAPPERS and not is_read:
             is_read = True
             yield from _items(window)
-        elif key in _ABOUT_THE_ROWS:
+        elif key in _METADATA_KEYS:
             window.value()
         else:
             raise RowError(f"beside {str(key)[:40]!r}, the object is one row of {TOO_LARGE}")
@@ -180,7 +180,7 @@ class _Window:
     def step(self) -> None:
         self.advance(self.at + 1)
 
-    def next_mark(self) -> str:
+    def peek(self) -> str:
         """The first character of what comes next, or "" at the end of the file."""
         while True:
             if gap := _BETWEEN_VALUES.match(self._text, self.at):
@@ -196,10 +196,10 @@ class _Window:
                 raise RowError(TOO_DEEP) from None
             except ValueError as error:
                 at = getattr(error, "pos", self.at)
-                may_go_on = "Unterminated" in str(error) or at > len(self._text) - 10
-                if may_go_on and len(self._text) - self.at > MAX_CHARACTERS:
+                is_incomplete = "Unterminated" in str(error) or at > len(self._text) - 10
+                if is_incomplete and len(self._text) - self.at > MAX_CHARACTERS:
                     raise RowError(TOO_LARGE) from None
-                if may_go_on and self._extend():
+                if is_incomplete and self._extend():
                     continue
                 self.advance(at)
                 raise RowError(_syntax(error)) from None
@@ -217,19 +217,19 @@ class _Window:
         return bool(added)
 
 
-def _records(value: Any, where: str) -> Iterator[Record]:
+def _records(value: Any, where: str) -> Iterator[RawRecord]:
     if isinstance(value, str):
-        yield Record(where, {"text": value})
+        yield RawRecord(where, {"text": value})
     elif isinstance(value, list):
-        yield Record(where, {"messages": value})
+        yield RawRecord(where, {"messages": value})
     elif not isinstance(value, dict):
         raise RowError(f"{json.dumps(value)} stands where a JSON object should")
     elif len(value) > MAX_COLUMNS:
         raise RowError(TOO_WIDE)
     elif wrapped := _wrapped_rows(value):
-        yield from (Record(f"{where}, item {n}", row) for n, row in enumerate(wrapped, 1))
+        yield from (RawRecord(f"{where}, item {n}", row) for n, row in enumerate(wrapped, 1))
     else:
-        yield Record(where, value)
+        yield RawRecord(where, value)
 
 
 def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -237,7 +237,7 @@ def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]] | None:
     for key in _WRAPPERS:
         rows = value.get(key)
         if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
-            return rows if value.keys() <= {*_ABOUT_THE_ROWS, key} else None
+            return rows if value.keys() <= {*_METADATA_KEYS, key} else None
     return None
 
 

@@ -1,4 +1,4 @@
-"""The user's lists of tests, questions and prompts, read with the care that training data gets."""
+"""Read the user's JSONL files of tests, questions and prompts, as training data is read."""
 
 import json
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from ...errors import UserError
-from .compression import unpacked
+from .compression import decompressed
 from .decoding import lines
 from .json_files import read_json
-from .records import BadRow, Record
+from .records import BadRow, RawRecord
 
 Parsed = TypeVar("Parsed")
 
@@ -20,7 +20,7 @@ def parse_rows(file: str, parse: Callable[[dict[str, Any]], Parsed]) -> list[Par
     """`parse` raises ValueError for a row that it cannot use."""
     try:
         with Path(file).expanduser().open("rb") as stored:
-            _, content = unpacked(stored, file)
+            _, content = decompressed(stored, file)
             rows = [_parse(row, parse) for row in read_json(lines(content, file), file)]
     except (OSError, EOFError) as error:
         raise UserError(f"{file} cannot be read ({error}). Name a JSONL file.") from None
@@ -36,7 +36,7 @@ def as_typed(value: Any) -> Any:
     return getattr(value, "typed", value)
 
 
-def _parse(row: Record | BadRow, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
+def _parse(row: RawRecord | BadRow, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
     try:
         if isinstance(row, BadRow):
             raise ValueError(row.reason)

@@ -20,7 +20,7 @@ from ...settings.data import SHORTCUTS, DataSettings, Source
 log = logging.getLogger(__name__)
 
 _DATA = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|txt|md)(\.(gz|zstd?))?", re.I)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_\w+|state)\.json|~\$.*", re.I)
+_METADATA_FILES = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_\w+|state)\.json|~\$.*", re.I)
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
@@ -30,7 +30,7 @@ _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(
 @dataclass(frozen=True)
 class DataFile:
     name: str
-    """As messages and saved rows give it: never an absolute path."""
+    """The name in messages and saved rows: never an absolute path."""
     path: str
     filesystem: Any = None
     """An fsspec file system, or None for this machine's."""
@@ -94,8 +94,8 @@ def files_under(folder: Path, _inside: frozenset[Path] = frozenset()) -> list[Pa
 
 def is_data(name: str) -> bool:
     """Whether a folder's file is read, by its name there. A README, for one, is not."""
-    is_about = _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name) or _HIDDEN.search(name)
-    return not is_about and _DATA.fullmatch(name) is not None
+    is_metadata = _METADATA_FILES.fullmatch(PurePosixPath(name).name) or _HIDDEN.search(name)
+    return not is_metadata and _DATA.fullmatch(name) is not None
 
 
 @contextmanager
@@ -118,27 +118,29 @@ def _local_files(source: Source) -> list[DataFile]:
         raise UserError(f"data.revision is for Hub data sets, and {source.location} is local.")
     path = Path(expand_home(source.location))
     if path.is_dir():
-        return _chosen(list(map(str, files_under(path))), str(path), source)
+        return _select_files(list(map(str, files_under(path))), str(path), source)
     if path.is_file():
         if source.split:
             raise UserError(f"data.split is set, but {path} is one file. Use data.keep_if.")
         return [DataFile(path.name, str(path))]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
     if found := [match for match in matches if Path(match).is_file()]:
-        return _chosen(found, str(path), source)
-    beside = [str(file) for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = did_you_mean(str(path), [*beside, *SHORTCUTS]) or " Check data.source."
+        return _select_files(found, str(path), source)
+    siblings = [str(file) for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = did_you_mean(str(path), [*siblings, *SHORTCUTS]) or " Check data.source."
     raise UserError(f"{source.location}: no such file or folder.{hint}")
 
 
-def _chosen(paths: list[str], root: str, source: Source, filesystem: Any = None) -> list[DataFile]:
+def _select_files(
+    paths: list[str], root: str, source: Source, filesystem: Any = None
+) -> list[DataFile]:
     """The data files among `paths`, which a folder holds or a glob matches."""
     is_glob = not all(root == "." or path.startswith(f"{root}/") for path in paths)
     base = re.split(r"[*?[]", root)[0].rpartition("/")[0] if is_glob else root
     files = [DataFile(path.removeprefix(f"{base}/"), path, filesystem) for path in sorted(paths)]
     files = [file for file in files if not _HIDDEN.search(file.name)]
     if not is_glob:
-        files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(Path(file.name).name)]
+        files = [file for file in files if not _METADATA_FILES.fullmatch(Path(file.name).name)]
         if others := [file.name for file in files if not is_data(file.name)]:
             log.warning(
                 "%s: %d files of other types are left out, such as %s. A glob would take them.",
@@ -215,7 +217,7 @@ def _bucket_files(source: Source) -> list[DataFile]:
     root = source.location.removeprefix("s3://").rstrip("/")
     if root in objects:
         return [DataFile(PurePosixPath(root).name, root, bucket)]
-    return _chosen(list(objects), root, source, bucket)
+    return _select_files(list(objects), root, source, bucket)
 
 
 def _bucket_objects(source: Source) -> tuple[Any, dict[str, Any]]:

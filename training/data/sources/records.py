@@ -1,7 +1,9 @@
-"""What every reader yields, and the limits that all of them keep."""
+"""What every reader yields, and the size limits that all of them enforce."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from ...errors import UserError
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
@@ -15,7 +17,7 @@ MayUse = Callable[[Sequence[str]], set[str]]
 """Which of a file's columns a row could be made from."""
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     where: str
     """Such as `chats.jsonl line 212`."""
     fields: dict[str, Any]
@@ -25,8 +27,32 @@ class BadRow(NamedTuple):
     where: str
     reason: str
     content: Any = None
-    """What stood there, to be saved beside the reason."""
+    """The original content, to be saved with the reason."""
 
 
 class RowError(Exception):
     """A fault of one row. Whoever catches it knows the file and the line."""
+
+
+class ExpansionLimit(NamedTuple):
+    """How much larger than its file the data may be: a guard against decompression bombs."""
+
+    ratio: int
+    allowance: int
+    """Bytes that any file may expand to, however small it is."""
+    remedy: str
+
+    def max_bytes(self, stored: int) -> int:
+        return self.allowance + self.ratio * stored
+
+    def check(self, name: str, stored: int, expanded: int) -> None:
+        if expanded > self.max_bytes(stored):
+            raise UserError(
+                f"{name} expands to more than {self.ratio:,} times its size, the limit for its "
+                f"format. If it really holds that much, {self.remedy}."
+            )
+
+
+COMPRESSED = ExpansionLimit(200, 8 << 20, "unpack it first")
+WORKBOOK = ExpansionLimit(100, 8 << 20, "save it as CSV")
+COLUMNAR = ExpansionLimit(1000, 64 << 20, "save it as JSONL")  # it stores a repeated value once

@@ -1,4 +1,4 @@
-"""Tables: finding the header under any titles, and cutting CSV and TSV lines into cells."""
+"""Tables: finding the header under any titles, and parsing CSV and TSV lines into cells."""
 
 import csv
 import logging
@@ -11,14 +11,14 @@ from typing import NamedTuple
 from ...errors import UserError
 from ...settings.data import Source
 from .decoding import numbered
-from .records import MAX_CHARACTERS, MAX_COLUMNS, TOO_LARGE, TOO_WIDE, BadRow, Record
+from .records import MAX_CHARACTERS, MAX_COLUMNS, TOO_LARGE, TOO_WIDE, BadRow, RawRecord
 
 log = logging.getLogger(__name__)
 
 HEAD_ROWS = 50
 IsHeader = Callable[[list[str]], bool]
 _DELIMITERS = ",\t;|"
-_MOST_SPARSE = 100  # a short row is filled up with empty cells, so a wide header multiplies it
+_MAX_SPARSITY = 100  # a short row is filled up with empty cells, so a wide header multiplies it
 _SPARE_CELLS = 2_000_000
 
 
@@ -34,7 +34,7 @@ class Cells(NamedTuple):
 
 def read_delimited(
     parts: Iterator[str], name: str, source: Source, is_header: IsHeader
-) -> Iterator[Record | BadRow]:
+) -> Iterator[RawRecord | BadRow]:
     lines = numbered(parts)
     head = list(islice(lines, 4 * HEAD_ROWS))
     delimiter = source.delimiter
@@ -45,30 +45,32 @@ def read_delimited(
         for candidate in delimiter or ("\t,;|" if ".tsv" in name.lower() else _DELIMITERS)
         for spaced in (False, True)
     ]
-    best = max(dialects, key=lambda dialect: _fit(list(_cells(head, *dialect)), is_header))
+    best = max(
+        dialects, key=lambda dialect: _dialect_score(list(_cells(head, *dialect)), is_header)
+    )
     return read_table(_cells(chain(head, lines), *best), f"{name} line", source, is_header)
 
 
 def read_table(
     rows: Iterator[Cells], place: str, source: Source, is_header: IsHeader
-) -> Iterator[Record | BadRow]:
+) -> Iterator[RawRecord | BadRow]:
     head = list(islice(rows, HEAD_ROWS))
     at = _header_position(head, source, is_header)
     header = head[at].cells if at is not None else None
     if at and (title := next((row for row in head[:at] if row.filled), None)):
         log.info("%s %d is the header; %r is above it.", place, head[at].line, title.cells[0][:60])
-    header_cells = header or [""] * _usual_width(head)
+    header_cells = header or [""] * _modal_width(head)
     if len(header_cells) > MAX_COLUMNS:
         raise UserError(f"{place} {head[at or 0].line}: {TOO_WIDE}. Keep those that are needed.")
     names, spare_cells = _names(header_cells), _SPARE_CELLS
     for row in chain(head[0 if at is None else at + 1 :], rows):
         where, filled = f"{place} {row.line}", row.filled
-        spare_cells += _MOST_SPARSE * max(1, filled) - max(
+        spare_cells += _MAX_SPARSITY * max(1, filled) - max(
             len(names) * bool(filled), len(row.cells)
         )
         if spare_cells < 0:
             raise UserError(
-                f"{where}: under 1 in {_MOST_SPARSE} of the table's cells is filled, which is the "
+                f"{where}: under 1 in {_MAX_SPARSITY} of the table's cells is filled, which is the "
                 "limit. Delete its empty columns."
             )
         if row.fault:
@@ -78,13 +80,13 @@ def read_table(
             yield BadRow(where, reason, row.cells)
         elif filled and row.cells != header:  # files that were joined repeat their header
             cells = row.cells + [""] * (len(names) - len(row.cells))
-            yield Record(where, dict(zip(names, cells, strict=False)))
+            yield RawRecord(where, dict(zip(names, cells, strict=False)))
 
 
 def find_header(head: list[Cells], is_header: IsHeader) -> int | None:
     """The first row that names the needed columns and has only titles above it."""
     widest = 0
-    least = min(2, _usual_width(head))
+    least = min(2, _modal_width(head))
     for at, row in enumerate(head):
         if not row.filled:
             widest = 0
@@ -102,7 +104,7 @@ def _header_position(head: list[Cells], source: Source, is_header: IsHeader) -> 
         return None
     if (found := find_header(head, is_header)) is not None:
         return found
-    width = _usual_width(head)
+    width = _modal_width(head)
     if source.header is None and _by_number(source):
         return None
     full = (at for at, row in enumerate(head) if row.filled >= min(width, 2))
@@ -115,7 +117,7 @@ def _by_number(source: Source) -> bool:
     return any(name.isdigit() for name in named) or bool(re.search(r"\{\d", str(source.format)))
 
 
-def _usual_width(rows: list[Cells]) -> int:
+def _modal_width(rows: list[Cells]) -> int:
     widths = Counter(len(row.cells) for row in rows if row.filled and not row.fault)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
@@ -129,13 +131,13 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _fit(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int]:
+def _dialect_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int]:
     """How well a delimiter suits these rows. Of equals, the first tried wins."""
     at = find_header(rows, is_header)
     if at is not None:  # a space after each of the header's delimiters is no part of the cells
         spaced = any(cell.startswith(" ") for cell in rows[at].cells[1:2])
         return True, not spaced, rows[at].filled
-    width = _usual_width(rows)
+    width = _modal_width(rows)
     regular = sum(len(row.cells) == width for row in rows)
     return False, width > 1 and regular > len(rows) / 2, regular
 

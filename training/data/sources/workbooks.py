@@ -14,16 +14,15 @@ from openpyxl.utils.escape import unescape
 
 from ...errors import UserError
 from ...settings.data import Source
-from .expansion import WORKBOOK
-from .records import MAX_SHEET_ROWS, BadRow, Record
+from .records import MAX_SHEET_ROWS, WORKBOOK, BadRow, RawRecord
 from .tables import HEAD_ROWS, Cells, IsHeader, find_header, read_table
 
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 
 
 def read_workbook(
     content: Any, name: str, source: Source, is_header: IsHeader
-) -> Iterator[Record | BadRow]:
+) -> Iterator[RawRecord | BadRow]:
     _refuse_huge(content, name)
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
@@ -39,7 +38,7 @@ def _refuse_huge(content: Any, name: str) -> None:
     with zipfile.ZipFile(content) as archive:
         expanded = sum(part.file_size for part in archive.infolist())
     WORKBOOK.check(name, content.seek(0, io.SEEK_END), expanded)
-    if expanded > _MOST_BYTES:
+    if expanded > _MAX_BYTES:
         raise UserError(f"{name} expands to more than 1 GiB, the limit for xlsx. Save it as CSV.")
 
 
@@ -63,12 +62,12 @@ def _rows(sheet: Any, name: str) -> Iterator[Cells]:
             raise UserError(
                 f"{name} has a row beyond {MAX_SHEET_ROWS:,}, the limit for xlsx. Export it again."
             )
-        yield Cells(number, [_shown(cell) for cell in row])
+        yield Cells(number, [_displayed(cell) for cell in row])
 
 
-def _shown(cell: Any) -> str:
+def _displayed(cell: Any) -> str:
     value = cell.value
-    if value is None or cell.data_type == "e":  # #N/A and its kind are no text to learn
+    if value is None or cell.data_type == "e":  # #N/A and other error values
         return ""
     if isinstance(value, bool):
         return str(value).upper()

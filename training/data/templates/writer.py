@@ -1,4 +1,4 @@
-"""Writes an answer as training has a model write it, so that reading it back can be tried."""
+"""Render an answer as a training target, to infer a grammar from and to test its parser."""
 
 from typing import Any, NamedTuple
 

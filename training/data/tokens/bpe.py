@@ -18,12 +18,12 @@ from ..templates.special_tokens import any_of
 log = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
-# GPT-4's pattern with numbers in twos, not threes: a small vocabulary cannot spare 1,000 places.
-_WORDS = (
+# GPT-4's pattern with numbers in twos, not threes: a small vocabulary cannot spare 1,000 tokens.
+_PRE_TOKENIZER_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]|\s+(?!\S)|\s+"
 )
-_PIECE = 10_000  # characters handed over at once; the trainer holds 256 pieces
+_CHUNK_CHARACTERS = 10_000  # the trainer buffers 256 chunks
 
 
 def default_vocabulary(characters: int) -> int:
@@ -50,7 +50,7 @@ def train_bpe(rows: Path, settings: TokenizerSettings) -> Any:
         )
     bpe: Any = Tokenizer(models.BPE())
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    words = pre_tokenizers.Split(Regex(_WORDS), "isolated")
+    words = pre_tokenizers.Split(Regex(_PRE_TOKENIZER_PATTERN), "isolated")
     bpe.pre_tokenizer, bpe.decoder = (
         pre_tokenizers.Sequence([words, bytewise]),
         decoders.ByteLevel(),
@@ -63,7 +63,7 @@ def train_bpe(rows: Path, settings: TokenizerSettings) -> Any:
     )
     bpe.train_from_iterator(_texts(rows, chosen, characters, special), trainer)
     if (reached := bpe.get_vocab_size()) < size:
-        log.warning("The text has only %s different tokens to give, not %s.", reached, size)
+        log.warning("The text yields a vocabulary of only %s tokens, not %s.", reached, size)
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe,
         eos_token=END_OF_TEXT,
@@ -80,5 +80,8 @@ def _texts(rows: Path, entries: np.ndarray, characters: int, special: list[str])
             for whole in [turn["content"] for turn in row.messages] or [row.text]:
                 text = whole[: int(characters - progress.done)]
                 for part in token.split(text):
-                    yield from (part[at : at + _PIECE] for at in range(0, len(part), _PIECE))
+                    yield from (
+                        part[at : at + _CHUNK_CHARACTERS]
+                        for at in range(0, len(part), _CHUNK_CHARACTERS)
+                    )
                 progress.advance(len(text))

@@ -1,4 +1,4 @@
-"""From rows to token ids, and the mask of those that are learnt."""
+"""Encode rows into token ids and their loss mask."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,11 +30,11 @@ _ESCAPED = (
 class Encoded(NamedTuple):
     row: Row
     samples: list[Sample]
-    """However long they are: a pair's two sides, or one for each context that a chat needs."""
+    """Not yet truncated: a pair's two sides, or one for each context that a chat needs."""
     notes: set[str]
 
 
-class _Draft(NamedTuple):
+class _Rendered(NamedTuple):
     row: Row
     passages: list[Passage]
     notes: set[str]
@@ -46,10 +46,10 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, kind: Kind) -> None:
         self._kind = kind
-        self._backend = _bare(tokenizer)
+        self._backend = _raw_backend(tokenizer)
         self._separator: int = tokenizer.eos_token_id
         has_bos = starts_with_bos(tokenizer) and tokenizer.bos_token_id != self._separator
-        self._opening: list[int] = [tokenizer.bos_token_id] if has_bos else []
+        self._bos: list[int] = [tokenizer.bos_token_id] if has_bos else []
         reserved = reserved_tokens(tokenizer)
         if kind == "chat":
             candidates = turn_tokens(tokenizer)
@@ -71,10 +71,10 @@ class Encoder:
         with ThreadPoolExecutor(1) as background:
             waiting = None
             for rows in batches:
-                drafts = [self._draft(row, settings) for row in rows]
-                plain = (d for d in drafts if isinstance(d, _Draft) and not d.is_escaped)
-                texts = [passage.text for draft in plain for passage in draft.passages]
-                started = drafts, background.submit(self._encode_texts, texts)
+                rendered_rows = [self._render(row, settings) for row in rows]
+                plain = (d for d in rendered_rows if isinstance(d, _Rendered) and not d.is_escaped)
+                texts = [passage.text for rendered in plain for passage in rendered.passages]
+                started = rendered_rows, background.submit(self._encode_texts, texts)
                 if waiting:
                     yield self._finish(waiting[0], waiting[1].result())
                 waiting = started
@@ -87,7 +87,7 @@ class Encoder:
         if self._kind == "text":
             if not isinstance(prompt, str):
                 raise RowError("a model of plain text takes text, not turns")
-            return (self._opening or [self._separator]) + self._ids(self._escaper.hide(prompt))
+            return (self._bos or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, tools = self._escaper.hide([read_turns(turns, {}), tools])
         chat = self._adapt(messages, tools, system_prompt)
@@ -96,7 +96,7 @@ class Encoder:
     def overhead(self) -> int:
         """The tokens that are added to one question and its answer, or to one document."""
         if self._kind == "text":
-            return len(self._opening) + 1
+            return len(self._bos) + 1
         return len(self._ids(overhead(self._template)))
 
     def decode(self, ids: np.ndarray) -> str:
@@ -110,11 +110,11 @@ class Encoder:
     def _encode_texts(self, texts: list[str]) -> Sequence[Encoding | np.ndarray]:
         if self._words:
             return self._words.encode(texts)
-        if self._kind == "text":  # no positions are needed, and keeping them costs time
+        if self._kind == "text":  # no offsets are needed, and keeping them costs time
             return self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return self._backend.encode_batch(texts, add_special_tokens=False)
 
-    def _draft(self, row: Row, settings: DataSettings) -> _Draft | BadRow:
+    def _render(self, row: Row, settings: DataSettings) -> _Rendered | BadRow:
         notes: set[str] = set()
         try:
             if self._kind == "text":
@@ -127,7 +127,7 @@ class Encoder:
             return BadRow(row.where, str(error), row.content)
         if is_escaped := any(self._escaper.hides_any(passage.text) for passage in passages):
             notes.add(_ESCAPED)
-        return _Draft(row, passages, notes, is_escaped)
+        return _Rendered(row, passages, notes, is_escaped)
 
     def _prompt_passages(self, row: Row, settings: DataSettings, notes: set[str]) -> list[Passage]:
         """The prompt as a model will be given it, and then the chat with its answer, if any."""
@@ -154,37 +154,40 @@ class Encoder:
             raise RowError("no assistant turn after the user's last")
         if row.rejected and len(passages) != len(sides):
             raise RowError("a side of the pair has several answers that need contexts of their own")
-        return _learnt_whole(passages) if settings.loss_on == "all" else passages
+        return _loss_on_all(passages) if settings.loss_on == "all" else passages
 
     def _finish(
-        self, drafts: list[_Draft | BadRow], encoded: Sequence[Encoding | np.ndarray]
+        self, rendered_rows: list[_Rendered | BadRow], encoded: Sequence[Encoding | np.ndarray]
     ) -> list[Encoded | BadRow]:
         ready = iter(encoded)
-        return [self._row(draft, ready) if isinstance(draft, _Draft) else draft for draft in drafts]
+        return [
+            self._row(rendered, ready) if isinstance(rendered, _Rendered) else rendered
+            for rendered in rendered_rows
+        ]
 
-    def _row(self, draft: _Draft, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
+    def _row(self, rendered: _Rendered, ready: Iterator[Encoding | np.ndarray]) -> Encoded | BadRow:
         try:
             samples = [
-                self._sample(passage, None if draft.is_escaped else next(ready))
-                for passage in draft.passages
+                self._sample(passage, None if rendered.is_escaped else next(ready))
+                for passage in rendered.passages
             ]
         except RowError as error:
-            return BadRow(draft.row.where, str(error), draft.row.content)
-        if draft.row.is_prompt:
+            return BadRow(rendered.row.where, str(error), rendered.row.content)
+        if rendered.row.is_prompt:
             ids = np.concatenate([ids[mask] for ids, mask in samples])
             samples = [Sample(ids, np.arange(len(ids)) >= len(samples[0].ids))]
-        return Encoded(draft.row, samples, draft.notes)
+        return Encoded(rendered.row, samples, rendered.notes)
 
     def _sample(self, passage: Passage, encoded: Encoding | np.ndarray | None) -> Sample:
-        ids, answers = self._located(passage, encoded)
+        ids, answers = self._ids_and_spans(passage, encoded)
         if self._kind == "text":
-            ids = np.concatenate([np.array(self._opening, np.int64), ids, [self._separator]])
+            ids = np.concatenate([np.array(self._bos, np.int64), ids, [self._separator]])
         mask = np.full(len(ids), not passage.spans)
         for answer in answers:
             mask[answer] = True
         return Sample(ids, mask)
 
-    def _located(
+    def _ids_and_spans(
         self, passage: Passage, encoded: Encoding | np.ndarray | None
     ) -> tuple[np.ndarray, list[slice]]:
         """The passage's ids, and where its spans are among them."""
@@ -201,7 +204,7 @@ class Encoder:
         return ids, [_tokens_over(encoding, *span) for span in spans]
 
 
-def _learnt_whole(passages: list[Passage]) -> list[Passage]:
+def _loss_on_all(passages: list[Passage]) -> list[Passage]:
     """What a passage shares with the next is learnt there. All of the last one is learnt."""
     earlier = [
         Passage(text, [(len(commonprefix([text, following.text])), len(text))])  # noqa: RUF071
@@ -210,8 +213,8 @@ def _learnt_whole(passages: list[Passage]) -> list[Passage]:
     return [*earlier, Passage(passages[-1].text, [])]
 
 
-def _bare(tokenizer: Any) -> Tokenizer:
-    """A copy that neither cuts nor pads, and whose positions include each token's spaces."""
+def _raw_backend(tokenizer: Any) -> Tokenizer:
+    """A copy without truncation or padding, whose offsets include each token's spaces."""
     backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_truncation()
     backend.no_padding()

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len")
 _ADAPTER_EDITION = 4  # since which the template holds its adapter, and standardizes tools
-_FOR_CHATS = ("system_prompt", "template", "template_options", "loss_on", "too_long")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_CHAT_SETTINGS = ("system_prompt", "template", "template_options", "loss_on", "too_long")
 
 
 def leave_torch_unloaded() -> None:
@@ -45,7 +45,7 @@ def leave_torch_unloaded() -> None:
 
 def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
     """The tokenizer in a folder or, given a Hub id, in that repository."""
-    name = os.path.expanduser(folder)  # noqa: PTH111 (a Hub id is no path)
+    name = os.path.expanduser(folder)  # noqa: PTH111 (a Hub id is not a path)
     try:
         with hub_errors(f"The model {name}"):
             tokenizer = read_tokenizer(name, revision)
@@ -58,7 +58,7 @@ def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
 
 
 def context_of(tokenizer: Any, model: str | None = None, revision: str | None = None) -> int | None:
-    """The most tokens that a model takes: as its config says, or else as its tokenizer does."""
+    """The model's context length, from its config or else from its tokenizer."""
     from transformers import PreTrainedConfig
 
     config: dict[str, Any] = {}
@@ -68,7 +68,10 @@ def context_of(tokenizer: Any, model: str | None = None, revision: str | None = 
                 config = PreTrainedConfig.get_config_dict(expand_home(model), revision=revision)[0]
         except (OSError, TypeError, ValueError) as error:
             raise UserError(f"{model} has no config.json that can be read ({error}).") from error
-    stated = [*map((config.get("text_config") or config).get, _CONTEXT), tokenizer.model_max_length]
+    stated = [
+        *map((config.get("text_config") or config).get, _CONTEXT_KEYS),
+        tokenizer.model_max_length,
+    ]
     return next((n for n in stated if isinstance(n, int) and 1 < n < 10**9), None)  # 1e30 is none
 
 
@@ -84,7 +87,7 @@ def fit_tokenizer(
         tokenizer.init_kwargs[WRITABLE] = sorted(
             {*writable, *tokenizer.init_kwargs.get(WRITABLE, [])}
         )
-    unused = _FOR_CHATS if kind == "text" else ("separator",)
+    unused = _CHAT_SETTINGS if kind == "text" else ("separator",)
     for key in settings.model_dump(include=set(unused), exclude_defaults=True):
         log.warning(
             "data.%s does nothing for %s.", key, "plain text" if kind == "text" else "chats"

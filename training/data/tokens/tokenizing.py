@@ -27,17 +27,17 @@ from ..templates.pinning import writes_date
 from .encoding import Encoded, Encoder
 from .overlap import count_copies
 from .tokenizer import save_tokenizer
-from .truncation import Fit, fate_of, within_context
+from .truncation import LengthStats, truncate, within_context
 
 log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
-_BEYOND = "beyond data.limit.tokens"
+_OVER_LIMIT = "beyond data.limit.tokens"
 
 
-class _Tally(BaseModel):
+class _TokenizeState(BaseModel):
     repeats: list[float] = []
-    """How often a pass shows the rows of each source."""
+    """How often an epoch repeats the rows of each source."""
     done: Counter[str] = Counter()
     """Rows, by split."""
     tokens: Counter[int] = Counter()
@@ -45,18 +45,18 @@ class _Tally(BaseModel):
     dropped: Counter[str] = Counter()
     notes: Counter[str] = Counter()
     truncated: int = 0
-    fit: Fit = Field(default_factory=Fit)
+    fit: LengthStats = Field(default_factory=LengthStats)
 
 
 def tokenize_rows(
     rows: Path, tokenizer: Any, settings: DataSettings, folder: Path, context: int | None = None
 ) -> DataSummary:
-    """Fill `folder`, going on from the last finished shard if an earlier call was cut short.
+    """Fill `folder`, resuming from the last finished shard if an earlier call was interrupted.
 
     `context` is the most tokens that the model takes, where that is known.
     """
     settings = within_context(settings, read_summary(rows).kind, context)
-    return _Tokenizing(_Rows(rows, tokenizer, settings), tokenizer, folder, context).run()
+    return _StoreWriter(_RowEncoder(rows, tokenizer, settings), tokenizer, folder, context).run()
 
 
 def tokenize_split(
@@ -64,7 +64,7 @@ def tokenize_split(
 ) -> TokenStore:
     """One split for another fitted tokenizer, without the rows that this one cannot take."""
     lenient = {"too_long": "drop"} if settings.too_long == "stop" else {}
-    source = _Rows(rows, tokenizer, settings.model_copy(update=lenient))
+    source = _RowEncoder(rows, tokenizer, settings.model_copy(update=lenient))
     kept = filter(None, source.kept(read_index(rows, split)))
     form = source.summary.kind, settings.max_length, source.summary.learn_from
     return write_rows(folder, kept, *form)
@@ -85,7 +85,7 @@ def refuse_loss_on_all(settings: DataSettings, learn_from: LearnFrom) -> None:
         )
 
 
-class _Rows:
+class _RowEncoder:
     """The download stage's rows, as one tokenizer encodes them."""
 
     def __init__(self, folder: Path, tokenizer: Any, settings: DataSettings) -> None:
@@ -94,7 +94,7 @@ class _Rows:
         refuse_loss_on_all(settings, self.summary.learn_from)
 
     def batches(self, entries: np.ndarray) -> Iterator[list[Row]]:
-        """Of about the same size in bytes, so that memory does not follow the rows' length."""
+        """Batches of about equal bytes, so that memory does not depend on the rows' length."""
         batch_of = np.cumsum(entries["size"], dtype=np.int64) // _BATCH_BYTES
         edges = [0, *(np.flatnonzero(np.diff(batch_of)) + 1).tolist(), len(entries)]
         del batch_of
@@ -108,7 +108,7 @@ class _Rows:
         batches = self.encoder.encode(self.batches(entries), self.settings)
         for outcome in chain.from_iterable(batches):
             is_bad = isinstance(outcome, BadRow)
-            yield None if is_bad else fate_of(outcome, self.settings, self.summary.kind).kept
+            yield None if is_bad else truncate(outcome, self.settings, self.summary.kind).kept
 
     def repeats(self) -> list[float]:
         """A weight is met by repeating the sources that fall short of it, so no row is lost."""
@@ -129,25 +129,27 @@ class _Rows:
         return len(entries)
 
 
-class _Tokenizing:
-    def __init__(self, rows: _Rows, tokenizer: Any, folder: Path, context: int | None) -> None:
+class _StoreWriter:
+    def __init__(
+        self, rows: _RowEncoder, tokenizer: Any, folder: Path, context: int | None
+    ) -> None:
         self._rows, self._tokenizer, self._folder, self._context = rows, tokenizer, folder, context
-        self._given, self._settings = rows.summary, rows.settings
-        self._shards = ShardLog(folder, _Tally())
+        self._downloaded, self._settings = rows.summary, rows.settings
+        self._shards = ShardLog(folder, _TokenizeState())
         self._tally = self._shards.tally
 
     def run(self) -> DataSummary:
-        given, tally, done = self._given, self._tally, self._tally.done.total()
+        downloaded, tally, done = self._downloaded, self._tally, self._tally.done.total()
         if self._shards.resumed:
-            log.info("Going on after the %s rows that were tokenized before.", f"{done:,}")
+            log.info("Resuming after the %s rows that were tokenized before.", f"{done:,}")
         tally.repeats = tally.repeats or self._rows.repeats()
         append(self._folder / SKIPPED, b"")
-        with Progress("Tokenizing", sum(given.rows.values()), done=done) as progress:
+        with Progress("Tokenizing", sum(downloaded.rows.values()), done=done) as progress:
             for split in SPLITS:
                 self._write(split, progress)
         self._shards.end_shard()
         tally.fit.refuse_cutting_most(self._settings, self._context, self._rows.encoder.overhead())
-        form = given.kind, tally.fit.max_length(self._settings), given.learn_from
+        form = downloaded.kind, tally.fit.max_length(self._settings), downloaded.learn_from
         stores = {split: seal_store(self._folder / split, *form) for split in SPLITS}
         if not len(stores["train"]):
             raise nothing_left(tally.dropped, self._settings, self._rows.encoder.overhead())
@@ -162,7 +164,9 @@ class _Tokenizing:
         entries = read_index(self._rows.folder, split)[tally.done[split] :]
         sources, batches = map(int, entries["source"]), self._rows.batches(entries)
         if split == "train":
-            last = max(n for n, source in enumerate(self._given.sources) if source.feeds == split)
+            last = max(
+                n for n, source in enumerate(self._downloaded.sources) if source.feeds == split
+            )
             batches = takewhile(lambda _: not self._is_full(last), batches)
         for batch in self._rows.encoder.encode(batches, self._settings):
             taken = (self._take(one, split, n) for one, n in zip(batch, sources, strict=False))
@@ -170,25 +174,27 @@ class _Tokenizing:
             append_rows(self._folder / split, rows)
             self._shards.note(5 * sum(map(_tokens, rows)))
             progress.advance(len(batch))
-        if unread := self._given.rows[split] - tally.done[split]:
-            tally.dropped[_BEYOND] += unread
+        if unread := self._downloaded.rows[split] - tally.done[split]:
+            tally.dropped[_OVER_LIMIT] += unread
             tally.done[split] += unread
 
     def _is_full(self, source: int) -> bool:
-        return self._tally.tokens[source] >= (self._given.sources[source].token_limit or math.inf)
+        return self._tally.tokens[source] >= (
+            self._downloaded.sources[source].token_limit or math.inf
+        )
 
     def _take(self, outcome: Encoded | BadRow, split: str, source: int) -> list[StoredRow]:
         """Count a row, and give it as often as its source's weight asks."""
         tally, position = self._tally, self._tally.done[split]
         tally.done[split] += 1
         if split == "train" and self._is_full(source):
-            tally.dropped[_BEYOND] += 1
+            tally.dropped[_OVER_LIMIT] += 1
             return []
         if isinstance(outcome, BadRow):
             if self._settings.stops_at_first_bad_row:
                 raise refusal(outcome)
             return self._skip(outcome, "bad row")
-        kept, reason, is_truncated = fate = fate_of(outcome, self._settings, self._given.kind)
+        kept, reason, is_truncated = fate = truncate(outcome, self._settings, self._downloaded.kind)
         tally.fit.add(outcome, fate, self._settings)
         if kept is None:
             return self._skip(BadRow(outcome.row.where, reason, outcome.row.content), reason)
@@ -206,8 +212,8 @@ class _Tokenizing:
         return []
 
     def _summarise(self, stores: dict[str, TokenStore]) -> DataSummary:
-        given, tally, settings = self._given, self._tally, self._settings
-        for number, source in enumerate(given.sources):
+        downloaded, tally, settings = self._downloaded, self._tally, self._settings
+        for number, source in enumerate(downloaded.sources):
             if source.token_limit and not self._is_full(number):
                 log.warning(
                     "%s gave %s training tokens, fewer than data.limit.tokens.",
@@ -216,21 +222,23 @@ class _Tokenizing:
         copies = count_copies(
             self._rows.folder, stores["train"], {s: stores[s] for s in SPLITS[1:]}
         )
-        has_date = given.kind == "chat" and writes_date(self._tokenizer.chat_template)
+        has_date = downloaded.kind == "chat" and writes_date(self._tokenizer.chat_template)
         return DataSummary(
-            kind=given.kind,
-            learn_from=given.learn_from,
+            kind=downloaded.kind,
+            learn_from=downloaded.learn_from,
             sources=[
                 source.model_copy(update={"repeats": repeats})
-                for source, repeats in zip(given.sources, tally.repeats, strict=True)
+                for source, repeats in zip(downloaded.sources, tally.repeats, strict=True)
             ],
-            records=given.records,
-            dropped=dict(sorted((Counter(given.dropped) + tally.dropped).items())),
+            records=downloaded.records,
+            dropped=dict(sorted((Counter(downloaded.dropped) + tally.dropped).items())),
             truncated=tally.truncated,
             notes=dict(sorted(tally.notes.items())),
             splits={split: SplitSummary.of(store) for split, store in stores.items()},
             overlap={
-                split: Overlap(shared_prompts=given.shared_prompts.get(split, 0), near_copies=count)
+                split: Overlap(
+                    shared_prompts=downloaded.shared_prompts.get(split, 0), near_copies=count
+                )
                 for split, count in copies.items()
             },
             max_length=stores["train"].max_length,

@@ -1,4 +1,4 @@
-"""How long a sample may be, and what becomes of a row that is longer."""
+"""The maximum length of a sample, and the truncation or dropping of longer rows."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from .encoding import Encoded
 
 UNKNOWN_CONTEXT = 32_768
 """The most that the default length becomes, for a new model or one that states no context."""
-_ANSWER_ROOM = 1024  # tokens that the default leaves after the longest prompt
+_ANSWER_TOKENS = 1024  # tokens that the default leaves after the longest prompt
 
 
-class Fate(NamedTuple):
+class TruncationResult(NamedTuple):
     """A row is kept, or has the reason why not."""
 
     kept: StoredRow | None
@@ -25,16 +25,16 @@ class Fate(NamedTuple):
 
 
 def within_context(settings: DataSettings, kind: Kind, context: int | None) -> DataSettings:
-    """With the length at which rows are cut. `context` is the model's, where it is known."""
+    """`settings` with the length to truncate at. `context` is the model's, if it is known."""
     if not settings.length_follows_data:
         return settings
-    most = context or UNKNOWN_CONTEXT
-    return settings.with_max_length(most if kind == "chat" else min(most, USUAL_LENGTH))
+    max_length = context or UNKNOWN_CONTEXT
+    return settings.with_max_length(max_length if kind == "chat" else min(max_length, USUAL_LENGTH))
 
 
 @dataclass
-class Fit:
-    """How the rows so far fit. `settings` are always those that `within_context` gives."""
+class LengthStats:
+    """The lengths of the rows so far. `settings` are always those that `within_context` gives."""
 
     rows: int = 0
     cut: int = 0
@@ -42,19 +42,19 @@ class Fit:
     longest: int = 0
     longest_kept: int = 0
 
-    def add(self, encoded: Encoded, fate: Fate, settings: DataSettings) -> None:
+    def add(self, encoded: Encoded, result: TruncationResult, settings: DataSettings) -> None:
         row, samples, _ = encoded
         if not row.messages:
             return
         if row.is_prompt:
-            needed = np.count_nonzero(~samples[0].mask) + _ANSWER_ROOM
-            is_cut = fate.kept is None
+            needed = np.count_nonzero(~samples[0].mask) + _ANSWER_TOKENS
+            is_cut = result.kept is None
         else:
             needed = max(len(sample.ids) for sample in samples)
             is_cut = any(mask[settings.max_length :].any() for _, mask in samples)
         self.rows, self.cut = self.rows + 1, self.cut + is_cut
         self.longest = max(self.longest, int(needed))
-        self.longest_kept = max(self.longest_kept, int(needed) if fate.kept else 0)
+        self.longest_kept = max(self.longest_kept, int(needed) if result.kept else 0)
 
     def max_length(self, settings: DataSettings) -> int:
         """The length that is trained with."""
@@ -68,13 +68,14 @@ class Fit:
         """Answers with no end teach a model never to stop. A `too_long` that is given stands."""
         if 2 * self.cut <= self.rows or "too_long" in settings.model_fields_set:
             return
-        most = settings.max_length
-        limit = f"data.max_length is {most}"
+        max_length = settings.max_length
+        limit = f"data.max_length is {max_length}"
         if settings.length_follows_data:
-            limit = f"The {'model takes' if context else 'default length is'} {most} tokens at most"
+            subject = "The model takes" if context else "The default length is"
+            limit = f"{subject} {max_length} tokens at most"
         if not context or self.longest <= context:
             advice = f"Set data.max_length: {self.longest}, which fits them all"
-        elif most < context:
+        elif max_length < context:
             advice = f"Set data.max_length: {context}, which is all that the model takes"
         else:
             advice = "Choose a model with a longer context, or shorten the rows"
@@ -86,28 +87,34 @@ class Fit:
         )
 
 
-def fate_of(encoded: Encoded, settings: DataSettings, kind: Kind) -> Fate:
+def truncate(encoded: Encoded, settings: DataSettings, kind: Kind) -> TruncationResult:
     row, samples, _ = encoded
-    most, longest = settings.max_length, max(len(sample.ids) for sample in samples)
+    max_length, longest = settings.max_length, max(len(sample.ids) for sample in samples)
     if row.is_prompt:  # it is never cut, and its own answer is only for comparison
         ids, mask = samples[0]
-        if np.count_nonzero(~mask) >= most:
+        if np.count_nonzero(~mask) >= max_length:
             return _too_long(encoded, settings, "no room for an answer within data.max_length")
-        return Fate(StoredRow([Sample(ids[:most], mask[:most])], [True], row))
-    is_long = kind == "chat" and longest > most
+        return TruncationResult(
+            StoredRow([Sample(ids[:max_length], mask[:max_length])], [True], row)
+        )
+    is_long = kind == "chat" and longest > max_length
     if is_long and settings.too_long != "truncate":
         return _too_long(encoded, settings, "longer than data.max_length")
     if is_long:
-        samples = [Sample(ids[:most], mask[:most]) for ids, mask in samples if mask[1:most].any()]
+        samples = [
+            Sample(ids[:max_length], mask[:max_length])
+            for ids, mask in samples
+            if mask[1:max_length].any()
+        ]
     if len(samples) < (2 if row.rejected else 1):
-        return Fate(None, "no answer within data.max_length")
+        return TruncationResult(None, "no answer within data.max_length")
     if row.rejected and np.array_equal(samples[0].ids, samples[1].ids):
-        return Fate(None, IDENTICAL_PAIR + " within data.max_length" * is_long)
+        return TruncationResult(None, IDENTICAL_PAIR + " within data.max_length" * is_long)
     labels = [True, False] if row.rejected else [row.label is not False] * len(samples)
-    return Fate(StoredRow(samples, labels), is_truncated=is_long)
+    return TruncationResult(StoredRow(samples, labels), is_truncated=is_long)
 
 
-def _too_long(encoded: Encoded, settings: DataSettings, reason: str) -> Fate:
+def _too_long(encoded: Encoded, settings: DataSettings, reason: str) -> TruncationResult:
     if settings.too_long == "stop":
         longest = max(len(sample.ids) for sample in encoded.samples)
         limit = "the model takes" if settings.length_follows_data else "data.max_length is"
@@ -116,4 +123,4 @@ def _too_long(encoded: Encoded, settings: DataSettings, reason: str) -> Fate:
             f"{encoded.row.where}: {longest:,} tokens, and {limit} {settings.max_length:,}. "
             f"{advice}, or set data.too_long: drop."
         )
-    return Fate(None, reason)
+    return TruncationResult(None, reason)

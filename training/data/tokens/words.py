@@ -1,7 +1,7 @@
-"""Encodes text a word at a time and remembers the words, which is several times faster.
+"""Encode text a word at a time with a cache of words, which is several times faster.
 
-A byte-level BPE never joins a word to the space after it. So a text can be cut there, and the ids
-of its parts, end to end, are the ids of the whole.
+A byte-level BPE never merges a word with the space after it. So a text can be split there, and the
+concatenated ids of its parts are the ids of the whole.
 """
 
 import json
@@ -13,9 +13,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 _WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s++")  # ends at a space after no whitespace
-_MOST_WORDS = 400_000  # about 70 MB
-_MOST_CHARACTERS = 8_000_000  # for scripts without spaces, whose "words" are sentences
-_TOGETHER = 100
+_MAX_WORDS = 400_000  # about 70 MB
+_MAX_CHARACTERS = 8_000_000  # for scripts without spaces, whose "words" are sentences
+_WORDS_PER_TEXT = 100
 _PROBE = (
     "It's  a test,\n of 12345 67 words. \n\n\tL'été: « déjà » ! 日本 語 e\u0301 (a) 's . \r\n x  "
 )
@@ -51,11 +51,11 @@ class WordCache:
         return cache if cache.encode([_PROBE])[0].tolist() == whole else None
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        if len(self._known) > _MOST_WORDS or self._characters > _MOST_CHARACTERS:
+        if len(self._known) > _MAX_WORDS or self._characters > _MAX_CHARACTERS:
             self._known, self._characters = {}, 0
         known, cut = self._known, list(map(_WORD.findall, texts))
         new = set(chain.from_iterable(cut)).difference(known)
-        self._learn_together([word for word in new if word[0] == " " and not word[-1].isspace()])
+        self._cache_words([word for word in new if word[0] == " " and not word[-1].isspace()])
         rest = list(new.difference(known))
         known.update(zip(rest, (ids.tobytes() for ids in self._ids(rest)), strict=True))
         self._characters += sum(map(len, new))
@@ -79,9 +79,9 @@ class WordCache:
             for start, stop in zip(edges[:-1:2], edges[1::2], strict=True)
         ]
 
-    def _learn_together(self, words: list[str]) -> None:
+    def _cache_words(self, words: list[str]) -> None:
         """Each text costs the tokenizer as much as several words, so these go in as few texts."""
-        groups = [words[at : at + _TOGETHER] for at in range(0, len(words), _TOGETHER)]
+        groups = [words[at : at + _WORDS_PER_TEXT] for at in range(0, len(words), _WORDS_PER_TEXT)]
         for group, ids in zip(groups, self._ids(list(map("".join, groups))), strict=True):
             starts = np.append(0, self._sizes[ids].cumsum())
             edges = np.cumsum([0, *map(len, map(str.encode, group))])

@@ -11,7 +11,9 @@ BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 CUTS = {
     "gpt2": pre_tokenizers.ByteLevel(add_prefix_space=False),
     "prefixed": pre_tokenizers.ByteLevel(add_prefix_space=True),
-    "gpt4": pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(bpe._WORDS), "isolated"), BYTES]),
+    "gpt4": pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(bpe._PRE_TOKENIZER_PATTERN), "isolated"), BYTES]
+    ),
 }
 
 
@@ -32,7 +34,7 @@ def trained(cut):
 
 @pytest.mark.parametrize("name", CUTS)
 def test_words_give_the_ids_of_the_whole_text_also_when_the_cache_is_emptied(name, monkeypatch):
-    monkeypatch.setattr(words, "_MOST_WORDS", 900)
+    monkeypatch.setattr(words, "_MAX_WORDS", 900)
     backend = trained(CUTS[name])
     cache = WordCache.of(backend)
     for seed in range(1, 9):
