@@ -131,15 +131,17 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _dialect_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int]:
+def _dialect_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int, int]:
     """How well a delimiter suits these rows. Of equals, the first tried wins."""
     at = find_header(rows, is_header)
     if at is not None:  # a space after each of the header's delimiters is no part of the cells
         spaced = any(cell.startswith(" ") for cell in rows[at].cells[1:2])
-        return True, not spaced, rows[at].filled
+        # A header of one column fits every delimiter, so the rows decide.
+        too_wide = sum(len(row.cells) > 1 for row in rows[at:]) if len(rows[at].cells) == 1 else 0
+        return True, not spaced, rows[at].filled, -too_wide
     width = _modal_width(rows)
     regular = sum(len(row.cells) == width for row in rows)
-    return False, width > 1 and regular > len(rows) / 2, regular
+    return False, width > 1 and regular > len(rows) / 2, regular, 0
 
 
 def _cells(
