@@ -19,6 +19,7 @@ class ResultLine(Record):
     finished: datetime
     steps: int
     loss: float | None  # held out; None if the model was never evaluated
+    tasks: dict[str, float]  # each task metric's held-out score
     changes: list[str]
 
 
@@ -27,13 +28,15 @@ def result_lines(root: Path, name: str) -> list[ResultLine]:
     for number, run in finished_runs(root, name).items():
         layout, result = run.layout, run.result
         assert result
+        metrics = Metrics.read(layout.metrics) if layout.metrics.exists() else Metrics()
         lines.append(
             ResultLine(
                 name=f"{name}@{number}",
                 current=run.fingerprint == fingerprint(Layout(root, name)),
                 finished=result.finished,
                 steps=RunSummary.read(layout.summary).steps,
-                loss=Metrics.read(layout.metrics).loss if layout.metrics.exists() else None,
+                loss=metrics.loss,
+                tasks={metric: task.value for metric, task in metrics.tasks.items()},
                 changes=changes_between(previous, layout) if previous else [],
             )
         )

@@ -11,8 +11,11 @@ from ...training.planning.plan import Plan
 from ...training.records import History
 from ...training.reporting.curves import curves_table
 from ...training.reporting.report import report_page
+from ...training.reporting.results import Results
+from ...training.tracking.messages import Scores
+from ...training.tracking.trackers import sending_scores
 from ..evaluation.results import grounds_of, read_results
-from ..runs.past_runs import read_answers
+from ..runs.past_runs import read_answers, run_folder
 from ..workspace.job import Job
 from ..workspace.spending import read_spending
 
@@ -21,6 +24,17 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     layout, results = job.layout, read_results(job)
+    values = {}
+    for name, task in results.metrics.tasks.items():
+        key = f"test_{name.rpartition('/')[2]}"
+        values |= {key: task.value, f"{key}_base": task.base}
+    scores = Scores(step=results.summary.steps, values=values)
+    with sending_scores(job.settings, layout.name, run_folder(layout).name, layout.state, scores):
+        _write_report(job, results)
+
+
+def _write_report(job: Job, results: Results) -> None:
+    layout = job.layout
     history, answers = History.read(layout.history), read_answers(layout) or Answers()
     trained = PastRun(
         name=layout.name,

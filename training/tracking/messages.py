@@ -46,6 +46,14 @@ class Point(Record):
     histograms: dict[str, Histogram] = {}
 
 
+class Scores(Record):
+    """Held-out scores of a run that ended at `step`. Each evaluation adds a point after it."""
+
+    kind: Literal["scores"] = "scores"
+    step: int
+    values: dict[str, float]
+
+
 class Alert(Record):
     kind: Literal["alert"] = "alert"
     step: int
@@ -60,4 +68,4 @@ class CheckpointSaved(Record):
     folder: Path
 
 
-Message = Annotated[Point | Alert | CheckpointSaved, Field(discriminator="kind")]
+Message = Annotated[Point | Scores | Alert | CheckpointSaved, Field(discriminator="kind")]

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from ..disk.digests import text_digest
 from ..system.locks import file_lock
 from .clients import TRACKERS, Tracker
-from .messages import Alert, Destination, Message, Point
+from .messages import Alert, Destination, Message, Point, Scores
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,13 @@ def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> Non
             if message.step > shown:
                 tracker.log_point(message)
                 shown = message.step
-        elif isinstance(message, Alert):
+        elif isinstance(message, Alert | Scores):
             if (digest := text_digest(line, 16)) not in raised:
-                tracker.alert(message)
+                if isinstance(message, Alert):
+                    tracker.alert(message)
+                else:  # W&B drops what is logged at a step that it already has
+                    shown = max(shown, message.step) + 1
+                    tracker.log_point(Point(step=shown, values=message.values))
                 raised.add(digest)
                 with alerts_file.open("a") as file:
                     print(digest, file=file)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
@@ -16,7 +18,7 @@ from ..settings.private import without_private
 from ..settings.tracking import TrackingSettings
 from .channel import Channel
 from .clients import TRACKERS
-from .messages import Alert, CheckpointSaved, Destination, Point
+from .messages import Alert, CheckpointSaved, Destination, Point, Scores
 from .metrics import Thresholds, summarise, validation_values
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,27 @@ def trackers(
     settings: Experiment, name: str, fingerprint: str, tokenizer: Any, folder: Path
 ) -> list[Callback]:
     """`folder` takes what the dashboards keep beside the workspace, such as offline runs."""
-    destinations = [
+    destinations = _destinations(settings, name, fingerprint, folder)
+    wanted = destinations or settings.tracking.alerts
+    return [Tracking(settings, tokenizer, destinations)] if wanted else []
+
+
+@contextmanager
+def sending_scores(
+    settings: Experiment, name: str, fingerprint: str, folder: Path, scores: Scores
+) -> Iterator[None]:
+    """Add a finished run's held-out scores to its dashboards, while the block does other work."""
+    destinations = _destinations(settings, name, fingerprint, folder) if scores.values else []
+    with ExitStack() as channels:
+        for destination in destinations:
+            channels.enter_context(closing(Channel(destination))).send(scores)
+        yield
+
+
+def _destinations(
+    settings: Experiment, name: str, fingerprint: str, folder: Path
+) -> list[Destination]:
+    return [
         Destination(
             service=service,
             tracking=settings.tracking,
@@ -37,8 +59,6 @@ def trackers(
         )
         for service in services(settings.tracking)
     ]
-    wanted = destinations or settings.tracking.alerts
-    return [Tracking(settings, tokenizer, destinations)] if wanted else []
 
 
 def services(tracking: TrackingSettings) -> list[str]:
