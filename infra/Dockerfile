@@ -14,7 +14,8 @@ ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 DO_NOT_TRACK=1 HF_HOME=/workspac
 COPY constraints.txt /tmp/constraints.txt
 RUN python3 -m venv /opt/venv && pip install -c /tmp/constraints.txt torch
 COPY . /tmp/fournee
-RUN pip install -c /tmp/constraints.txt /tmp/fournee && rm -rf /tmp/fournee
+ARG EXTRAS=quantize,harness,molecules,serve,wandb
+RUN pip install -c /tmp/constraints.txt "/tmp/fournee[$EXTRAS]" && rm -rf /tmp/fournee
 
 RUN install -d -o 1000 -g 1000 /workspace /run/fournee-gpus
 ENV FOURNEE_GPU_LOCKS=/run/fournee-gpus FOURNEE_WORKSPACE=/workspace

@@ -6,6 +6,7 @@ import re
 import subprocess
 import tomllib
 from pathlib import Path
+from string import Template
 
 import pytest
 import yaml
@@ -18,6 +19,36 @@ ROOT = Path(__file__).parents[1]
 INFRA = ROOT / "infra"
 SERVICES = yaml.safe_load((INFRA / "compose.yaml").read_text())["services"]
 VARIABLES = [pair for service in SERVICES.values() for pair in service["environment"].items()]
+
+
+def instructions(name):
+    lines = (INFRA / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    return [line.removeprefix(f"{name} ") for line in lines if line.startswith(f"{name} ")]
+
+
+def installed_by(script, home, variables):
+    """Runs `script` with installers that only record. Returns what it installs, and the pins."""
+    (home / "bin").mkdir()
+    for program in ("pip", "uv", "rm"):
+        record = f'printf "%s\\n" "$@" > {program}.arguments'
+        (home / "bin" / program).write_text(f"#!/bin/sh\n{record}\n")
+        (home / "bin" / program).chmod(0o755)
+    given = variables | {"HOME": home, "PATH": f"{home / 'bin'}:{os.defpath}"}
+    subprocess.run(["bash", "-euc", script], cwd=home, env=given, check=True)
+    (recorded,) = {*home.glob("*.arguments")} - {home / "rm.arguments"}
+    arguments = recorded.read_text().splitlines()
+    package, extras = re.fullmatch(r"(.*)\[(.*)\]", arguments[-1]).groups()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert set(extras.split(",")) == project["optional-dependencies"].keys() - {"dev"}
+    return package, arguments[arguments.index("-c") + 1]
+
+
+def test_the_image_installs_the_checkout_with_every_extra_and_the_pins(tmp_path):
+    copied = dict(line.split()[::-1] for line in instructions("COPY"))
+    script = [line for line in instructions("RUN") if "pip install" in line][-1]
+    defaults = dict(line.split("=") for line in instructions("ARG"))
+    package, pins = installed_by(script, tmp_path, defaults)
+    assert (copied[package], copied[pins]) == (".", "constraints.txt")
 
 
 def test_every_port_is_on_loopback():
@@ -52,10 +83,13 @@ def test_prefect_accepts_the_work_pool_template():
     assert used == set(template["variables"]["properties"])
 
 
-def test_the_image_starts_with_the_entrypoint_and_names_the_pods_workspace():
+def test_a_pod_keeps_the_images_entrypoint_and_workspace():
     dockerfile = (INFRA / "Dockerfile").read_text()
-    assert "!infra/entrypoint.py" in (INFRA / "Dockerfile.dockerignore").read_text().split()
-    assert 'ENTRYPOINT ["python", "/opt/entrypoint.py"]' in dockerfile
+    copied = dict(line.split()[::-1] for line in instructions("COPY"))
+    (entrypoint,) = instructions("ENTRYPOINT")
+    source = copied[json.loads(entrypoint)[-1]]
+    assert (ROOT / source).is_file()
+    assert f"!{source}" in (INFRA / "Dockerfile.dockerignore").read_text().split()
     template = json.loads((INFRA / "kubernetes" / "work-pool.json").read_text())
     pod = template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
@@ -87,6 +121,20 @@ SPOT = yaml.safe_load((INFRA / "skypilot" / "spot.yaml").read_text("utf-8"))
 OUTAGE, STOP, GATE, NOT_STORED = (
     kind.exit_code for kind in (TransientError, Stopped, GateError, NotStoredError)
 )
+
+
+def test_skypilot_installs_from_files_that_arrive_though_git_ignores_them(tmp_path):
+    """The machine gets nothing of the workdir: only the files that the task names."""
+    variables = {name: value for name, value in SPOT["envs"].items() if value}
+    variables["WHEEL"] = "dist/fournee-9.9-py3-none-any.whl"
+    for mount in SPOT["file_mounts"].items():
+        target, source = (Template(path).substitute(variables) for path in mount)
+        arrived = tmp_path / target.removeprefix("~/")
+        arrived.parent.mkdir(parents=True, exist_ok=True)
+        arrived.write_text(source)
+    package, pins = map(Path, installed_by(SPOT["setup"], tmp_path, variables))
+    assert (package.read_text(), pins.read_text()) == (variables["WHEEL"], "dist/constraints.txt")
+    assert package.name == Path(variables["WHEEL"]).name  # installers read the version from it
 
 
 def test_skypilot_starts_again_after_an_outage_or_a_stop_and_nothing_else():

@@ -1,5 +1,6 @@
-# Trains on a spot machine. From a workspace with a wheel of Fournée in dist/:
+# Trains on a spot machine. From a workspace with Fournée's wheel and constraints.txt in dist/:
 #   sky jobs launch spot.yaml --env EXPERIMENT=mine --env STORAGE=s3://my-bucket/fournee \
+#       --env WHEEL="$(ls dist/fournee-*.whl)" \
 #       --secret AWS_ACCESS_KEY_ID --secret AWS_SECRET_ACCESS_KEY --secret HF_TOKEN
 #
 # When the machine is taken away, SkyPilot finds another and runs this again, and the run goes on
@@ -8,6 +9,11 @@
 name: fournee
 
 workdir: .
+
+# SkyPilot leaves what git ignores out of a folder, but sends every file that is named here.
+file_mounts:
+  ~/install/${WHEEL}: ${WHEEL}
+  ~/install/constraints.txt: dist/constraints.txt
 
 resources:
   accelerators: A100-80GB:1
@@ -22,6 +28,8 @@ resources:
 envs:
   EXPERIMENT: null
   STORAGE: null
+  WHEEL: null
+  EXTRAS: quantize,harness,molecules,serve,wandb
   DO_NOT_TRACK: "1"
 
 secrets:
@@ -31,7 +39,8 @@ secrets:
 
 setup: |
   uv venv --allow-existing --python 3.12 ~/fournee
-  uv pip install --python ~/fournee dist/fournee-*.whl
+  uv pip install --python ~/fournee --torch-backend auto \
+      -c ~/install/constraints.txt "$HOME/install/${WHEEL}[$EXTRAS]"
 
 # A save that a spot machine is given no time for is lost, so save by the clock.
 # After exit code 74 this machine has work that the bucket lacks, so the job must not end.
