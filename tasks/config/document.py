@@ -75,9 +75,15 @@ def parse_value(text: str, where: str) -> Node:
     return _Reader(where, in_file=False).parse(text)
 
 
+def parse_foreign(text: str, file_name: str) -> Node:
+    """Another tool's file. DVC never reads it, and the last of two equal keys counts."""
+    return _Reader(file_name, in_file=True, foreign=True).parse(text)
+
+
 class _Reader:
-    def __init__(self, source: str, in_file: bool) -> None:
-        self._source, self._in_file = source, in_file
+    def __init__(self, source: str, in_file: bool, foreign: bool = False) -> None:
+        self._source, self._in_file, self._foreign = source, in_file, foreign
+        self._for_dvc = in_file and not foreign
         self._values = 0
 
     def parse(self, text: str) -> Node:
@@ -136,7 +142,7 @@ class _Reader:
             items = [self._convert(item, self._at(item), depth + 1) for item in node.value]
             return Node(items, where)
         quoted = bool(getattr(node, "style", None))
-        if self._in_file and not quoted:
+        if self._for_dvc and not quoted:
             _refuse_unreadable(node.value, where)
         return Node(node.value, where, quoted)
 
@@ -149,9 +155,9 @@ class _Reader:
                 raise UserError(f"{where}: a key must be a word. Quote text that starts with `{{`.")
             if key.value.startswith("\xa0"):
                 raise UserError(f"{where} is indented with no-break spaces. Use plain ones.")
-            if self._in_file and not key.style:
+            if self._for_dvc and not key.style:
                 _refuse_unreadable(key.value, where)
-            if key.value in own:
+            if key.value in own and not self._foreign:
                 raise UserError(
                     f"{where}: {key.value} is given twice (first in {own[key.value].where}). "
                     "Keep one of them."

@@ -12,7 +12,7 @@ from ...training.settings.train import LENGTHS
 from .document import Node, parse_document, parse_value, read_document
 from .launched import FILE, Variant, read_launched
 from .presets import built_in_presets
-from .validation import Keys, is_section, is_structure, kinds_at, validate
+from .validation import IMPORT_ADVICE, Keys, is_section, is_structure, kinds_at, validate
 
 _NAME = re.compile(r"[^\W_][\w.-]{0,79}")
 _NOT_TEXT = re.compile(r"[\d_.]+(e-?\d+)?|0[xob][\da-f_]+|\d{4}-\d\d-\d\d|true|false|null", re.I)
@@ -49,13 +49,13 @@ class Params:
     @classmethod
     def read(cls, root: Path) -> "Params":
         top = read_document(root / "params.yaml").entries("the file")
-        for key, node in top.items():
-            if key not in ("presets", "experiments") and not key.startswith("x-"):
-                advice = did_you_mean(key, ("presets", "experiments"))
-                raise UserError(
-                    f"{node.where}: the file holds presets and experiments, not {key}."
-                    + (advice or " Indent it under one of them.")
-                )
+        sections = "presets", "experiments"
+        if stray := [key for key in top if key not in sections and not key.startswith("x-")]:
+            advice = did_you_mean(stray[0], sections) or " Indent it under one of them."
+            raise UserError(
+                f"{top[stray[0]].where}: the file holds presets and experiments, not "
+                f"{', '.join(stray)}.{f' {IMPORT_ADVICE}' if len(stray) > 2 else advice}"
+            )
         if "experiments" in top and top["experiments"].is_null:
             raise UserError(
                 f"{top['experiments'].where}: experiments is empty. Indent one under it, or write "

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
+from ...training.settings.hardware import HardwareSettings
 from ...training.settings.section import Section
 from .document import Node
 
@@ -26,24 +27,40 @@ _CALLED_ELSEWHERE = {  # in transformers, TRL and their like
     "warmup_ratio": "train.warmup",
     "max_grad_norm": "train.clip",
     "lr_scheduler_type": "train.schedule",
-    "gradient_accumulation_steps": "hardware.accumulation",
-    "per_device_train_batch_size": "hardware.micro_batch_size",
+    "lr_scheduler": "train.schedule",
+    **dict.fromkeys(("beta1", "beta2", "adam_beta1", "adam_beta2"), "train.betas"),
     "gradient_checkpointing": "hardware.activation_checkpointing",
     "save_steps": "checkpoint.every",
     "save_strategy": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
     "eval_steps": "validation.every",
     "logging_steps": "tracking.every",
-    "max_seq_length": "data.max_length",
-    "dataset": "data.source",
+    **dict.fromkeys(("max_seq_length", "sequence_len", "cutoff_len"), "data.max_length"),
+    **dict.fromkeys(("dataset", "datasets", "dataset_name"), "data.source"),
+    **dict.fromkeys(("base_model", "model_name_or_path"), "model.name"),
 }
+# Elsewhere these multiply into the batch. Their namesakes in `hardware` only divide it.
+_BATCH_FACTOR = re.compile(r".*accum.*|(per_(device|gpu)(_train)?|micro)_batch(_size)?")
+_MAX_TYPO_LENGTH = 2  # a key that is longer or shorter by more than this is another word
+IMPORT_ADVICE = "`fournee import FILE` converts a whole Axolotl, LLaMA-Factory or TRL recipe."
 
 Keys = tuple[str, ...]
 
 
+class _UnknownKey(NamedTuple):
+    key: str
+    entry: Node
+    section: Any
+    above: Keys
+
+
 def validate(tree: Node) -> Experiment:
+    unknown: list[_UnknownKey] = []
+    settings = _read(tree, Experiment, (), unknown)
+    if unknown:
+        raise UserError(_report(unknown))
     try:
-        return Experiment.model_validate(_read(tree, Experiment, ()))
+        return Experiment.model_validate(settings)
     except ValidationError as error:
         # A union reports each of its members. The one that got furthest is the one that was meant.
         located = [(_locate(tree, (), details), details) for details in error.errors()]
@@ -105,13 +122,15 @@ def _item_type(kinds: list[Any]) -> Any:
     return next((get_args(kind)[0] for kind in kinds if get_origin(kind) in (list, tuple)), Any)
 
 
-def _read(node: Node, annotation: Any, keys: Keys) -> Any:
+def _read(node: Node, annotation: Any, keys: Keys, unknown: list[_UnknownKey]) -> Any:
     kinds = list(kinds_of(annotation))
     if isinstance(node.value, list):
         item_type = _item_type(kinds)
-        return [_read(item, item_type, (*keys, str(n))) for n, item in enumerate(node.value)]
+        return [
+            _read(item, item_type, (*keys, str(n)), unknown) for n, item in enumerate(node.value)
+        ]
     if all(get_origin(kind) is list or kind is NoneType for kind in kinds) and not node.is_null:
-        return [_read(node, _item_type(kinds), keys)]
+        return [_read(node, _item_type(kinds), keys, unknown)]
     if isinstance(node.value, str):
         return None if node.is_null else _scalar(node.value, node.quoted, kinds)
     section = next(filter(is_section, kinds), None)
@@ -119,9 +138,9 @@ def _read(node: Node, annotation: Any, keys: Keys) -> Any:
     for key, entry in node.value.items():
         entry_type = _entry_type(kinds, key)
         if entry_type is None:
-            raise UserError(f"{entry.where}: {_unknown(key, entry, section, keys)}")
-        if not (entry.is_null and section and NoneType not in kinds_of(entry_type)):
-            entries[key] = _read(entry, entry_type, (*keys, key))
+            unknown.append(_UnknownKey(key, entry, section, keys))
+        elif not (entry.is_null and section and NoneType not in kinds_of(entry_type)):
+            entries[key] = _read(entry, entry_type, (*keys, key), unknown)
     return entries
 
 
@@ -141,25 +160,41 @@ def _scalar(text: str, quoted: bool, kinds: list[Any]) -> Any:
     return meant if fits else text
 
 
-def _unknown(key: str, entry: Node, section: Any, keys: Keys) -> str:
-    name = ".".join((*keys, key))
-    close = did_you_mean(key, section.model_fields)
+def _report(unknown: list[_UnknownKey]) -> str:
+    lines, unexplained = [], {}
+    for key, entry, section, above in unknown:
+        hint = _hint(key, entry, section)
+        lines.append(f"{entry.where}: {'.'.join((*above, key))} is not a setting.{hint}")
+        if not hint:
+            unexplained[".".join(above) or "an experiment"] = ", ".join(section.model_fields)
+    lines += [f"The settings of {name} are {keys}." for name, keys in unexplained.items()]
+    is_foreign = any(
+        one.key in _CALLED_ELSEWHERE or _BATCH_FACTOR.fullmatch(one.key) for one in unknown
+    )
+    lines += [IMPORT_ADVICE] * (is_foreign or len(unknown) > 2)
+    return ("\n" if len(unknown) > 1 else " ").join(lines)
+
+
+def _hint(key: str, entry: Node, section: Any) -> str:
+    """Names a setting only if the key's value would mean the same there."""
+    typos = [name for name in section.model_fields if abs(len(name) - len(key)) <= _MAX_TYPO_LENGTH]
+    close = did_you_mean(key, typos)
     same_word = [path for path in _paths(Experiment) if path.endswith(f".{key}")]
+    if _BATCH_FACTOR.fullmatch(key) and not (close and section is HardwareSettings):
+        return " Set train.batch_size to the whole batch: micro-batch x accumulation x GPUs."
     if key in _CALLED_ELSEWHERE:
-        advice = f" Did you mean {_CALLED_ELSEWHERE[key]}?"
-    elif f"{key}s" in section.model_fields:
-        advice = close
-    elif same_word:
-        advice = f" Did you mean {' or '.join(same_word[:3])}?"
-    elif ":" in key:
-        advice = " Put a space after the colon."
-    elif entry.value == "" and not close:
-        advice = " Inside braces a comma ends a value: quote text, and write 0.5 or [1, 2]."
-    elif "." in key and key.partition(".")[0] in section.model_fields:
-        advice = " Dots are for --set. Here, write {}: {{{}: ...}}.".format(*key.split(".", 1))
-    else:
-        advice = close or f" The settings here are {', '.join(section.model_fields)}."
-    return f"{name} is not a setting.{advice}"
+        return f" Did you mean {_CALLED_ELSEWHERE[key]}?"
+    if f"{key}s" in section.model_fields:
+        return close
+    if same_word:
+        return f" Did you mean {' or '.join(same_word[:3])}?"
+    if ":" in key:
+        return " Put a space after the colon."
+    if entry.value == "" and not close and "_" not in key:
+        return " Inside braces a comma ends a value: quote text, and write 0.5 or [1, 2]."
+    if "." in key and key.partition(".")[0] in section.model_fields:
+        return " Dots are for --set. Here, write {}: {{{}: ...}}.".format(*key.split(".", 1))
+    return close
 
 
 def _paths(section: Any, prefix: str = "") -> Iterator[str]:
