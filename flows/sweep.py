@@ -17,7 +17,7 @@ from fournee.training.disk.files import write_atomically
 from fournee.training.system.locks import file_lock
 
 from ..tasks.commands.sweep_design import Design, claim
-from ..tasks.config.params import load_experiment
+from ..tasks.config.params import Params, load_experiment
 from ..tasks.runs.past_runs import read_answers, read_run, run_folder
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
@@ -27,6 +27,7 @@ from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
 from ..training.planning.plan import Plan
 from ..training.reporting.sweep import sweep_page
+from ..training.settings.experiment import Experiment
 from ..training.settings.interval import Interval
 from .finish import finishing
 from .pipeline import run_experiment
@@ -184,5 +185,14 @@ def _write_results(sweep: Sweep, study: Study) -> SweepResults:
         answers = {name: read_answers(Layout(sweep.root, name)) for name in finished}
         results = results.model_copy(update={"tied": not_beaten(answers.pop(finished[0]), answers)})
     results.write(sweep.folder / "sweep.json")
-    write_atomically(sweep.page, sweep_page(results))
+    write_atomically(sweep.page, sweep_page(results, _valid_settings(sweep, trials)))
     return results
+
+
+def _valid_settings(sweep: Sweep, trials: list[SweepTrial]) -> dict[str, Experiment]:
+    params, design, settings = Params.read(sweep.root), sweep.design, {}
+    for trial in trials:
+        with suppress(UserError):
+            overrides = design.overrides_for(trial.values)
+            settings[trial.experiment] = params.load(design.experiment, overrides)
+    return settings

@@ -4,6 +4,7 @@ Numbers, switches and choices among fixed words tell nothing private. Free text 
 so it is shown only where a list here says that it is a name. A new setting starts out hidden.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -58,6 +59,21 @@ def public_settings(section: Section, defaults: bool = False, path: str = "") ->
     """Nested as the settings are. Those at their default are left out, unless `defaults`."""
     given = section.model_dump(mode="json", exclude_defaults=not defaults)
     return {key: _public(section, key, value, defaults, path) for key, value in given.items()}
+
+
+def public_override(section: Section, key: str, text: str) -> str:
+    """What may be shown of `--set key=text`, given the settings that it resulted in."""
+    public: Any = public_settings(section, defaults=True)
+    whole: Any = section.model_dump(mode="json")
+    try:
+        for part in key.split("."):
+            index = int(part) if isinstance(whole, list) else part
+            public, whole = public[index], whole[index]
+    except (LookupError, TypeError, ValueError):
+        return NOT_SHOWN
+    if public == whole:
+        return text
+    return public if isinstance(public, str) else json.dumps(public, ensure_ascii=False)
 
 
 def file_name(path: str) -> str:

@@ -5,6 +5,7 @@ from fournee.training.diagnosis.search_space import Dimension
 from fournee.training.diagnosis.sweep_results import SweepResults, SweepTrial
 from fournee.training.errors import UserError
 from fournee.training.reporting.sweep import sweep_page
+from fournee.training.settings.experiment import Experiment
 
 
 def test_a_known_law_is_recovered():
@@ -31,14 +32,38 @@ def test_the_law_goes_through_the_best_trial_of_each_depth():
     ]
     results = SweepResults.of("s", "bits_per_byte", trials)
     assert results.law.at(1e10) == pytest.approx(3.0)
-    assert "against compute" in sweep_page(results)
+    assert "against compute" in sweep_page(results, {})
 
 
 def test_only_a_finished_trial_is_best_and_its_values_stay_text():
     trials = [trial("a", 1.0, "stopped early", x="1"), trial("b", 2.0, x="<script>")]
     results = SweepResults.of("s", "validation_loss", trials)
     assert (results.best, results.law) == ("b", None)
-    assert "<script>" not in sweep_page(results)
+    assert "<script>" not in sweep_page(results, {})
+
+
+def test_the_page_shows_only_the_settings_that_are_safe_to_share():
+    values = {
+        "train.lr": "3e-4",
+        "train.optimizer": "muon",
+        "data.source": "/srv/undisclosed/chats.jsonl",
+        "data.system_prompt": "The password is crumpet",
+        "model.lora": "{rank: 3}",
+    }
+    settings = Experiment.model_validate(
+        {
+            "model": {"name": "model", "lora": {"rank": 3}},
+            "data": {key: values[f"data.{key}"] for key in ("source", "system_prompt")},
+            "train": {"lr": 3e-4, "optimizer": "muon"},
+        }
+    )
+    trials = [
+        SweepTrial(experiment="a", values=values, state="finished", score=1.0),
+        SweepTrial(experiment="b", values=values, state="failed", reason="crumpet is wrong"),
+    ]
+    page = sweep_page(SweepResults.of("s", "validation_loss", trials), {"a": settings})
+    assert all(f"<td>{cell}</td>" in page for cell in ("3e-4", "muon", "chats.jsonl", "{rank: 3}"))
+    assert "crumpet" not in page and "undisclosed" not in page
 
 
 @pytest.mark.parametrize(
