@@ -6,7 +6,6 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import psutil
@@ -14,6 +13,7 @@ import pytest
 import yaml
 
 from fournee.flows.sign_in import Login
+from tests.doc_pages import DEFAULT_URL, blocks
 from tests.homes import make_home
 from tests.hub_server import running_hub
 from tests.servable import needs_llama_cpp, piece_tokenizer
@@ -22,7 +22,6 @@ from tests.workspaces import BIN, ask, ending, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.drill, pytest.mark.xdist_group("manual")]
 
-CHECKOUT = Path(__file__).parents[1]
 # These only keep a test from reaching a cloud, and from taking the other tests' cores.
 GUARDS = (
     "AWS_ACCESS_KEY_ID",
@@ -33,10 +32,6 @@ GUARDS = (
     "OMP_NUM_THREADS",
 )
 INSTALLING = ("make ", "pip install")  # CI itself and test_install.py do these
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (CHECKOUT / page).read_text("utf-8"), re.DOTALL)
 
 
 def commands(block):
@@ -120,6 +115,8 @@ def test_the_readme_leads_to_a_model_that_answers(user):
         url = re.search(r"http://\S+/v1", said)[0]
         question = {"messages": [{"role": "user", "content": "Bonjour"}], "max_tokens": 4}
         answer = httpx.post(f"{url}/chat/completions", json=question, trust_env=False, timeout=60)
+        (example,) = (code for code in blocks("docs/serving.md", "python") if DEFAULT_URL in code)
+        exec(example.replace(DEFAULT_URL, url), {})
     assert answer.json()["choices"][0]["message"]["role"] == "assistant"
 
 
