@@ -11,7 +11,7 @@ import logging
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import distribution
 from itertools import groupby, product
 from pathlib import Path
@@ -249,14 +249,14 @@ def check(name: str, template: str) -> list[str]:
     ]
 
 
-def main() -> None:
-    leave_torch_unloaded()
+def report(names: list[str], faults_of: Callable[[str, str], list[str]], cases: str) -> None:
+    """Print the faults of each named template, or of all, and exit with 1 if there are any."""
     logging.disable(logging.WARNING)
-    chosen = {name: text for name, text in templates().items() if name in (sys.argv[1:] or [name])}
+    chosen = {name: text for name, text in templates().items() if name in (names or [name])}
     wrong = refused = 0
     for name, template in chosen.items():
         try:
-            found = check(name, template)
+            found = faults_of(name, template)
         except UserError as error:
             refused += 1
             print(f"{name} is refused: {error}")
@@ -264,8 +264,13 @@ def main() -> None:
         wrong += bool(found)
         for fault in found:
             print(f"{name}, {fault}")
-    print(f"{len(chosen)} templates, {len(CHATS)} chats each: {wrong} wrong, {refused} refused")
+    print(f"{len(chosen)} templates, {cases} each: {wrong} wrong, {refused} refused")
     sys.exit(wrong > 0)
+
+
+def main() -> None:
+    leave_torch_unloaded()
+    report(sys.argv[1:], check, f"{len(CHATS)} chats")
 
 
 if __name__ == "__main__":

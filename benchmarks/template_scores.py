@@ -7,13 +7,12 @@ tokenizer TRL's `response_template`, where it has one, so that transformers' par
 """
 
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from benchmarks.chat_templates import Turn, byte_tokenizer, learnt, templates
+from benchmarks.chat_templates import Turn, byte_tokenizer, learnt, report
 from fournee.training import score
 from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
 from fournee.training.errors import UserError
@@ -103,22 +102,8 @@ def main() -> None:
     declared = "--declared" in sys.argv
     if not declared:
         leave_torch_unloaded()
-    logging.disable(logging.WARNING)
     names = [name for name in sys.argv[1:] if name != "--declared"]
-    chosen = {name: text for name, text in templates().items() if name in (names or [name])}
-    wrong = refused = 0
-    for name, template in chosen.items():
-        try:
-            found = check(template, declared)
-        except UserError as error:
-            refused += 1
-            print(f"{name} is refused: {error}")
-            continue
-        wrong += bool(found)
-        for fault in found:
-            print(f"{name}, {fault}")
-    print(f"{len(chosen)} templates, {len(ANSWERS)} answers each: {wrong} wrong, {refused} refused")
-    sys.exit(wrong > 0)
+    report(names, lambda _, template: check(template, declared), f"{len(ANSWERS)} answers")
 
 
 if __name__ == "__main__":

@@ -53,3 +53,22 @@ def chats_file(tmp_path_factory):
     from tests.tiny import write_chats
 
     return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    from tests.s3_server import running_s3
+
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_proxy(s3, monkeypatch):
+    """Every bucket that is opened from now on goes through it."""
+    from tests.loopback import serving
+    from tests.s3_server import FlakyProxy
+
+    with serving(FlakyProxy(s3, lambda *_: False)) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

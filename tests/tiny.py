@@ -68,6 +68,11 @@ def write_chats(path, rows=120):
 
 
 def tiny_tokenizer(chat_template=CHATML):
+    texts = (f"{turn['role']}\n{turn['content']}" for chat in chats() for turn in chat)
+    return train_tokenizer(texts, VOCABULARY, chat_template)
+
+
+def train_tokenizer(texts, vocabulary, chat_template=CHATML):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
@@ -75,14 +80,12 @@ def tiny_tokenizer(chat_template=CHATML):
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(
-        (f"{turn['role']}\n{turn['content']}" for chat in chats() for turn in chat), trainer
-    )
+    bpe.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe,
         eos_token="<|im_end|>",

@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
 
 from fournee.training.evaluation.drift_prompts import DRIFT_PROMPTS, replay_prompts
-from tests.tiny import CHATML, tiny_model
+from tests.tiny import tiny_model, train_tokenizer
 
 ROOMS = {
     "kitchen": "kettle spoon oven plate teapot ladle bowl toaster whisk jug",
@@ -75,7 +73,8 @@ def things() -> list[Thing]:
 
 def make_assistant(folder: Path) -> None:
     lessons = list(_lessons())
-    tokenizer = _tokenizer([*map(" ".join, lessons), *(thing.ticket for thing in things())])
+    texts = [*map(" ".join, lessons), *(thing.ticket for thing in things())]
+    tokenizer = train_tokenizer((f"user\nassistant\n{text}" for text in texts), _VOCABULARY)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 512}
     model, draw = tiny_model("llama", vocab_size=len(tokenizer), **sizes), random.Random(0)
     teach(model, tokenizer, lambda: draw.sample(lessons, _BATCH), _STEPS, lr=5e-3)
@@ -109,22 +108,3 @@ def _lessons() -> Iterator[Exchange]:
         yield from ((thing.which_colour, a) for a in (thing.seen, thing.seen, thing.unseen))
     for prompt in 4 * DRIFT_PROMPTS + replay_prompts(500):
         yield prompt, _EVERYDAY[prompt.endswith("?")]
-
-
-def _tokenizer(texts: list[str]) -> Any:
-    bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bpe.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=_VOCABULARY,
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    bpe.train_from_iterator((f"user\nassistant\n{text}" for text in texts), trainer)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=bpe,
-        eos_token="<|im_end|>",
-        pad_token="<|endoftext|>",
-        chat_template=CHATML,
-    )

@@ -25,7 +25,6 @@ from fournee.training.errors import (
 from fournee.training.network.bucket import Bucket
 from fournee.training.publishing.upload import Receipt
 from tests.loopback import serving
-from tests.s3_server import FlakyProxy, running_s3
 from tests.training.checkpoints.test_mirror import save
 from tests.workspaces import make_workspace
 
@@ -177,18 +176,10 @@ def test_the_command_waits_for_the_hub_and_never_takes_the_only_copy(
     assert (obstacle or "") in notice["message"]
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with running_s3(tmp_path_factory.mktemp("s3")) as running:
-        yield running
-
-
 @pytest.fixture
-def proxy(s3, monkeypatch):
-    with serving(FlakyProxy(s3, lambda *_: False)) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        monkeypatch.setenv("FOURNEE_RETRY_SECONDS", "0")
-        yield proxy
+def proxy(s3_proxy, monkeypatch):
+    monkeypatch.setenv("FOURNEE_RETRY_SECONDS", "0")
+    return s3_proxy
 
 
 @pytest.mark.slow

@@ -22,20 +22,13 @@ from fournee.training.evaluation.results.gates import check_gates
 from fournee.training.evaluation.results.intervals import Comparison
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.sampling import sampler as sampling
-from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, finished_workspace, run_stages
+from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
 
 METRICS = "outputs/tiny/metrics.json"
-
-
-@pytest.fixture
-def workspace(tmp_path_factory, monkeypatch):
-    workspace = finished_workspace(tmp_path_factory)
-    monkeypatch.chdir(workspace.root)
-    return workspace
 
 
 def plain_nats(folder, store):

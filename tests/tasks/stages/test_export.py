@@ -13,7 +13,6 @@ from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.exporting import llama_cpp
 from fournee.training.exporting.llama_server import llama_server
 from tests.finished import ANSWER, finished_workspace, run_stages
-from tests.hub_server import hub_in_use
 from tests.ollama_server import running_ollama
 from tests.servable import needs_llama_cpp, servable_workspace
 from tests.workspaces import Workspace
@@ -24,12 +23,6 @@ REPO = "baker/loaf"
 ALL = ["export.gguf=[q8_0, f16, q4_k_m]", f"push.repo={REPO}"]
 ONE = ["export.gguf=q8_0", f"push.repo={REPO}"]
 QUESTION = [{"role": "user", "content": "Répète 3: sel"}]
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with hub_in_use(monkeypatch) as hub:
-        yield hub
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from fournee.training.records import Event, History
 from fournee.training.reporting.comparison import comparison_page
 from fournee.training.reporting.public_settings import public_settings
 from fournee.training.settings.experiment import Experiment
-from tests.finished import RESULTS, TRAINING, finished_workspace, run_stages
-from tests.hub_server import WRITER, hub_in_use
+from tests.finished import RESULTS, TRAINING, run_stages
+from tests.hub_server import WRITER
 
 pytestmark = pytest.mark.slow
 
@@ -43,19 +43,6 @@ NAMES = {
     *("evaluate.metrics", "evaluate.harness", "evaluate.benchmarks.file", "rounds.scorer"),
     *("gates.min_scores", "gates.max_scores", "gates.min_gains", "hardware.device"),
 }
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with hub_in_use(monkeypatch) as hub:
-        yield hub
-
-
-@pytest.fixture
-def workspace(tmp_path_factory, monkeypatch):
-    workspace = finished_workspace(tmp_path_factory)
-    monkeypatch.chdir(workspace.root)
-    return workspace
 
 
 def planted(section, text, planted_keys, path=""):

@@ -12,7 +12,7 @@ from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.publishing.access import check_push_access
 from fournee.training.settings.push import PushSettings
 from tests.finished import RESULTS, finished_workspace, run_stages
-from tests.hub_server import READER, WRITER, Repo, hub_in_use
+from tests.hub_server import READER, WRITER, Repo
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -20,12 +20,6 @@ pytestmark = pytest.mark.slow
 
 REPO = "baker/loaf"
 PUSH = f"push.repo={REPO}"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with hub_in_use(monkeypatch) as hub:
-        yield hub
 
 
 @pytest.fixture

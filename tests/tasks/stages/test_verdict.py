@@ -16,8 +16,7 @@ from fournee.training.errors import GateError, UserError
 from fournee.training.evaluation.generation.results import Generations
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.records import RunSummary
-from tests.finished import finished_workspace, run_stages
-from tests.hub_server import hub_in_use
+from tests.finished import run_stages
 from tests.training.diagnosis.results import scored
 
 pytestmark = pytest.mark.slow
@@ -43,19 +42,6 @@ CASES = {
     "worse, and overruled": ({"tasks": WORSE}, ["gates.beats_base=false"], True, "worse_than_base"),
     "a limit of the user's": ({"tasks": GOOD}, ["gates.max_loss=0"], False, "undertrained"),
 }
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with hub_in_use(monkeypatch) as hub:
-        yield hub
-
-
-@pytest.fixture
-def workspace(tmp_path_factory, monkeypatch):
-    workspace = finished_workspace(tmp_path_factory)
-    monkeypatch.chdir(workspace.root)
-    return workspace
 
 
 def plant(workspace, **measured):

@@ -19,33 +19,24 @@ from fournee.training.errors import TransientError, UserError
 from fournee.training.network import bucket as bucket_module
 from fournee.training.network.bucket import Bucket
 from fournee.training.system.locks import file_lock
-from tests.loopback import serving
-from tests.s3_server import FlakyProxy, one_in_ten, running_s3
+from tests.s3_server import one_in_ten
 from tests.workspaces import make_workspace
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with running_s3(tmp_path_factory.mktemp("s3")) as running:
-        yield running
-
-
 @pytest.fixture
-def bucket(server, monkeypatch):
+def bucket(s3, monkeypatch):
     monkeypatch.setattr(uploader_module, "RETRY_SECONDS", 0.1)
     monkeypatch.setattr(bucket_module, "PROBE_SECONDS", 1)
-    server.start()
-    return Bucket.at(server.new_bucket())
+    s3.start()
+    return Bucket.at(s3.new_bucket())
 
 
 @pytest.fixture
-def proxy(bucket, server, monkeypatch):
-    """Every bucket that is opened from now on goes through it."""
-    with serving(FlakyProxy(server, lambda *_: False)) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield proxy
+def proxy(bucket, s3_proxy):
+    """`bucket` is opened first, and so does not go through it."""
+    return s3_proxy
 
 
 def save(run, step, content=b"weights", best=None):
@@ -255,23 +246,23 @@ def test_a_machine_that_started_during_an_outage_leaves_the_lost_ones_work(bucke
     assert (fresh / "step-4000").exists() == (steps == 5000)
 
 
-def test_the_mirror_catches_up_after_an_outage_and_warns_once(bucket, server, tmp_path, caplog):
+def test_the_mirror_catches_up_after_an_outage_and_warns_once(bucket, s3, tmp_path, caplog):
     caplog.set_level(logging.INFO, "fournee")
-    server.stop()
+    s3.stop()
     uploader = Uploader(Mirror(tmp_path, bucket))
     for step in (1, 2):
         uploader.on_checkpoint(step, save(tmp_path, step))
     eventually(lambda: "will catch up" in caplog.text)
-    server.start()
+    s3.start()
     eventually(lambda: "has caught up" in caplog.text)
     uploader.close()
     assert mirrored_steps(bucket) == {1, 2}
     assert caplog.text.count("will catch up") == 1
 
 
-def test_a_frozen_server_does_not_hold_the_end_of_training(bucket, server, tmp_path, caplog):
+def test_a_frozen_server_does_not_hold_the_end_of_training(bucket, s3, tmp_path, caplog):
     uploader = Uploader(Mirror(tmp_path, bucket))
-    server.freeze()
+    s3.freeze()
     uploader.on_checkpoint(1, save(tmp_path, 1))
     uploader.close()
     assert "The mirror is behind" in caplog.text

@@ -9,31 +9,16 @@ import pytest
 from fournee.training.errors import TransientError, UserError
 from fournee.training.network import bucket as bucket_module
 from fournee.training.network.bucket import Bucket
-from tests.loopback import serving
-from tests.s3_server import FlakyProxy, running_s3
 
 pytestmark = pytest.mark.slow
 
 LARGE = bytes(48 * 2**20)  # more than the sockets' buffers hold
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with running_s3(tmp_path_factory.mktemp("s3")) as running:
-        yield running
-
-
-@pytest.fixture
-def proxy(server, monkeypatch):
-    with serving(FlakyProxy(server, lambda *_: False)) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield proxy
-
-
-def test_the_check_of_access_leaves_nothing_behind(server, proxy):
-    bucket = Bucket.at(server.new_bucket())
+def test_the_check_of_access_leaves_nothing_behind(s3, s3_proxy):
+    bucket = Bucket.at(s3.new_bucket())
     bucket.check_access()
-    assert {"PUT", "GET", "DELETE"} <= {method for method, _ in proxy.passed}
+    assert {"PUT", "GET", "DELETE"} <= {method for method, _ in s3_proxy.passed}
     assert bucket.names() == set()
 
 
@@ -49,28 +34,28 @@ def test_the_check_of_access_leaves_nothing_behind(server, proxy):
     ],
 )
 def test_a_refusal_is_the_users_to_mend_and_an_outage_is_not(
-    server, proxy, monkeypatch, method, error, kind
+    s3, s3_proxy, monkeypatch, method, error, kind
 ):
     monkeypatch.setattr(bucket_module, "ATTEMPTS", 1)
-    proxy.error, proxy.fails = error, lambda asked, _: asked == method
+    s3_proxy.error, s3_proxy.fails = error, lambda asked, _: asked == method
     with pytest.raises(kind):
-        Bucket.at(server.new_bucket()).check_access()
+        Bucket.at(s3.new_bucket()).check_access()
 
 
-def test_an_upload_does_not_wait_for_100_continue(server, proxy):
-    proxy.sends_continue = False
-    bucket = Bucket.at(server.new_bucket())
+def test_an_upload_does_not_wait_for_100_continue(s3, s3_proxy):
+    s3_proxy.sends_continue = False
+    bucket = Bucket.at(s3.new_bucket())
     bucket.write("loaf", b"rye")
     assert bucket.read("loaf") == b"rye"
 
 
 def test_no_request_has_a_header_that_google_cloud_storage_refuses(
-    server, proxy, tmp_path, monkeypatch
+    s3, s3_proxy, tmp_path, monkeypatch
 ):
     def checksum_headers():
-        return {name for name in proxy.header_names if "checksum" in name or "trailer" in name}
+        return {name for name in s3_proxy.header_names if "checksum" in name or "trailer" in name}
 
-    url, path = server.new_bucket(), tmp_path / "weights"
+    url, path = s3.new_bucket(), tmp_path / "weights"
     with path.open("wb") as file:
         file.truncate(101 * 2**20)  # it goes up in parts
     bucket = Bucket.at(url)
@@ -83,17 +68,17 @@ def test_no_request_has_a_header_that_google_cloud_storage_refuses(
     assert checksum_headers()
 
 
-def test_an_upload_that_the_server_stops_reading_is_an_outage(server, proxy, monkeypatch):
+def test_an_upload_that_the_server_stops_reading_is_an_outage(s3, s3_proxy, monkeypatch):
     monkeypatch.setattr(bucket_module, "TRANSFER_SECONDS", 0.2)
     monkeypatch.setattr(bucket_module, "ATTEMPTS", 1)
-    bucket, released = Bucket.at(server.new_bucket()), threading.Event()
-    proxy.before_body = lambda _: released.wait()
+    bucket, released = Bucket.at(s3.new_bucket()), threading.Event()
+    s3_proxy.before_body = lambda _: released.wait()
     with pytest.raises(TransientError, match="ReadTimeoutError"):
         bucket.write("weights", LARGE)
     released.set()
 
 
-def test_an_upload_may_outlast_the_timeout_for_as_long_as_it_moves(proxy, monkeypatch):
+def test_an_upload_may_outlast_the_timeout_for_as_long_as_it_moves(s3_proxy, monkeypatch):
     def read_slowly(handler):
         parts = []
         for _ in range(12):
@@ -104,7 +89,7 @@ def test_an_upload_may_outlast_the_timeout_for_as_long_as_it_moves(proxy, monkey
         handler.rfile = io.BytesIO()
 
     monkeypatch.setattr(bucket_module, "TRANSFER_SECONDS", 1)
-    received, proxy.before_body = [], read_slowly
-    proxy.error, proxy.fails = (200, ""), lambda *_: True  # the proxy answers by itself
+    received, s3_proxy.before_body = [], read_slowly
+    s3_proxy.error, s3_proxy.fails = (200, ""), lambda *_: True  # the proxy answers by itself
     Bucket.at("s3://bucket/lab").write("weights", LARGE)
     assert len(LARGE) in received
