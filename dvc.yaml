@@ -1,4 +1,4 @@
-# Fournée last added to this file for 2bcccd49, and keeps your edits.
+# Fournée last added to this file for f679355f, and keeps your edits.
 # The pipeline of every experiment: `dvc dag` draws it. Settings belong in params.yaml.
 # No stage depends on that file. The settings stage writes one identity file for each later stage,
 # holding only what can change that stage's result. Add stages of your own if you like.
@@ -88,6 +88,8 @@ stages:
         - outputs/${key}/model
       outs:
         - outputs/${key}/answers.json
+        - outputs/${key}/mistakes.csv
+        - outputs/${key}/suspects.csv
       metrics:
         - outputs/${key}/metrics.json
   generate:

@@ -22,7 +22,7 @@ from fournee.training.evaluation.held_out.answer_form import answer_form
 from fournee.training.evaluation.held_out.baselines import FewShot, commonest_answer
 from fournee.training.evaluation.held_out.examples import EvalExample, answer_length, load_examples
 from fournee.training.evaluation.held_out.judge import Judge
-from fournee.training.evaluation.held_out.preferences import agreement, log_probs
+from fournee.training.evaluation.held_out.preferences import agreement, log_probs, with_mistakes
 from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.evaluation.inputs import check_inputs
 from fournee.training.evaluation.results.answers import Answers, ModelResults, RowScores
@@ -35,6 +35,7 @@ from fournee.training.settings.evaluation import EvaluateSettings
 
 from ..workspace.job import Job
 from .cached_models import cached_base, encoder
+from .classification import calibration_examples, labels_of, with_tfidf
 from .metric_checks import check_metrics
 
 log = logging.getLogger(__name__)
@@ -82,19 +83,22 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
     longest = _LONGEST_ANSWER if asked_for else _LONGEST_UNASKED_ANSWER
     length = settings.max_new_tokens or answer_length(asked, tokenizer, longest)
     sample = _training_sample(job, tokenizer)
-    chosen, form = None, _taught_form(job, sample)
+    labels = labels_of(job)
+    chosen, form = None, "labels" if labels else _taught_form(job, sample)
     if may_choose and asked and all(example.row.reference for example in asked):
         chosen = suited_metric([example.row.fields for example in asked])
-        if form == "labels" and chosen != "multiple_choice":
+        if labels or (form == "labels" and chosen != "multiple_choice"):
             chosen = "accuracy"
-    if not (asked_for or settings.rows):
+    if not (asked_for or settings.rows or labels):
         trained_on = DataSummary.read(job.layout.tokens / "summary.json").splits["train"].tokens
         asked = asked[: max(_FEWEST_ROWS, max(_UNASKED_TOKENS, trained_on // 100) // length)]
     asked = asked if asked_for or chosen else []
     few_shot = None
     if asked and (chosen or settings.metrics) and not job.settings.model.from_scratch:
         few_shot = FewShot.of(sample, form == "labels", encode, _base_context(job) - length)
-    return Evaluation(settings, read_benchmarks(settings), asked, length, chosen, form, few_shot)
+    return Evaluation(
+        settings, read_benchmarks(settings), asked, length, chosen, form, few_shot, labels
+    )
 
 
 def _training_sample(job: Job, tokenizer: Any) -> list[EvalExample]:
@@ -132,7 +136,7 @@ def general_kind(job: Job) -> Literal["chat", "text"]:
 
 
 def answers_beside_base(job: Job, tuned: CachedModel) -> Answers:
-    """All the work that needs a device. Only one model is in memory at a time."""
+    """All the work that needs a device. One model is in memory at a time, and `tuned` stays."""
     split, tokenizer = held_out_split(job), tuned.tokenizer
     held_out = TokenStore(job.layout.tokens / split)
     if not len(held_out):
@@ -147,11 +151,14 @@ def answers_beside_base(job: Job, tuned: CachedModel) -> Answers:
     if ours is not None and theirs is not None:
         agreeing = partial(agreement, held_out, job.settings.train, base=theirs, cap=cap)
         before = before.model_copy(update={"agreement": agreeing(theirs)})
-        after = after.model_copy(update={"agreement": agreeing(ours)})
+        found = with_mistakes(agreeing(ours), job.layout.rows, held_out, cap)
+        after = after.model_copy(update={"agreement": found})
     more: dict[str, Any] = {"learnt_answers": learnt_from(job) == "answers"}
+    if evaluation.labels:
+        validation = calibration_examples(job, tokenizer)
+        more["classifier"] = evaluation.classifier_answers(tuned, validation)
     if probe and general:
         more |= {"general": probe.measure(tuned, general), "general_kind": probe.kind}
-    tuned.unload()
     return evaluation.pair(after, before, prompted, split, job.layout.rows).model_copy(update=more)
 
 
@@ -159,7 +166,9 @@ def scored(job: Job, answers: Answers, path: Path) -> Answers:
     """`path` gets the answers first, so that they can be read when a metric fails on one."""
     answers.write(path)
     try:
-        answers = _judged(job, _with_scores(job, answers)) if answers.rows else answers
+        answers = (
+            _judged(job, _with_scores(job, with_tfidf(job, answers))) if answers.rows else answers
+        )
     except UserError as error:
         kept = path.relative_to(job.layout.root)
         raise UserError(

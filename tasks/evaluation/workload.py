@@ -3,20 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NoReturn
 
+from fournee.training.data.splits.rows import read_summary
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.engine.examples import examples_of
 from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
+from fournee.training.evaluation.classification.classifier import LabelTree
+from fournee.training.evaluation.classification.suspects import candidate_count
 from fournee.training.evaluation.drift import ANSWER_TOKENS, SHOWN
 from fournee.training.evaluation.evaluator import Evaluation
 from fournee.training.planning.bill import InferenceWork
 
 from ..workspace.job import Job
 from .cached_models import cached_base
+from .classification import CALIBRATION_ROWS
 from .generation_tests import generation_suite
 from .held_out import drift_probe, evaluation_of, held_out_split
+
+_PLAUSIBLE_LABELS = 10
 
 
 class _NotCached(Exception):
@@ -41,16 +48,14 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
         return list(work) if most or not _is_cached(base, ask) else []
 
     asked = [example.ids(suite.encode) for example in evaluation.examples]
-    reading, limit = (
-        InferenceWork(_read_tokens(evaluation, held_out, tokenizer)),
-        evaluation.max_new_tokens,
-    )
+    limit = evaluation.max_new_tokens
+    reading = InferenceWork(_read_tokens(evaluation, held_out, tokenizer))
     parts = [reading, _writing(asked, lengths([e.written for e in evaluation.examples], limit))]
-    parts += of_base(
-        lambda model: evaluation.measure(model, held_out),
-        reading,
-        _writing(asked, [limit] * len(asked)),
-    )
+    answering = _writing(asked, [limit] * len(asked))
+    if evaluation.labels and asked:
+        answering, by_trained = _label_scoring(job, evaluation.labels, tokenizer, asked, most)
+        parts.append(by_trained)
+    parts += of_base(lambda model: evaluation.measure(model, held_out), reading, answering)
     prompted = evaluation.few_shot_prompts(suite.encode)
     parts += of_base(evaluation.prompted, _writing(prompted, [limit] * len(prompted)))
     if probe:
@@ -76,6 +81,21 @@ def _is_cached(model: CachedModel, ask: Callable[[CachedModel], object]) -> bool
     except _NotCached:
         return False
     return True
+
+
+def _label_scoring(
+    job: Job, labels: tuple[str, ...], tokenizer: Any, asked: list[list[int]], most: bool
+) -> tuple[InferenceWork, InferenceWork]:
+    """The base's work, and the trained model's, which is also calibrated and asked about suspect
+    rows. Only the trained model rules out most labels by their first token."""
+    nodes, prompt = LabelTree.of(labels, tokenizer).nodes, fmean(map(len, asked))
+    whole = prompt * (1 + (prompt < nodes)) + nodes
+    pruned = whole if most else min(whole, 2 * prompt + _PLAUSIBLE_LABELS * nodes / len(labels))
+    rows = read_summary(job.layout.rows).rows
+    more = min(rows["validation"], CALIBRATION_ROWS) + candidate_count(sum(rows.values()))
+    return InferenceWork(round(len(asked) * whole)), InferenceWork(
+        round((len(asked) + more) * pruned)
+    )
 
 
 def _read_tokens(evaluation: Evaluation, held_out: TokenStore, tokenizer: Any) -> int:

@@ -44,7 +44,8 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
     settings, gates = job.settings, job.settings.gates
     tokenizer = load_tokenizer(job.layout.tokenizer)
     held_out = TokenStore(job.layout.tokens / held_out_split(job))
-    asked = evaluation_of(job, tokenizer).examples
+    evaluation = evaluation_of(job, tokenizer)
+    asked = evaluation.examples
     on_prompts = held_out.learn_from == "prompts"
     has_loss = len(held_out) > 0 and not on_prompts
     has_preferences = len(held_out) > 0 and held_out.learn_from in ("pairs", "labels")
@@ -63,6 +64,8 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
     if gates.beats_commonest:
         answers = [example for example in asked if example.row.reference]
         need(answers, "beats_commonest", "a metric on held-out rows with answers", _NAME_A_SCORE)
+    if gates.writes_labels:
+        need(asked and evaluation.labels, "writes_labels", "held-out rows with labels", _HOLD_OUT)
     if gates.min_tests or (publishing and gates.min_tests is None):
         tests, off = generation_suite(job, tokenizer).cases, "set gates.min_tests: 0"
         need(tests, "min_tests", "generation tests", "Write some in generate.tests", off)
@@ -79,6 +82,14 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
             remedy = "Train on pairs or labels, and hold some out"
             need(has_preferences, f"{key}.{PREFERENCE}", "held-out preferences", remedy)
     of_answers = {"judge", *(settings.evaluate.metrics or settings.train.rewards)}
+    for key in ("min_scores", "min_gains"):
+        if "accuracy" in getattr(gates, key).keys() - of_answers:
+            is_chosen, remedy = (
+                evaluation.chosen_metric == "accuracy",
+                "Name it in evaluate.metrics",
+            )
+            need(is_chosen, f"{key}.accuracy", "that metric", remedy)
+            of_answers.add("accuracy")
     for name in gates.min_scores.keys() & of_answers:
         need(asked, f"min_scores.{name}", "held-out chats", _HOLD_OUT)
     for name in gates.min_gains.keys() & settings.evaluate.harness:

@@ -4,6 +4,7 @@ import logging
 from functools import partial
 
 from fournee.training.data.shapes.cleaning import refuse_too_many
+from fournee.training.data.splits.classes import read_labels
 from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.splits.rows import SKIPPED, read_summary
 
@@ -25,6 +26,10 @@ def run(job: Job) -> None:
             fate = "Only for rewards" if summary.learn_from == "prompts" else "Left out"
             log.info("%s: %s of %s.", fate, columns_named(columns), source.source)
     log.info("Rows: %s", ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()))
+    if labels := read_labels(layout.rows, job.settings.data):
+        log.info("The answers are %s labels, so this is a classifier.", f"{len(labels):,}")
+    for shortage in summary.shortages:
+        log.warning("%s", shortage)
     if summary.dropped:
         log.info("Left out (%s)", reasons(summary.dropped))
     if (skipped := layout.rows / SKIPPED).stat().st_size:

@@ -12,8 +12,10 @@ from fournee.training.evaluation.results.metrics import BASELINE_NAMES, Metrics,
 
 from ...training.checkpoints.folder import list_checkpoints
 from ...training.errors import UserError
+from ...training.evaluation.results.mistakes import write_mistakes, write_suspects
 from ...training.records import RunSummary
 from ..evaluation.cached_models import cached, cached_export
+from ..evaluation.classification import with_suspects
 from ..evaluation.held_out import answers_beside_base, scored
 from ..evaluation.models import placed
 from ..evaluation.results import export_digest
@@ -32,9 +34,15 @@ def run(job: Job) -> None:
     launch_on_one_device(job, "evaluate", _answer)
     if is_launched_rank():  # scoring needs no device, and a judge needs the network
         return
-    metrics = scored(job, Answers.read(layout.answers), layout.answers).metrics()
+    answers = scored(job, Answers.read(layout.answers), layout.answers)
+    write_mistakes(answers, layout.mistakes)
+    write_suspects(answers, layout.suspects)
+    metrics = answers.metrics()
     metrics.model_copy(update={"export": export_digest(layout)}).write(layout.metrics)
-    _tell(job, metrics)
+    _log_results(job, metrics)
+    if answers.classifier and (suspects := answers.classifier.suspects):
+        saved_in = layout.suspects.relative_to(layout.root)
+        log.info("Rows whose label may be wrong: %s. See %s", f"{len(suspects):,}", saved_in)
 
 
 def evaluate_checkpoint(job: Job, checkpoint: Path) -> Metrics:
@@ -46,6 +54,7 @@ def evaluate_checkpoint(job: Job, checkpoint: Path) -> Metrics:
         job, checkpoint.name, lambda: placed(job, model_at(job, checkpoint)), tokenizer, folder
     )
     answers = answers_beside_base(job, model)
+    model.unload()
     metrics = scored(job, answers, results / "answers" / f"{checkpoint.name}.json").metrics()
     metrics.write(results / f"{checkpoint.name}.json")
     return metrics
@@ -67,16 +76,19 @@ def choose_checkpoint(job: Job, named: str | None) -> Path:
 
 def _answer(job: Job) -> None:
     model = cached_export(job, load_tokenizer(job.layout.tokenizer))
-    answers_beside_base(job, model).write(job.layout.answers)
+    with_suspects(job, answers_beside_base(job, model), model).write(job.layout.answers)
+    model.unload()
 
 
-def _tell(job: Job, metrics: Metrics) -> None:
+def _log_results(job: Job, metrics: Metrics) -> None:
     for what, base, tuned in metrics.side_by_side():
         log.info("%s: %s (base model: %s)", what, number(tuned), number(base))
     for name, task in metrics.tasks.items():
         for baseline, score in task.baselines.items():
             log.info("%s of %s: %s", label(name), BASELINE_NAMES[baseline], number(score))
-    if metrics.chosen_metric:
+    if found := metrics.classification:
+        log.info("Macro F1 over %s labels: %s", len(found.per_label), number(found.macro_f1))
+    elif metrics.chosen_metric:
         log.info(
             "evaluate.metrics names none, so %s was chosen to suit the data.", metrics.chosen_metric
         )

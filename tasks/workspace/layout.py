@@ -62,6 +62,10 @@ class Layout:
     metrics = _At("outputs/{name}/metrics.json")
     answers = _At("outputs/{name}/answers.json")
     """Each held-out row's answers and scores."""
+    mistakes = _At("outputs/{name}/mistakes.csv")
+    """The held-out rows that scored badly."""
+    suspects = _At("outputs/{name}/suspects.csv")
+    """A classifier's rows whose label is probably wrong."""
     generations = _At("outputs/{name}/generations.json")
     export = _At("outputs/{name}/export")
     verdict = _At("outputs/{name}/verdict.json")

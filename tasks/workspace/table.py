@@ -63,10 +63,10 @@ STAGES = {
         metrics=(EACH.summary,),
     ),
     "evaluate": Stage(
-        3,
+        4,
         ("train",),
         deps=(EACH.rows, EACH.tokens, EACH.model),
-        outs=(EACH.answers,),
+        outs=(EACH.answers, EACH.mistakes, EACH.suspects),
         metrics=(EACH.metrics,),
         rereads=("train",),
     ),
@@ -85,7 +85,7 @@ STAGES = {
         rereads=("generate",),
     ),
     "report": Stage(
-        3,
+        4,
         ("dry_run", "evaluate", "generate", "export"),
         deps=(
             EACH.identities,

@@ -44,7 +44,8 @@ def load_tokens(
     store = Path(cache or home).expanduser().absolute()
 
     key = digest_of([EDITION, settings.identity("download"), _local_digests(settings)], 24)
-    rows = cached(store / f"download-{key}", lambda folder: gather_rows(settings, folder))
+    # A Trainer's folder resumes only on the same split, and nothing here tells how old that is.
+    rows = cached(store / f"download-{key}", partial(gather_rows, settings, plain_split=True))
 
     fit_tokenizer(tokenizer, settings, read_summary(rows).kind)
     context = context_of(tokenizer)

@@ -44,6 +44,9 @@ class RowsSummary(StoredRecord):
     """Held-out rows whose prompt was in the training source too, and was taken out of it."""
     left_out: list[list[str]] = []
     """For each source, the columns that are not learnt."""
+    shortages: list[str] = Field([], exclude_if=lambda sentences: not sentences)
+    """What the held-out splits lack for want of rows. Not written if nothing, so that the same
+    rows keep the same bytes."""
 
 
 class Lengths(Record):

@@ -7,7 +7,7 @@ from .learning import lr_range_of, rounded
 from .past_run import Diagnosis, PastRun
 
 _OF_LEARNING = (
-    *("beats_base", "beats_commonest", "min_tests", "min_gains"),
+    *("beats_base", "beats_commonest", "writes_labels", "min_tests", "min_gains"),
     *("min_scores", "max_scores", "min_core", "max_loss", "max_perplexity", "max_bits_per_byte"),
 )
 _OF_FILES = ("export.", "min_tests.")

@@ -3,9 +3,16 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from ..data.shapes.advice import listed
 from ..disk.stored import StoredRecord
 from ..display.units import number
-from ..evaluation.results.conclusion import MIXED, Conclusion, conclude, goes_by_length
+from ..evaluation.results.conclusion import (
+    MIXED,
+    Conclusion,
+    conclude,
+    goes_by_length,
+    tfidf_caveat,
+)
 from ..evaluation.results.gates import Gate
 from ..evaluation.results.metrics import Metrics, label
 from .doctor import diagnose
@@ -108,3 +115,10 @@ def _caveats(run: PastRun, metrics: Metrics) -> Iterator[str]:
     for name, task in metrics.tasks.items():
         if task.rests_on_copies:
             yield f"{label(name)} rests on rows that nearly copy training prompts."
+    if caveat := tfidf_caveat(metrics):
+        yield caveat
+    if found := metrics.classification:
+        if found.untested:
+            yield f"No held-out row tests the labels {listed(found.untested)}."
+        if found.unknown:
+            yield f"No training row has the labels {listed(found.unknown)}, which held-out rows do."

@@ -17,9 +17,12 @@ from .benchmarks.harness import harness_scores
 from .benchmarks.scoring import score
 from .benchmarks.tasks import Benchmark
 from .cached_model import CachedModel
+from .classification.cached_scores import calibrate, label_logprobs
+from .classification.calibration import probabilities
 from .held_out.baselines import Encode, FewShot
 from .held_out.examples import EvalExample
 from .results.answers import Answers, ModelResults, Reply, ScoredTask
+from .results.classification import ClassifierAnswers
 from .results.intervals import LossPart
 from .results.metrics import (
     FEW_SHOT,
@@ -47,13 +50,14 @@ class Evaluation:
     chosen_metric: str | None
     answer_form: AnswerForm | None
     few_shot: FewShot | None
+    labels: tuple[str, ...] = ()
+    """A classifier's. Each model's answer to a row is then the label that it scores highest."""
 
     def measure(self, model: CachedModel, held_out: TokenStore) -> ModelResults:
         """The answers are not scored yet: that needs no device, and may fail."""
         losses, tasks = self._losses(model, held_out), self._benchmarks(model)
         nats, tokens, size = (sum(part[field] for part in losses) for field in range(3))
         scores = {name: task.score for name, task in tasks.items()}
-        prompts = [example.ids(model.encode) for example in self.examples]
         return ModelResults(
             measures=Measures(
                 loss=nats / tokens if tokens else None,
@@ -66,7 +70,26 @@ class Evaluation:
             samples=len(subset(examples_of(held_out), self.settings.tokens)),
             losses=losses,
             benchmarks={name: task.rows for name, task in tasks.items()},
-            replies=self._replies(model, prompts),
+            replies=self._best_labels(model) if self.labels else self._generated(model),
+        )
+
+    def classifier_answers(
+        self, model: CachedModel, validation: list[EvalExample]
+    ) -> ClassifierAnswers | None:
+        """What only a classifier has: calibrated confidences, and what it writes unaided."""
+        if not (self.labels and self.examples):
+            return None
+        temperature = calibrate(model, self.labels, validation)
+        logprobs = label_logprobs(model, self.labels, self.examples)
+        return ClassifierAnswers(
+            labels=list(self.labels),
+            temperature=temperature,
+            calibration_rows=len(validation),
+            confidences=probabilities(logprobs, temperature).max(1).tolist(),
+            unaided=[
+                (reply.response.text if reply.response and reply.stopped else reply.text).strip()
+                for reply in self._generated(model)
+            ],
         )
 
     def prompted(self, base: CachedModel) -> list[Reply]:
@@ -99,6 +122,13 @@ class Evaluation:
             near_copies=[example.row.key for example in compress(self.examples, copied)],
             answer_form=self.answer_form,
         )
+
+    def _best_labels(self, model: CachedModel) -> list[Reply]:
+        best = label_logprobs(model, self.labels, self.examples).argmax(1)
+        return [Reply(text=self.labels[number], stopped=True) for number in best]
+
+    def _generated(self, model: CachedModel) -> list[Reply]:
+        return self._replies(model, [example.ids(model.encode) for example in self.examples])
 
     def _replies(self, model: CachedModel, prompts: list[list[int]]) -> list[Reply]:
         answers = model.answers(prompts, self.max_new_tokens)

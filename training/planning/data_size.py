@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from ..data.splits.sizes import DEFAULT_SHARE, MAX_CHATS, default_rows
 from ..data.store import LearnFrom
 from ..settings.data import DataSettings
-
-_DEFAULT_HELD_OUT_SHARE = 0.05
-_MAX_HELD_OUT_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,15 @@ class DataSize:
         length = row_tokens if is_text else min(row_tokens, longest)
         rows = min(rows, data.limit.rows or rows)
         validation, test = (
-            _held_out(size, rows) for size in (data.validation_size, data.test_size)
+            _held_out(split, getattr(data, f"{split}_size"), rows, is_text)
+            for split in ("validation", "test")
         )
         tokens = min((rows - validation - test) * length, data.limit.tokens or math.inf)
         samples = max(1, round(tokens / (data.max_length if is_text else length / row_samples)))
         return cls(samples, max(samples, round(tokens)), validation * length, origin, learn_from)
 
 
-def _held_out(size: float | None, rows: float) -> float:
+def _held_out(split: str, size: float | None, rows: float, is_text: bool) -> float:
     if size is None:
-        return min(_DEFAULT_HELD_OUT_SHARE * rows, _MAX_HELD_OUT_ROWS)
+        return min(DEFAULT_SHARE * rows, MAX_CHATS) if is_text else default_rows(split, rows)
     return size * rows if size < 1 else min(size, rows / 3)

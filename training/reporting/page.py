@@ -55,6 +55,9 @@ def spelled(value: Any, longest: int | None = None) -> str:
     return f"{text[: longest - 1]}…" if longest and len(text) > longest else text
 
 
+_TEMPLATES.filters["spelled"] = spelled
+
+
 def _all_hidden(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _all_hidden(inner) for key, inner in value.items()}

@@ -7,9 +7,10 @@ from ..diagnosis.verdict import Verdict, as_specialist
 from ..display.units import change, count, duration, money, percent, size
 from ..evaluation.generation.results import GenerationOutcome
 from ..evaluation.results.answers import Answers, EvalRow, Reply
-from ..evaluation.results.conclusion import conclude, goes_by_length
+from ..evaluation.results.conclusion import conclude, goes_by_length, tfidf_caveat
 from ..evaluation.results.intervals import paired
 from ..evaluation.results.metrics import label
+from ..evaluation.results.mistakes import find_mistakes
 from ..planning.plan import Plan
 from ..records import Event, History, RunSummary
 from ..settings.cost import CostSettings
@@ -43,6 +44,8 @@ def report_page(
         verdict=verdict,
         conclusion=conclude(run.metrics, run.settings),
         goes_by_length=goes_by_length(run.metrics),
+        tfidf_caveat=tfidf_caveat(run.metrics),
+        mistakes=find_mistakes(answers),
         as_specialist=as_specialist,
         plan=plan,
         answers=answers,
@@ -72,12 +75,13 @@ def _public(event: Event) -> Event:
 
 def _examples(answers: Answers) -> list[tuple[EvalRow, Reply, float, Reply, float]]:
     """Rows with the base's and the trained model's reply and score: the worst and the best."""
-    if not (name := next(iter(answers.tuned.tasks), None)):
+    if answers.classifier or not (name := next(iter(answers.tuned.tasks), None)):
         return []
     base, tuned = answers.base, answers.tuned
     rows = [
         (row, before, base.tasks[name][row.key], after, tuned.tasks[name][row.key])
         for row, before, after in zip(answers.rows, base.replies, tuned.replies, strict=True)
+        if row.key in tuned.tasks[name]
     ]
     rows.sort(key=lambda row: (row[4] - row[2], row[4]))
     return rows if len(rows) <= 2 * _EXAMPLES else rows[:_EXAMPLES] + rows[-_EXAMPLES:]

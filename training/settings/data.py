@@ -126,6 +126,9 @@ class Reading(Section):
         "`answers` keeps only chosen sides and good rows, and `prompts` needs no answers. "
         "By default, what the objective needs, or else what the columns hold.",
     )
+    classification: bool | None = setting(
+        None, "Whether the answers are a closed set of labels. By default, told from their values."
+    )
     min_characters: int = setting(0, "Drop rows with less text than this.", ge=0)
     max_characters: int | None = setting(None, "Drop rows with more text than this.", ge=1)
     first_option: int | None = setting(
@@ -196,7 +199,10 @@ class DataSettings(Reading):
     validation_source: Source | None = setting(None, "Validation rows from a source of their own.")
     test_source: Source | None = setting(None, "Test rows from a source of their own.")
     validation_size: float | None = setting(
-        None, "A share (below 1) or a number of rows. By default 5%, up to 1,000 chats.", ge=0
+        None,
+        "A share (below 1) or a number of rows. By default 5%, up to 1,000 chats, and a larger "
+        "share of small data.",
+        ge=0,
     )
     test_size: float | None = setting(None, "The same for the test split.", ge=0)
     split_seed: int = setting(0, "Chooses the held-out rows.", ge=0, lt=2**63)

@@ -224,6 +224,11 @@ class GateSettings(Section):
         None,
         "A task metric must beat always giving the data's commonest answer. On by default.",
     )
+    writes_labels: bool | None = setting(
+        None,
+        "A classifier must write its labels unaided, as in a server, about as well as when they "
+        "are scored. On by default.",
+    )
     min_tests: float | None = setting(
         None,
         "The share of generation tests that must pass. By default, all of yours, or half of the "
@@ -272,6 +277,7 @@ class GateSettings(Section):
             *(rewards if evaluate.metrics is None else evaluate.metrics),
             "preference_accuracy",
         ]
+        known += ["accuracy"] * (evaluate.metrics is None)  # a classifier's; checked on its data
         known += ["judge"] * bool(evaluate.judge)
         for key, allowed in (("min_scores", known), ("min_gains", [*known, "loss"])):
             for name in getattr(self, key):

@@ -1,6 +1,6 @@
+import csv
 import json
 import math
-import re
 import shutil
 
 import pytest
@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from fournee.cli.app import app
-from fournee.tasks.evaluation.cached_models import encoder
-from fournee.tasks.evaluation.held_out import check_evaluation, evaluation_of
+from fournee.tasks.evaluation.held_out import check_evaluation
 from fournee.tasks.evaluation.results import read_verdict
 from fournee.tasks.evaluation.workload import evaluation_work
 from fournee.tasks.stages.evaluate import choose_checkpoint
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
+from fournee.training.evaluation.held_out.preferences import with_mistakes
 from fournee.training.evaluation.results.answers import Answers
 from fournee.training.evaluation.results.gates import check_gates
 from fournee.training.evaluation.results.intervals import Comparison
@@ -94,7 +94,7 @@ def report(workspace):
 def test_with_no_metric_named_one_is_chosen_and_the_report_opens_with_its_verdict(workspace):
     metrics = workspace.read(METRICS)
     task = metrics["tasks"]["exact_match"]
-    assert (task["value"], task["base"], task["items"]) == (1, 0, 6) and 0 < task["low"] < 1
+    assert (task["value"], task["base"], task["items"]) == (1, 0, 24) and 0 < task["low"] < 1
     change = metrics["loss_change"]
     assert change["low"] < metrics["loss"] - metrics["base_loss"] < change["high"] < 0
     assert metrics["drift_range"][0] < metrics["drift"] < metrics["drift_range"][1]
@@ -110,6 +110,10 @@ def test_the_verdict_is_worse_or_says_that_the_rows_are_too_few(workspace):
     )
     run_stages(workspace, ["evaluate", "report"], ["evaluate.metrics=[mine.py:wordy]"])
     assert workspace.read(METRICS)["tasks"]["mine.py:wordy"]["high"] < 0
+    mistakes = list(csv.DictReader(workspace.layout().mistakes.open(encoding="utf-8")))
+    lines = (workspace.root / "chats.jsonl").read_text().splitlines()
+    assert len(mistakes) == 24
+    assert all(json.loads(lines[int(m["line"]) - 1])["prompt"] == m["prompt"] for m in mistakes)
     assert "Worse than its base" in report(workspace) and "Held back" in report(workspace)
     run_stages(workspace, ["evaluate", "report"], ["evaluate.rows=2"])
     assert "Too few rows to tell" in report(workspace) and "would settle" not in report(workspace)
@@ -187,6 +191,13 @@ def test_pairs_are_judged_by_preference_accuracy_and_not_by_their_loss(workspace
     assert list(metrics["tasks"]) == ["preference_accuracy"]
     assert metrics["tasks"]["preference_accuracy"]["base"] == 0.5
     assert "length alone could explain this" in report(workspace)
+    found = Answers.read(job.layout.answers).tuned.agreement
+    lost = found.model_copy(update={"rows": found.rows | {list(found.rows)[3]: 0.0}})
+    test = TokenStore(job.layout.tokens / "test")
+    (mistake,) = with_mistakes(lost, job.layout.rows, test, 10**6).mistakes
+    assert not found.mistakes and (mistake.expected, mistake.answer) == ("pain", "eau et sel")
+    assert mistake.where == f"pairs.jsonl line {int(mistake.prompt.split()[1]) + 1}"
+    assert f"{mistake.prompt}<" in load_tokenizer(job.layout.tokenizer).decode(test.prompt(6))
     risen = Metrics.read(job.layout.metrics).model_copy(update={"loss": 99.0})
     assert not any(gate.holds_back for gate in check_gates(job.settings.gates, risen, None))
 
@@ -234,34 +245,3 @@ def test_a_run_on_rewards_is_judged_by_them(workspace):
     assert workspace.read("outputs/tiny/answers.json")["max_new_tokens"] == 4
     assert "held-out mine.py:size is" in read_verdict(job).gates[0].finding
     assert "Sampled answers over time" in report(workspace)
-
-
-def test_labels_get_accuracy_beside_its_baselines_and_make_a_specialist(workspace, monkeypatch):
-    def tickets(name, texts):
-        lines = (f"{text},{'salt' if 'sel' in text else 'bread'}\n" for text in texts)
-        (workspace.root / name).write_text("text,label\n" + "".join(lines))
-
-    tickets("train.csv", (f"{n} {'sel' if n % 4 == 0 else 'pain'}" for n in range(100)))
-    tickets("test.csv", [*(f"{n} {'sel' if n % 2 else 'pain'}" for n in range(200, 212)), "0 sel!"])
-    data = {"source": "train.csv", "test_source": "test.csv"}
-    workspace.write_params(tiny={"data": data, "train": {"steps": 2}})
-    job = run_stages(workspace, TRAINING)
-    before = evaluation_work(job)["evaluate"]
-    run_stages(workspace, ["evaluate"])
-    metrics, answers = Metrics.read(job.layout.metrics), Answers.read(job.layout.answers)
-    task = metrics.tasks["accuracy"]
-    assert (metrics.answer_form, metrics.shots, answers.commonest) == (
-        "labels",
-        5,
-        {"accuracy": "bread"},
-    )
-    assert (task.baselines, task.best_baseline) == ({"commonest": 0.5, "few_shot": 0}, "commonest")
-    assert (task.items, task.near_copies.items) == (12, 1)
-
-    evaluation = evaluation_of(job, tokenizer := load_tokenizer(job.layout.tokenizer))
-    prompts = evaluation.few_shot_prompts(encoder(job, tokenizer))
-    assert all({"salt", "bread"} <= set(re.findall(r"\w+", tokenizer.decode(p))) for p in prompts)
-    saved = before.read_tokens - evaluation_work(job)["evaluate"].read_tokens
-    assert saved > sum(map(len, prompts))
-    monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
-    run_stages(workspace, ["evaluate"])

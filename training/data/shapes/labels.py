@@ -1,5 +1,6 @@
 """Labels: the words that say whether an answer is good or bad, and the classes of a text."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from difflib import SequenceMatcher
@@ -15,6 +16,8 @@ _VERDICTS = (
     "liked/disliked helpful/unhelpful correct/incorrect right/wrong pass/fail passed/failed"
 )
 _TRUTH_VALUES = "true/false t/f yes/no y/n 1/0 1.0/0.0 +1/-1 1.0/-1.0 vrai/faux oui/non"
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese and Japanese: no spaces
+_MAX_LABEL_WORDS, _MAX_SENTENCE_WORDS = 8, 3
 
 
 def _by_word(pairs: str) -> dict[str, bool]:
@@ -50,6 +53,24 @@ def as_label(value: Any, own: LabelValues | None) -> bool:
     return label
 
 
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text))
+
+
+def is_short_label(text: str) -> bool:
+    """A few words that are neither a sentence nor JSON."""
+    most = _MAX_SENTENCE_WORDS if text.endswith(tuple(".!?。！？")) else _MAX_LABEL_WORDS
+    return 0 < count_words(text) <= most and not text.startswith(("{", "[", "```"))
+
+
+def are_class_numbers(texts: Collection[str]) -> bool:
+    """Classes are numbered from -1, 0 or 1, and a sample lacks few of them."""
+    if not all(re.fullmatch(r"-?\d{1,4}", text) for text in texts):
+        return False
+    numbers = set(map(int, texts))
+    return -1 <= min(numbers) <= 1 and max(numbers) <= 1.25 * len(numbers)
+
+
 def usual_classes(labels: Iterable[Any], rarer: int) -> frozenset[str]:
     """Those of these labels that are not a `rarer` times rarer misspelling of another."""
     counts = Counter(label.strip() for label in labels if isinstance(label, str))
@@ -74,8 +95,8 @@ def as_class(value: Any, classes: Collection[str]) -> Any:
 
 
 def _are_twins(one: str, other: str) -> bool:
-    """Alike but for case, or for one letter of a long word. Numbered classes are never."""
-    one, other = one.casefold(), other.casefold()
+    """Alike but for case, or for one letter of a long word. Of numbers, only 1 and 1.0 are."""
+    one, other = (re.sub(r"^(-?\d+)\.0$", r"\1", label.casefold()) for label in (one, other))
     if one == other or min(len(one), len(other)) < 6 or abs(len(one) - len(other)) > 1:
         return one == other
     if any(map(str.isdigit, one + other)) or min(len(word) for word in _last_words(one, other)) < 3:

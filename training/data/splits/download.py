@@ -18,16 +18,19 @@ from ..shards import ShardLog, append
 from ..sources.locations import subset_of
 from ..sources.records import BadRow
 from ..summary import SPLITS, RowsSummary, SourceSummary, reasons
+from .classes import find_classes
 from .reading import Bookmark, Forms, Outcome, read_source
 from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, line_of, prompt_hash, rows_at
-from .splitting import divide
+from .sizes import shortages
+from .splitting import deduplicate, split_rows
 
 log = logging.getLogger(__name__)
 
 _UNSPLIT = "unsplit.bin"
+_SIZED_SPLITS_EDITION = 4  # runs of earlier editions keep the plain split
 
 
-class _Tally(BaseModel):
+class _DownloadState(BaseModel):
     sources: list[Bookmark]
     forms: Forms
     read: int = 0
@@ -36,27 +39,32 @@ class _Tally(BaseModel):
     first_bad: str | None = None
 
 
-def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
-    """Fill `folder`, going on from the last finished shard if an earlier call was cut short."""
+def gather_rows(settings: DataSettings, folder: Path, plain_split: bool = False) -> RowsSummary:
+    """Fill `folder`, resuming from the last finished shard if an earlier call was interrupted.
+
+    A `plain_split` is not stratified, and by default holds out 5% however few rows that is.
+    """
     sources = settings.sources()
-    shards = ShardLog(folder, _Tally(sources=[Bookmark() for _ in sources], forms=Forms()))
-    tally = shards.tally
+    shards = ShardLog(folder, _DownloadState(sources=[Bookmark() for _ in sources], forms=Forms()))
+    state = shards.tally
     if shards.resumed:
-        log.info("Going on after the %s rows that were read before.", f"{tally.read:,}")
+        log.info("Resuming after the %s rows that were read before.", f"{state.read:,}")
     for name in (ROWS, _UNSPLIT, SKIPPED):
         append(folder / name, b"")
-    with Progress("Reading", None, done=tally.read) as progress:
+    with Progress("Reading", None, done=state.read) as progress:
         for number, (split, source) in enumerate(sources):
-            reading, before = tally.sources[number], tally.read
+            reading, before = state.sources[number], state.read
             for batch, share in read_source(source, reading):
-                shards.note(_write(batch, folder, tally, number, split, settings))
-                progress.total = before + (tally.read - before) / max(share, 1e-9)
-                progress.advance(tally.read - progress.done)
+                shards.note(_write(batch, folder, state, number, split, settings))
+                progress.total = before + (state.read - before) / max(share, 1e-9)
+                progress.advance(state.read - progress.done)
             if not reading.rows:
-                raise no_rows(source, tally.dropped, tally.first_bad)
+                raise no_rows(source, state.dropped, state.first_bad)
         progress.total = None
     shards.end_shard()
-    summary = _split(folder, settings, tally)
+    summary = _split(
+        folder, settings, state, plain_split or settings.edition < _SIZED_SPLITS_EDITION
+    )
     shards.close()
     (folder / _UNSPLIT).unlink()
     return summary
@@ -65,32 +73,32 @@ def gather_rows(settings: DataSettings, folder: Path) -> RowsSummary:
 def _write(
     batch: list[Outcome],
     folder: Path,
-    tally: _Tally,
+    state: _DownloadState,
     source: int,
     split: str,
     settings: DataSettings,
 ) -> int:
     lines, entries = [], []
     for outcome in batch:
-        tally.read += 1
+        state.read += 1
         if isinstance(outcome, Filtered):
-            tally.dropped[outcome.reason] += 1
+            state.dropped[outcome.reason] += 1
         elif isinstance(outcome, BadRow):
             if settings.stops_at_first_bad_row:
                 raise refusal(outcome)
-            tally.dropped["bad row"] += 1
-            tally.first_bad = tally.first_bad or f"{outcome.where}: {outcome.reason}"
+            state.dropped["bad row"] += 1
+            state.first_bad = state.first_bad or f"{outcome.where}: {outcome.reason}"
             append(folder / SKIPPED, saved(outcome))
         else:
             row, content = outcome.row, outcome.content
-            tally.forms.add(row, settings)
+            state.forms.add(row, settings)
             line = line_of(row, content)
             whole, prompt = xxh3_64_intdigest(content), row.prompt
             hashes = (whole, whole if prompt is None else prompt_hash(prompt))
             place = (0, row.characters, source, SPLITS.index(split))
-            entries.append((tally.written, len(line), *hashes, *place))
+            entries.append((state.written, len(line), *hashes, *place))
             lines.append(line)
-            tally.written += len(line)
+            state.written += len(line)
     append(folder / ROWS, b"".join(lines))
     append(folder / _UNSPLIT, np.array(entries, ENTRY).tobytes())
     return sum(map(len, lines))
@@ -106,37 +114,51 @@ def no_rows(source: Source, dropped: Counter[str], first_bad: str | None) -> Use
     )
 
 
-def _split(folder: Path, settings: DataSettings, tally: _Tally) -> RowsSummary:
-    kind = tally.forms.kind
+def _split(
+    folder: Path, settings: DataSettings, state: _DownloadState, plain_split: bool
+) -> RowsSummary:
+    kind = state.forms.kind
     assert kind
-    unsplit = np.fromfile(folder / _UNSPLIT, ENTRY)
-    division = divide(unsplit, settings, kind, lambda entry: next(rows_at(folder, entry)).text)
-    index = division.index
+    sources, learn_from = _describe(settings, state), state.forms.learn_from(settings)
+    index, dropped, shared_prompts = deduplicate(np.fromfile(folder / _UNSPLIT, ENTRY), settings)
+    adapts = kind == "chat" and not plain_split
+    classes = (
+        find_classes(folder, index, sources, settings)
+        if adapts and learn_from == "answers"
+        else None
+    )
+    labels, of_row = classes or ((), None)
+
+    def text_of(entry: np.ndarray) -> str:
+        return next(rows_at(folder, entry)).text
+
+    index = split_rows(index, settings, kind, text_of, of_row, plain_split)
     index.tofile(folder / INDEX)
     splits = {split: index["split"] == number for number, split in enumerate(SPLITS)}
     if not splits["train"].any():
         raise UserError(
-            f"No training row is left ({reasons(division.dropped)}). "
+            f"No training row is left ({reasons(dropped)}). "
             "Give held-out sources with prompts of their own."
         )
     characters = (index["stop"] - index["start"]).astype(np.int64)
     summary = RowsSummary(
         kind=kind,
-        learn_from=tally.forms.learn_from(settings),
+        learn_from=learn_from,
         digest=text_digest(index.tobytes()),
-        sources=_describe(settings, tally),
-        records=tally.read,
-        dropped=tally.dropped + division.dropped,
+        sources=sources,
+        records=state.read,
+        dropped=state.dropped + dropped,
         rows={split: int(own.sum()) for split, own in splits.items()},
         characters={split: int(characters[own].sum()) for split, own in splits.items()},
-        shared_prompts=division.shared_prompts,
-        left_out=[list(reading.left_out) for reading in tally.sources],
+        shared_prompts=shared_prompts,
+        left_out=[list(reading.left_out) for reading in state.sources],
+        shortages=shortages(index, labels, of_row, settings) if adapts else [],
     )
     summary.write(folder / SUMMARY)
     return summary
 
 
-def _describe(settings: DataSettings, tally: _Tally) -> list[SourceSummary]:
+def _describe(settings: DataSettings, state: _DownloadState) -> list[SourceSummary]:
     return [
         SourceSummary(
             source=_public_name(source),
@@ -148,7 +170,7 @@ def _describe(settings: DataSettings, tally: _Tally) -> list[SourceSummary]:
             rows=reading.rows,
             token_limit=source.limit.tokens if split == "train" else None,
         )
-        for (split, source), reading in zip(settings.sources(), tally.sources, strict=True)
+        for (split, source), reading in zip(settings.sources(), state.sources, strict=True)
     ]
 
 

@@ -55,6 +55,12 @@ def read_summary(folder: Path) -> RowsSummary:
     return RowsSummary.read(folder / SUMMARY)
 
 
+def skipped_rows(folder: Path) -> set[str]:
+    """Where each row stands that the stage which wrote `folder` left out."""
+    with (folder / SKIPPED).open("rb") as file:
+        return {json.loads(line)["where"] for line in file}
+
+
 def read_index(folder: Path, split: str) -> np.ndarray:
     index = np.fromfile(folder / INDEX, ENTRY)
     return index[index["split"] == SPLITS.index(split)]

@@ -1,8 +1,8 @@
-"""Takes out duplicates and holds rows out, by their hashes alone, with no prompt on two sides."""
+"""Deduplicates rows and holds some out, by their hashes, with no prompt on two sides."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,25 +10,22 @@ from ...errors import UserError
 from ...settings.data import DataSettings
 from ..store import Kind
 from ..summary import SPLITS
+from .sizes import DEFAULT_SHARE, MAX_CHARACTERS, MAX_CHATS, MIN_TRAINING_ROWS, default_rows
 
-DEFAULT_SHARE = 0.05
-MOST_CHATS = 1_000
-MOST_CHARACTERS = 5_000_000
 _SHORTEST_TO_CUT = 1_000
 
 TextOf = Callable[[np.ndarray], str]
 """Reads the document of a one-entry index."""
 
 
-@dataclass(frozen=True)
-class Division:
+class Deduplicated(NamedTuple):
     index: np.ndarray
     dropped: Counter[str]
     shared_prompts: dict[str, int]
 
 
-def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextOf) -> Division:
-    """Rows come in the split that their source feeds, and leave in the one that they belong to."""
+def deduplicate(index: np.ndarray, settings: DataSettings) -> Deduplicated:
+    """Drop repeated rows, and those whose prompt a held-out source has too."""
     dropped, shared = Counter[str](), {}
     if settings.deduplicate:
         _, firsts = np.unique(index["content"] + index["split"], return_index=True)
@@ -41,10 +38,25 @@ def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextO
             shared[split] = int(np.isin(index["prompt"][own], index["prompt"][clashes]).sum())
             dropped[f"prompt is in the {split} source too"] = int(clashes.sum())
             index = index[~clashes]
-    sizes = amounts(index[index["split"] == 0], kind)
+    return Deduplicated(index, +dropped, shared)
+
+
+def split_rows(
+    index: np.ndarray,
+    settings: DataSettings,
+    kind: Kind,
+    text_of: TextOf,
+    classes: np.ndarray | None,
+    plain_split: bool,
+) -> np.ndarray:
+    """Rows come in the split that their source feeds, and leave in the one that they belong to.
+
+    With each row's class in `classes`, the splits are stratified.
+    """
+    total = amounts(index[index["split"] == 0], kind).sum()
     for split in ("test", "validation"):
         size = getattr(settings, f"{split}_size")
-        if size == 0 or getattr(settings, f"{split}_source") or not len(sizes):
+        if size == 0 or getattr(settings, f"{split}_source") or not total:
             continue
         count = int(size or 0)  # 0 for a share
         if count and count >= (left := np.count_nonzero(index["split"] == 0)):
@@ -52,12 +64,22 @@ def divide(index: np.ndarray, settings: DataSettings, kind: Kind, text_of: TextO
                 f"data.{split}_size is {count} rows, of {left} that are left. "
                 "Lower it, or give a share such as 0.05."
             )
-        most = MOST_CHARACTERS if kind == "text" else MOST_CHATS
-        share = min(most, DEFAULT_SHARE * sizes.sum()) if size is None else size * sizes.sum()
-        target = count or max(1, round(share))
-        unit = "chat" if count else kind
-        index = _hold_out(index, SPLITS.index(split), target, unit, settings.split_seed, text_of)
-    return Division(index, +dropped, shared)
+        if size is not None:
+            share = size * total
+        elif kind == "text" or plain_split:
+            share = min(MAX_CHARACTERS if kind == "text" else MAX_CHATS, DEFAULT_SHARE * total)
+        else:
+            share = default_rows(split, total)
+        target, number, seed = (
+            count or max(1, round(share)),
+            SPLITS.index(split),
+            settings.split_seed,
+        )
+        if classes is None:
+            index = _hold_out(index, number, target, "chat" if count else kind, seed, text_of)
+        else:
+            index["split"][_stratified(index, classes, target, seed, size is None)] = number
+    return index
 
 
 def amounts(index: np.ndarray, kind: Kind) -> np.ndarray:
@@ -93,6 +115,35 @@ def _hold_out(
     tails["start"], tails["split"] = cut, split
     index["stop"][copies] = cut
     return np.concatenate([index, tails])
+
+
+def _stratified(
+    index: np.ndarray, classes: np.ndarray, target: int, seed: int, is_default: bool
+) -> np.ndarray:
+    """The positions of about `target` training rows, in whole groups of one prompt: a group of
+    each class first, and then each class in its share.
+
+    A default split grows to hold every class, and takes none's last training rows. A size that
+    the user gave takes those only when no others are left.
+    """
+    free = np.flatnonzero(index["split"] == 0)
+    _, firsts, group_of, sizes = np.unique(
+        _scrambled(index["prompt"][free], seed),
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    class_of = classes[free[firsts]]
+    counts, by_class = np.bincount(class_of), np.lexsort((sizes > target, class_of))
+    rank = np.empty(len(sizes), int)  # within its class, in the order of the hashes
+    rank[by_class] = np.arange(len(sizes)) - (np.cumsum(counts) - counts)[class_of[by_class]]
+    is_spare = rank < counts[class_of] - MIN_TRAINING_ROWS
+    turn = np.where(rank == 0, 0, (rank + 0.5) / counts[class_of])
+    order = np.lexsort((turn, ~is_spare))[: max(len(sizes) - 1, 0)]
+    chosen = np.cumsum(sizes[order]) - sizes[order] < target
+    if is_default and is_spare.any():
+        chosen = (chosen | (rank[order] == 0)) & is_spare[order]
+    return free[np.isin(group_of, order[chosen])]
 
 
 def _boundary(text: str, tail: int) -> int:

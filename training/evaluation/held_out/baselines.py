@@ -53,11 +53,14 @@ class FewShot:
     def of(
         cls, sample: Sequence[EvalExample], are_labels: bool, encode: Encode, room: float
     ) -> "FewShot | None":
-        """Different answers come first. Each label gets a row, as no model can guess its name."""
+        """Different answers come first. Each label gets a row, as no model can guess its name,
+        so there is no such baseline for more labels than a prompt can show."""
         by_answer: dict[str, list[EvalExample]] = defaultdict(list)
         for example in sample:
             if answer := _answer_of(example):
                 by_answer[answer].append(example)
+        if are_labels and len(by_answer) > _MOST_SHOTS:
+            return None
         groups = sorted(by_answer.values(), key=len, reverse=True)
         in_turn = filter(None, chain.from_iterable(zip_longest(*groups)))
         shots: list[list[Message]] = []

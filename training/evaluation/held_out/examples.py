@@ -33,6 +33,11 @@ class EvalExample:
     is_prompt: bool = False
     """Whether that answer is only there to be checked against, and is never learnt."""
 
+    @property
+    def label(self) -> str:
+        """The data's own answer, as a classifier's label."""
+        return (self.row.reference or "").strip()
+
     def ids(self, encode: Callable[..., list[int]]) -> list[int]:
         return encode(self.turns, tools=self.tools)
 
@@ -51,10 +56,9 @@ def load_examples(
 
     def usable() -> Iterator[EvalExample]:
         index, asked = read_index(folder, split), set()
-        for row in rows_at(folder, index[np.argsort(index["content"])]):
-            example = _example(row)
+        for example in examples_at(folder, index[np.argsort(index["content"])]):
             # One prompt has one answer, and counting that twice would narrow the interval.
-            if example and example.row.prompt not in asked and fits(example):
+            if example.row.prompt not in asked and fits(example):
                 asked.add(example.row.prompt)
                 yield example
 
@@ -67,6 +71,11 @@ def load_examples(
             return False
 
     return list(islice(usable(), most))
+
+
+def examples_at(folder: Path, entries: np.ndarray) -> Iterator[EvalExample]:
+    """For those of these entries of the rows' index that ask something."""
+    return filter(None, map(_example, rows_at(folder, entries)))
 
 
 def answer_length(chosen: list[EvalExample], tokenizer: Any, most: int) -> int:

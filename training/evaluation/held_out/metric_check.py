@@ -39,15 +39,15 @@ def check_metric(
     limit: Limit | None = None,
 ) -> None:
     """A built-in metric that fails raises UserError. A user's has no known scale, so it warns."""
-    trial = _Trial(metric, tokenizer, Writer(tokenizer))
+    probe = _MetricProbe(metric, tokenizer, Writer(tokenizer))
     if metric.name not in BUILT_IN:
         try:
-            trial.own_metric(examples[:_OWN_METRIC_ROWS])
+            probe.own_metric(examples[:_OWN_METRIC_ROWS])
         except UserError as error:
             log.warning("%s: %s", setting, error)
         return
     try:
-        faults = [fault for example in examples if (fault := trial.fault(example))]
+        faults = [fault for example in examples if (fault := probe.fault(example))]
     except UserError as error:
         raise UserError(f"{setting}: {error}") from None
 
@@ -64,7 +64,7 @@ def check_metric(
         )
     if not limit:
         return
-    needs = {each.row.where: trial.tokens_needed(each, limit.tokens) for each in examples}
+    needs = {each.row.where: probe.tokens_needed(each, limit.tokens) for each in examples}
     if cut := {where: tokens for where, tokens in needs.items() if tokens}:
         report(
             len(cut),
@@ -75,7 +75,7 @@ def check_metric(
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _MetricProbe:
     metric: Metric
     tokenizer: Any
     writer: Writer

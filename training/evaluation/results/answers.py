@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 from ...disk.stored import Record, StoredRecord
 from ...scoring.response import Response
+from .classification import (
+    ClassificationMetrics,
+    ClassifiedRow,
+    ClassifierAnswers,
+    classification_metrics,
+)
 from .intervals import (
     FEWEST_ROWS,
     Comparison,
@@ -55,11 +61,24 @@ class ScoredTask(Record):
     rows: RowScores
 
 
+class Mistake(Record):
+    """A held-out row that scored badly."""
+
+    where: str
+    prompt: str
+    expected: str | None
+    answer: str
+    metric: str
+    score: float
+    confidence: float | None = None
+
+
 class Agreement(Record):
     """With held-out pairs or labels: 1 for each that the model has right, and 0.5 for a tie."""
 
     rows: RowScores
     shorter_wins: float | None
+    mistakes: list[Mistake] = []
 
 
 class ModelResults(Record):
@@ -106,6 +125,7 @@ class Answers(StoredRecord):
     base: ModelResults = ModelResults()
     tuned: ModelResults = ModelResults()
     baselines: dict[str, ModelResults] = {}
+    classifier: ClassifierAnswers | None = None  # then a reply is the likeliest label
     shots: int = 0
     commonest: dict[str, str] = {}  # by metric, the answer that this baseline gives
     near_copies: list[str] = []  # the keys of the rows whose prompts nearly copy a training row's
@@ -124,6 +144,7 @@ class Answers(StoredRecord):
             split=self.split,
             tokens_agree=tuned.measures.tokens == base.measures.tokens,
             tasks={name: self._task(name) for name in tuned.all_tasks if name in base.all_tasks},
+            classification=self._classification(),
             shots=self.shots,
             answer_form=self.answer_form,
             learnt_answers=self.learnt_answers,
@@ -147,9 +168,7 @@ class Answers(StoredRecord):
             return paired([scores[key] for key in keys], [theirs[key] for key in keys])
 
         copies = [key for key in self.near_copies if key in scores]
-        new = [key for key in scores if key not in copies]
-        rests_on_copies = bool(copies) and len(new) < FEWEST_ROWS
-        keys = list(scores) if rests_on_copies else new
+        keys = self._counted(list(scores))
         over_base = compared(self.base, keys)
         over = {
             baseline: compared(findings, keys)
@@ -163,8 +182,26 @@ class Answers(StoredRecord):
             over_baselines=over,
             best_baseline=max(rivals, key=lambda rival: rivals[rival].base),
             near_copies=compared(self.base, copies) if copies else None,
-            rests_on_copies=rests_on_copies,
+            rests_on_copies=bool(copies) and len(keys) == len(scores),
         )
+
+    def _classification(self) -> ClassificationMetrics | None:
+        if not (classifier := self.classifier):
+            return None
+        counted = set(self._counted([row.key for row in self.rows]))
+        columns = self.rows, self.tuned.replies, classifier.confidences, classifier.unaided
+        rows = [
+            ClassifiedRow((row.reference or "").strip(), reply.text, confidence, unaided)
+            for row, reply, confidence, unaided in zip(*columns, strict=True)
+            if row.key in counted
+        ]
+        return classification_metrics(classifier, rows)
+
+    def _counted(self, keys: list[str]) -> list[str]:
+        """Without the near copies of training prompts, if enough rows are left."""
+        copies = set(self.near_copies)
+        new = [key for key in keys if key not in copies]
+        return new if len(new) >= FEWEST_ROWS else keys
 
 
 def against(ours: dict[str, RowScores], theirs: dict[str, RowScores]) -> dict[str, Comparison]:

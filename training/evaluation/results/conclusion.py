@@ -7,7 +7,7 @@ from ...display.units import number
 from ...planning.advice import is_untrained
 from ...settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
-from .metrics import BASELINE_NAMES, COMMONEST, Metrics, label
+from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, Metrics, label
 
 HIGH_DRIFT = 0.2  # docs/evaluation.md has the runs on either side of it
 MIXED = "Better than its base in part, worse in part"
@@ -71,7 +71,7 @@ def _finding(metrics: Metrics, name: str) -> Finding:
     rivals = {"base": task} | {
         baseline: change
         for baseline, change in task.over_baselines.items()
-        if not (baseline == COMMONEST and _is_unbeatable(change))
+        if baseline != TFIDF and not (baseline == COMMONEST and _is_unbeatable(change))
     }
     best = "base" if task.outcome == "worse" else max(rivals, key=lambda key: rivals[key].base)
     return Finding(label(name), rivals[best], BASELINE_NAMES[best])
@@ -103,6 +103,21 @@ def beats_commonest(metrics: Metrics) -> bool:
 
 def _is_unbeatable(change: Comparison) -> bool:
     return change.base == 1 and change.value <= 1
+
+
+def tfidf_caveat(metrics: Metrics) -> str | None:
+    """Unless the model clearly beats TF-IDF. It is not a gate: the model may still be wanted."""
+    for name, task in metrics.tasks.items():
+        if (change := task.over_baselines.get(TFIDF)) and change.outcome != "better":
+            verb = {1: "may do as well", 0: "does as well", -1: "does better"}[
+                (change.gain > 0) - (change.gain < 0)
+            ]
+            return (
+                f"{BASELINE_NAMES[TFIDF]} {verb}: its {label(name)} is {number(change.base)} "
+                f"against the model's {number(change.value)}, on {change.items:,} rows. It trains "
+                "in seconds and needs no GPU."
+            )
+    return None
 
 
 def goes_by_length(metrics: Metrics) -> bool:

@@ -13,6 +13,9 @@ from ..generation.results import Generations, Round
 from .conclusion import beats_commonest, over_commonest
 from .metrics import Metrics, label
 
+_UNAIDED_LOSS = 0.03  # of accuracy, beside scoring the labels
+_INVENTED_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -52,6 +55,7 @@ def check_gates(
     else:
         gates += _switched(_beats_base(metrics), settings.beats_base)
         gates += _switched(_beats_commonest(metrics), settings.beats_commonest)
+        gates += _switched(_writes_labels(metrics), settings.writes_labels)
     if generations and settings.min_tests != 0:
         gates.append(_enough_tests(settings, generations))
     if settings.max_drift is None and drift_limit is not None and metrics.drift is not None:
@@ -69,8 +73,8 @@ def tests_needed(settings: GateSettings, generations: Generations) -> int:
 
 def _switched(gate: Gate, switch: bool | None) -> list[Gate]:
     """A default gate as the user's true or false leaves it."""
-    # Most runs have no commonest answer, and that is no fault of the model's.
-    is_optional = switch is False or (switch is None and gate.name == "beats_commonest")
+    # Most runs have no commonest answer and no labels, and that is no fault of the model's.
+    is_optional = switch is False or (switch is None and gate.name != "beats_base")
     if is_optional and not gate.measured:
         return []
     overruled = switch is False and not gate.passed
@@ -115,6 +119,21 @@ def _beats_commonest(metrics: Metrics) -> Gate:
     if not passed and any(change.gain > 0 for change in changes.values()):
         finding += ", a gap that may be chance"
     return Gate("beats_commonest", passed, finding)
+
+
+def _writes_labels(metrics: Metrics) -> Gate:
+    """A server scores no labels: it returns what the model writes. One odd row decides nothing."""
+    if not (found := metrics.classification):
+        return _unmeasured("writes_labels", "no held-out row was classified")
+    unaided = found.unaided
+    is_worse = unaided.outcome == "worse" and -unaided.gain > _UNAIDED_LOSS
+    invents = found.invented > max(1, _INVENTED_SHARE * found.rows)
+    finding = (
+        f"writing unaided, as in a server, it has accuracy {number(unaided.value)} against "
+        f"{number(unaided.base)} with its labels scored, and {found.invented:,} of "
+        f"{found.rows:,} answers are no label"
+    )
+    return Gate("writes_labels", not (is_worse or invents), finding)
 
 
 def _higher_reward(rounds: list[Round]) -> Gate:

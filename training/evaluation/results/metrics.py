@@ -8,14 +8,16 @@ from pydantic import ConfigDict
 
 from ...disk.stored import Record, StoredRecord
 from ...display.units import number
+from .classification import ClassificationMetrics
 from .intervals import Comparison, LossComparison
 
 JUDGE, PREFERENCE = "judge", "preference_accuracy"
-BASE, COMMONEST, FEW_SHOT = "base", "commonest", "few_shot"
+BASE, COMMONEST, FEW_SHOT, TFIDF = "base", "commonest", "few_shot", "tfidf"
 BASELINE_NAMES = {
     BASE: "the base",
     COMMONEST: "always giving the commonest answer",
     FEW_SHOT: "the base prompted with a few training rows",
+    TFIDF: "TF-IDF with a linear SVM",
 }
 Split = Literal["test", "validation"]
 AnswerForm = Literal["labels", "JSON", "tool calls", "SQL", "numbers", "short answers"]
@@ -70,6 +72,7 @@ class Metrics(Measures, StoredRecord):
 
     tokens_agree: bool = True  # False for another model, with a tokenizer of its own
     tasks: dict[str, TaskResult] = {}  # the scores of generated answers, by metric
+    classification: ClassificationMetrics | None = None
     shots: int = 0  # the training rows in the prompt of the few_shot baseline
     answer_form: AnswerForm | None = None  # that the data teaches; None for a general assistant
     chosen_metric: str | None = None  # the one that was picked for the data, where none is named
@@ -143,7 +146,11 @@ class Metrics(Measures, StoredRecord):
     def _task_figures(
         self, name: str, task: TaskResult, with_baselines: bool
     ) -> dict[str, Comparison]:
-        rivals = {COMMONEST: "the commonest answer", FEW_SHOT: f"the base, {self.shots}-shot"}
+        rivals = {
+            COMMONEST: "the commonest answer",
+            FEW_SHOT: f"the base, {self.shots}-shot",
+            TFIDF: "TF-IDF",
+        }
         figures: dict[str, Comparison] = {name: task}
         for baseline, change in task.over_baselines.items() if with_baselines else ():
             figures[f"{name}, against {rivals[baseline]}"] = change

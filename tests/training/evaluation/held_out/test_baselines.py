@@ -14,7 +14,7 @@ from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.scoring.metric import load_metric
 from tests.training.data.samples import assistant, user
 
-STORED = Path(__file__).parents[2] / "release" / "stored"
+STORED = Path(__file__).parents[3] / "release" / "stored"
 CALL = {"type": "function", "function": {"name": "bake", "arguments": {"minutes": 20}}}
 PROSE = "It rises because the yeast gives off gas, batch {}."
 

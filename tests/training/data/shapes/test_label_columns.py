@@ -1,0 +1,74 @@
+import pytest
+
+from fournee.training.data.shapes.cleaning import clean_rows
+from fournee.training.errors import UserError
+from fournee.training.settings.data import Source
+from tests.training.data.samples import advice_in, pairs, rows, write
+
+
+def table(path, header, line, count=12):
+    return write(path / "a.csv", "\n".join([header, *map(line, range(count))]))
+
+
+def ticket(number):
+    return f"my card number {number} is lost"
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("Nachricht,Abteilung", lambda n: f"{ticket(n)},{n % 3}"),
+        ("queue;what they wrote", lambda n: f"{n % 3};{ticket(n)}"),
+        ("text,queue", lambda n: f"{ticket(n)},{n % 3}"),
+        ("review,stars", lambda n: f"{ticket(n)},{n % 3}"),
+        ("tweet,target", lambda n: f"{ticket(n)},{n % 3}"),
+        ("id,opened,body,category_id", lambda n: f"{n},2024-03-{n + 1},{ticket(n)},{n % 3}"),
+        ("msg,priority,intent", lambda n: f"{ticket(n)},P{n % 2},{n % 3}"),
+    ],
+)
+def test_a_text_beside_few_values_is_a_classifier_under_any_names(tmp_path, header, line):
+    assert pairs(table(tmp_path, header, line)) == [(ticket(n), str(n % 3)) for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("label", "count"),
+    [(lambda n: n % 150, 600), (lambda n: n // 2500, 2600)],
+    ids=["many", "sorted"],
+)
+def test_labels_need_not_repeat_or_vary_in_the_first_rows(tmp_path, label, count):
+    path = table(tmp_path, "text,kind", lambda n: f"{ticket(n)},k{label(n)}", count)
+    assert pairs(path) == [(ticket(n), f"k{label(n)}") for n in range(count)]
+
+
+def test_two_columns_of_labels_are_asked_about_and_either_answer_works(tmp_path):
+    path = table(tmp_path, "text,queue,urgency", lambda n: f"{ticket(n)},q{n % 3},u{n % 2}")
+    with pytest.raises(UserError, match="'queue', 'urgency'") as caught:
+        rows(path)
+    labels, text = advice_in(caught.value)
+    assert (pairs(path, **labels)[1], rows(path, **text)[1].text) == ((ticket(1), "q1"), ticket(1))
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("Frage,Antwort,Stufe", lambda n: f"{ticket(n)},call desk {n},{n % 2}"),
+        ("spam,Win a prize", lambda n: f"{'spam' if n % 2 else 'ham'},{ticket(n)}"),
+    ],
+    ids=["a second text", "no header"],
+)
+def test_nothing_is_guessed_where_a_part_of_the_task_would_be_lost(tmp_path, header, line):
+    with pytest.raises(UserError, match=r"data\.columns"):
+        rows(table(tmp_path, header, line))
+
+
+def test_a_corpus_stays_plain_text_unless_it_is_declared(tmp_path):
+    path = table(tmp_path, "text,language", lambda n: f"{ticket(n)},{'en' if n % 2 else 'fr'}")
+    assert rows(path)[0].text == ticket(0)
+    assert pairs(path, classification=True)[0] == (ticket(0), "fr")
+
+
+def test_a_run_of_an_earlier_edition_keeps_its_reading(tmp_path):
+    path = table(tmp_path, "text,kind", lambda n: f"{ticket(n)},k{n % 40}", 200)
+    with path.open("rb") as file:
+        first = next(clean_rows(file, "a.csv", Source(source=str(path)).under(3)))
+    assert (first.row.text, pairs(path)[0]) == (ticket(0), (ticket(0), "k0"))

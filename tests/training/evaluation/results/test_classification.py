@@ -1,0 +1,59 @@
+import random
+
+import pytest
+from sklearn.metrics import f1_score, precision_recall_fscore_support
+
+from fournee.training.evaluation.results.classification import (
+    Calibration,
+    ClassifiedRow,
+    classification_metrics,
+)
+from fournee.training.evaluation.results.gates import check_gates
+from fournee.training.evaluation.results.metrics import Metrics
+from fournee.training.settings.evaluation import GateSettings
+
+LABELS = Calibration(labels=list("abcde"), temperature=1, calibration_rows=0)
+
+
+def test_the_scores_are_scikit_learn_s():
+    draw = random.Random(0)
+    truths, predictions = draw.choices("abcx", k=90), draw.choices("abd", k=90)
+    rows = [ClassifiedRow(t, p, 0.5, p) for t, p in zip(truths, predictions, strict=True)]
+    found = classification_metrics(LABELS, rows)
+    order = [score.label for score in found.per_label]
+    expected = precision_recall_fscore_support(truths, predictions, labels=order, zero_division=0)
+    ours = [(s.precision or 0, s.recall or 0, s.f1, s.rows) for s in found.per_label]
+    assert ours == [pytest.approx(scores) for scores in zip(*expected, strict=True)]
+    assert found.macro_f1 == pytest.approx(f1_score(truths, predictions, average="macro"))
+    assert (found.untested, found.unknown) == (["d", "e"], ["x"])
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "covered", "proven"),
+    [
+        (20, 5, [21, 20], [False, False]),
+        (59, 0, [59, 59], [True, False]),
+        (0, 9, [0, 0], [False] * 2),
+    ],
+)
+def test_coverage_is_proven_only_by_enough_rows(right, wrong, covered, proven):
+    answers = "a" * right + "b" * wrong
+    rows = [ClassifiedRow("a", answer, 1 - n / 100, answer) for n, answer in enumerate(answers)]
+    coverage = classification_metrics(LABELS, rows).coverage
+    assert ([c.rows for c in coverage], [c.is_proven for c in coverage]) == (covered, proven)
+
+
+def test_no_threshold_separates_rows_of_equal_confidence():
+    rows = [ClassifiedRow("a", answer, 1, answer) for answer in "aaaaab"]
+    assert classification_metrics(LABELS, rows).coverage[0].rows == 0
+
+
+@pytest.mark.parametrize(
+    ("written", "passes"),
+    [("", True), ("?", True), ("bb", True), ("?????", False), ("b" * 12, False)],
+)
+def test_a_classifier_that_a_server_would_get_wrong_is_held_back(written, passes):
+    rows = [ClassifiedRow("a", "a", 1, unaided) for unaided in written.ljust(40, "a")]
+    metrics = Metrics(classification=classification_metrics(LABELS, rows))
+    gates = {gate.name: gate for gate in check_gates(GateSettings(), metrics, None)}
+    assert gates["writes_labels"].holds_back != passes

@@ -1,0 +1,57 @@
+"""How many rows are held out by default, and how many more a small data set needs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...settings.data import DataSettings
+from ..shapes.advice import listed
+from ..summary import SPLITS
+
+DEFAULT_SHARE = 0.05
+MAX_CHATS = 1_000
+MAX_CHARACTERS = 5_000_000
+MIN_TRAINING_ROWS = 2  # of each label; only the rows beyond these are held out
+# Small data gets these rows, within these shares. Forty test rows give a 95% interval of about
+# 0.1 either way; validation only has to choose a checkpoint and a temperature.
+_SMALL_DATA = {"test": (40, 0.2), "validation": (30, 0.1)}
+_MIN_TEST_ROWS = 6  # fewer give no interval
+
+
+def default_rows(split: str, rows: float) -> float:
+    """Of so many chats. A classifier's split also gets a row of each label."""
+    wanted, max_share = _SMALL_DATA[split]
+    return min(MAX_CHATS, max(DEFAULT_SHARE * rows, min(wanted, max_share * rows)))
+
+
+def shortages(
+    index: np.ndarray, labels: Sequence[str], classes: np.ndarray | None, settings: DataSettings
+) -> list[str]:
+    """What the default splits of these chats lack, and the rows that would mend it."""
+    by_default = [
+        split
+        for split in ("validation", "test")
+        if getattr(settings, f"{split}_size") is None and not getattr(settings, f"{split}_source")
+    ]
+    found, tested = [], int(np.count_nonzero(index["split"] == SPLITS.index("test")))
+    if "test" in by_default and tested < _MIN_TEST_ROWS:
+        wanted, max_share = _SMALL_DATA["test"]
+        least, useful = (math.ceil(rows / max_share) for rows in (_MIN_TEST_ROWS, wanted))
+        found.append(
+            f"With {len(index):,} rows, only {tested} can be held out for testing, which is too "
+            f"few to tell if the model is better. That needs {least} rows with different prompts, "
+            f"and a useful score about {useful}."
+        )
+    if classes is None or not by_default:
+        return found
+    held_out = [set(classes[index["split"] == SPLITS.index(s)].tolist()) for s in by_default]
+    if rare := [n for n in range(len(labels)) if not all(n in split for split in held_out)]:
+        needed = MIN_TRAINING_ROWS + len(by_default)
+        missing = sum(needed - len(np.unique(index["prompt"][classes == n])) for n in rare)
+        found.append(
+            f"{len(rare):,} of the {len(labels):,} labels have too few rows to be in every "
+            f"held-out split: {listed(labels[n] for n in rare)}. Each label needs {needed} rows "
+            f"with different texts, so add at least {max(missing, len(rare)):,}."
+        )
+    return found

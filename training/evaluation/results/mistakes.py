@@ -1,0 +1,71 @@
+"""mistakes.csv and suspects.csv: rows to look at, each with its file and line."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from statistics import median
+
+from ...disk.csv_files import write_csv
+from .answers import Answers, Mistake
+from .metrics import JUDGE, label
+
+_PLACE = re.compile(r"(.*) (?:line|row) (\d+(?:, item \d+)*)", re.DOTALL)
+_SIMILARITIES = ("token_f1", "chrf", JUDGE)  # a good answer need not get full marks
+_POOR_SIMILARITY = 0.5
+
+
+def find_mistakes(answers: Answers) -> list[Mistake]:
+    """The held-out rows that scored badly, the worst first, each under the first such metric.
+
+    Among equals a classifier's confident mistakes lead: those are often wrong labels.
+    """
+    tuned, found = answers.tuned, dict[str, Mistake]()
+    confidences = answers.classifier.confidences if answers.classifier else None
+    for metric, scores in tuned.tasks.items():
+        passing = _passing_score(metric, scores.values())
+        for number, (row, reply) in enumerate(zip(answers.rows, tuned.replies, strict=True)):
+            if row.key not in found and scores.get(row.key, passing) < passing:
+                found[row.key] = Mistake(
+                    where=row.where,
+                    prompt=row.prompt,
+                    expected=row.reference,
+                    answer=reply.text,
+                    metric=label(metric),
+                    score=scores[row.key],
+                    confidence=confidences[number] if confidences else None,
+                )
+    mistakes = [*found.values(), *(tuned.agreement.mistakes if tuned.agreement else ())]
+    return sorted(mistakes, key=lambda one: (one.score, -(one.confidence or 0)))
+
+
+def write_mistakes(answers: Answers, path: Path) -> None:
+    header = ("file", "line", "prompt", "expected", "answer", "confidence", "metric", "score")
+    rows = (
+        (
+            *_file_and_line(one.where),
+            *(one.prompt, one.expected, one.answer),
+            *(one.confidence and round(one.confidence, 4), one.metric, round(one.score, 4)),
+        )
+        for one in find_mistakes(answers)
+    )
+    write_csv(path, header, rows)
+
+
+def write_suspects(answers: Answers, path: Path) -> None:
+    rows = (
+        (*_file_and_line(one.where), one.text, one.label, one.suggestion, one.doubt)
+        for one in (answers.classifier.suspects if answers.classifier else ())
+    )
+    write_csv(path, ("file", "line", "text", "label", "suggestion", "doubt"), rows)
+
+
+def _passing_score(metric: str, scores: Collection[float]) -> float:
+    """A user's metric has no known scale: beyond 0 to 1, the worse half counts as bad."""
+    if metric in _SIMILARITIES:
+        return _POOR_SIMILARITY
+    return 1 if all(0 <= score <= 1 for score in scores) else median(scores)
+
+
+def _file_and_line(where: str) -> tuple[str, str]:
+    place = _PLACE.fullmatch(where)
+    return (place[1], place[2]) if place else (where, "")
