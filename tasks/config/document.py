@@ -55,14 +55,19 @@ def read_document(path: Path) -> Node:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path.name} line {line} is not UTF-8. Save the file as UTF-8.") from None
+    return parse_file(text, path.name)
+
+
+def parse_file(text: str, name: str, foreign: bool = False) -> Node:
+    """DVC never reads a `foreign` file, and in one the last of two equal keys counts."""
     try:
-        return _Reader(path.name, in_file=True).parse(text)
+        return _Reader(name, in_file=True, foreign=foreign).parse(text)
     except UserError:
         if not (found := _NO_BREAK_SPACE.search(text)):
             raise
         line = text.count("\n", 0, found.start()) + 1
         raise UserError(
-            f"{path.name} line {line} has a no-break space, as text copied from a web page does. "
+            f"{name} line {line} has a no-break space, as text copied from a web page does. "
             "Type a plain space there."
         ) from None
 
@@ -73,11 +78,6 @@ def parse_document(text: str, source: str) -> Node:
 
 def parse_value(text: str, where: str) -> Node:
     return _Reader(where, in_file=False).parse(text)
-
-
-def parse_foreign(text: str, file_name: str) -> Node:
-    """Another tool's file. DVC never reads it, and the last of two equal keys counts."""
-    return _Reader(file_name, in_file=True, foreign=True).parse(text)
 
 
 class _Reader:
