@@ -1,1 +1,1 @@
-"""Models: loaded, made from nothing, adapted, measured and exported."""
+"""Loading, building, adapting, measuring and exporting models."""

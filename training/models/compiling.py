@@ -1,4 +1,4 @@
-"""torch.compile, held to the graphs that a trial has made and checked."""
+"""torch.compile, restricted to the graphs that were checked before training."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,14 @@ import torch.compiler.config
 
 from ..system.internals import dynamic_shape_compilation
 
-_GRAPHS_OF_A_FUNCTION = 64  # kinds of layer, with and without gradients, a shared prefix or dropout
+_RECOMPILE_LIMIT = 64  # kinds of layer, with and without gradients, a shared prefix or dropout
 # This fusion is chosen by the number of tokens, so each side of its thresholds needs a new graph.
 _OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 _WHEN_FROZEN = "eager_on_recompile"
 
 
 class Compiled:
-    """Once it is `frozen`, a call that fits none of its graphs runs as it was written."""
+    """A compiled function. Once `frozen`, a call that matches none of its graphs runs eagerly."""
 
     def __init__(self, function: Callable[..., Any], dynamic: bool = True) -> None:
         self._function = torch.compile(function, dynamic=dynamic, options=_OPTIONS)
@@ -26,6 +26,6 @@ class Compiled:
             with torch.compiler.set_stance(_WHEN_FROZEN):
                 return self._function(*args, **kwargs)
         config = torch.compiler.config  # past its limit of 8, torch would stop compiling
-        config.recompile_limit = max(config.recompile_limit, _GRAPHS_OF_A_FUNCTION)
+        config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
         with dynamic_shape_compilation():
             return self._function(*args, **kwargs)

@@ -18,13 +18,13 @@ _DEPTH_VOCABULARY = 32768
 def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int | None) -> Any:
     """A new model is sized to the tokenizer and the data, unless `settings.config` says more."""
     if settings.name:
-        config = _published(settings)
-        own, of_text = _by_owner(settings.config, config)
+        config = _pretrained_config(settings)
+        own, of_text = _split_overrides(settings.config, config)
         config.update(own)
         config.get_text_config().update(of_text)
     else:
         fitted = {"vocab_size": vocab_size, "max_position_embeddings": max_length}
-        config = _new(settings, {key: value for key, value in fitted.items() if value})
+        config = _new_config(settings, {key: value for key, value in fitted.items() if value})
     refuse_unless_causal(config)
 
     text = config.get_text_config()
@@ -39,7 +39,7 @@ def config_of(settings: ModelSettings, vocab_size: int | None, max_length: int |
     return config
 
 
-def _published(settings: ModelSettings) -> Any:
+def _pretrained_config(settings: ModelSettings) -> Any:
     try:
         with hub_errors(f"the model {settings.name}"):
             return AutoConfig.from_pretrained(
@@ -52,25 +52,27 @@ def _published(settings: ModelSettings) -> Any:
         ) from error
 
 
-def _new(settings: ModelSettings, fitted: dict[str, int]) -> Any:
+def _new_config(settings: ModelSettings, fitted: dict[str, int]) -> Any:
     family = settings.family or "nanochat"
     refuse_unknown_family(family, list(CONFIG_MAPPING.keys()))
     refuse_unfit_family(family)
-    default = _valid(family, {})
-    own, of_text = _by_owner(settings.config, default)
+    default = _build_config(family, {})
+    own, of_text = _split_overrides(settings.config, default)
     if default.get_text_config() is default:
-        return _valid(family, _by_depth(settings) | fitted | own)
-    return _valid(family, own | {"text_config": fitted | own.get("text_config", {}) | of_text})
+        return _build_config(family, _depth_config(settings) | fitted | own)
+    return _build_config(
+        family, own | {"text_config": fitted | own.get("text_config", {}) | of_text}
+    )
 
 
-def _valid(family: str, values: dict[str, Any]) -> Any:
+def _build_config(family: str, values: dict[str, Any]) -> Any:
     try:
         return AutoConfig.for_model(family, **values)
     except Exception as error:  # configs validate themselves with exceptions of their own
         raise UserError(f"model.config does not make a valid {family} model: {error}") from error
 
 
-def _by_depth(settings: ModelSettings) -> dict[str, int]:
+def _depth_config(settings: ModelSettings) -> dict[str, int]:
     if not settings.depth:
         return {}
     heads = math.ceil(settings.depth * settings.aspect_ratio / _HEAD_WIDTH)
@@ -83,7 +85,7 @@ def _by_depth(settings: ModelSettings) -> dict[str, int]:
     }
 
 
-def _by_owner(changes: dict[str, Any], config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_overrides(changes: dict[str, Any], config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The changes that go to `config` itself, and those for a text config nested in it."""
     text = config.get_text_config()
     for key in changes:

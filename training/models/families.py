@@ -1,4 +1,4 @@
-"""The model types that transformers knows, found without the seconds that its import takes."""
+"""Validate a model type without importing transformers, which takes seconds."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +8,7 @@ from ..errors import UserError, did_you_mean
 
 
 def refuse_unknown_family(family: str, known: list[str] | None = None) -> None:
-    """Without `known`, a first check only: where a release moves its list, building decides."""
+    """Without `known` this is best effort: if transformers moves its list, building decides."""
     if known is None:
         spec = find_spec("transformers")
         listing = Path((spec and spec.origin) or "").parent / "models/auto/auto_mappings.py"

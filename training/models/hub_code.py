@@ -17,15 +17,15 @@ _SWITCH = "USE_HUB_KERNELS"  # transformers reads it at each use
 
 
 def forbid_hub_code() -> None:
-    """For this process and its children, unless the user's own environment asks for kernels."""
+    """Turn Hub kernels off here and in child processes, unless the environment asks for them."""
     os.environ.setdefault(_SWITCH, "0")
     before_kernel_loads(_refuse_unless_allowed)
-    on_import = logging.getLogger("bitsandbytes.backends.cpu.ops")  # it does without, and warns
+    on_import = logging.getLogger("bitsandbytes.backends.cpu.ops")  # it falls back, and warns
     on_import.addFilter(lambda record: _SWITCH not in record.getMessage())
 
 
 def drop_hub_kernels(model: nn.Module) -> None:
-    """For a model that a program loaded before it imported this library."""
+    """Remove the Hub kernels of a model that was loaded before this library was imported."""
     parts: list[Any] = [part for part in model.modules() if getattr(part, "use_kernels", False)]
     if parts and not is_env_variable_true(_SWITCH):
         os.environ[_SWITCH] = "1"  # or transformers refuses even to take them out

@@ -15,14 +15,14 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 def text_model(model: Any) -> nn.Module:
-    """What text passes through, which in a model that also sees or hears is only a part."""
+    """The text decoder, which is only a part of a multimodal model."""
     config = getattr(model, "config", None)
     nested = isinstance(config, PreTrainedConfig) and config.get_text_config() is not config
     return model.get_decoder() if nested else model
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The members of the module list that holds the most parameters, among those of text."""
+    """The decoder layers: the text model's module list with the most parameters."""
     whole = next((part for part in model.modules() if hasattr(part, "get_decoder")), None)
     text = text_model(whole)
     searched = model if text is whole else text

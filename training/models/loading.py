@@ -24,22 +24,22 @@ from .lora import add_adapter, four_bit_loading, keep_four_bit_weights_trainable
 from .merging import merge_adapter
 from .sdpa import attention_options
 from .targets import (
-    Targets,
+    LoraTargets,
     choose_targets,
     describe_choices,
     first_release_targets,
+    log_targets,
     refuse_unmatched,
-    tell_targets,
 )
 from .towers import tower_parameters
-from .unlearnt_tokens import start_new_stop_as_old, unlearnt_tokens
+from .unlearnt_tokens import init_new_stop_token, unlearnt_tokens
 
 log = logging.getLogger(__name__)
 transformers_logging.disable_progress_bar()
 forbid_hub_code()
 
-# Left packed, these weights need kernels from the Hub, and cannot be trained.
-_UNPACKED_ON_LOADING = ("fp8", "mxfp4")
+# Left quantized, these weights need kernels from the Hub, and cannot be trained.
+_DEQUANTIZED_ON_LOAD = ("fp8", "mxfp4")
 
 
 def build_model(
@@ -58,7 +58,7 @@ def build_model(
         model = _untrained(settings, config, tokenizer)
     else:
         model = _pretrained(settings, config, dtype, quantize_on)
-    return _with_room_for(tokenizer, model).eval()
+    return _resized_for(tokenizer, model).eval()
 
 
 def build_trainable(
@@ -79,7 +79,7 @@ def build_trainable(
         for name, parameter in model.named_parameters():
             parameter.requires_grad |= name in saved  # the first release did not freeze towers
         if not settings.from_scratch and tokenizer.eos_token_id is not None:
-            start_new_stop_as_old(model, tokenizer, settings)
+            init_new_stop_token(model, tokenizer, settings)
         return model
     quantize_on = device if lora.quantize else None
     base = build_model(
@@ -93,11 +93,11 @@ def build_trainable(
     tokens, choices = unlearnt_tokens(base, tokenizer, settings, rows), describe_choices(base)
     targets = choose_targets(base, lora, tokens)
     if tokenizer.eos_token_id in targets.tokens:  # so the row is in the adapter
-        start_new_stop_as_old(base, tokenizer, settings)
+        init_new_stop_token(base, tokenizer, settings)
     torch.manual_seed(seed)
     adapted = add_adapter(base, lora, targets)
     refuse_unmatched(base, lora.targets or (), choices)
-    tell_targets(base)
+    log_targets(base)
     if tokens:
         names = " ".join(tokenizer.convert_ids_to_tokens(tokens[:8])) + " ..." * (len(tokens) > 8)
         log.info("It also trains the embeddings of what the base never learnt: %s", names)
@@ -109,7 +109,7 @@ def build_skeleton(
     vocab_size: int | None,
     max_length: int | None,
     compute_dtype: torch.dtype = torch.float32,
-    targets: Targets | None = None,
+    targets: LoraTargets | None = None,
 ) -> Any:
     """What `build_trainable` gives, on the meta device: every shape, and no memory.
 
@@ -155,12 +155,12 @@ def open_adapter(
     settings = ModelSettings(name=adapter.base_model_name_or_path, revision=adapter.revision)
     base = _pretrained(settings, config_of(settings, None, None), dtype, quantize_on)
     if (folder / "tokenizer_config.json").exists():
-        base = _with_room_for(read_tokenizer(folder), base)
+        base = _resized_for(read_tokenizer(folder), base)
     return PeftModel.from_pretrained(base, folder, torch_device="cpu")
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> Any:
-    """In place, and not the buffers: RoPE's frequencies need fp32."""
+    """Cast the parameters in place, but not the buffers: RoPE's frequencies need fp32."""
     for parameter in model.parameters():
         parameter.grad, parameter.data = None, parameter.data.to(dtype)
     return model
@@ -170,9 +170,9 @@ def _pretrained(
     settings: ModelSettings, config: Any, dtype: Any, quantize_on: torch.device | None = None
 ) -> Any:
     options = attention_options(config)
-    packing = getattr(config, "quantization_config", None)
-    if isinstance(packing, dict) and packing.get("quant_method") in _UNPACKED_ON_LOADING:
-        packing["dequantize"] = True
+    quantization = getattr(config, "quantization_config", None)
+    if isinstance(quantization, dict) and quantization.get("quant_method") in _DEQUANTIZED_ON_LOAD:
+        quantization["dequantize"] = True
     if quantize_on:
         options |= four_bit_loading(_shapes_only(config), dtype, quantize_on)
     try:
@@ -226,7 +226,7 @@ def _with_frozen_towers(model: Any) -> Any:
     return model
 
 
-def _with_room_for(tokenizer: Any, model: Any) -> Any:
+def _resized_for(tokenizer: Any, model: Any) -> Any:
     text = model.config.get_text_config()
     fits = len(tokenizer) <= (getattr(text, "unpadded_vocab_size", None) or len(tokenizer))
     if fits and len(tokenizer) > text.vocab_size:
@@ -259,7 +259,7 @@ def _is_from_first_release(saved: Collection[str], config: Any, lora: LoraSettin
 
 
 def _initialise_for_muon(model: Any) -> None:
-    """The scales that the depth dial's rates assume: each layer starts as the identity."""
+    """The initialisation that `depth`'s learning rates assume: each layer starts as identity."""
     for name, weight in model.named_parameters():
         if "embed_tokens" in name:
             nn.init.normal_(weight)

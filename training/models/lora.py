@@ -11,17 +11,19 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
 from ..settings.model import LoraSettings
-from .targets import Targets, choose_targets, describe_choices, vocabulary_layers
+from .targets import LoraTargets, choose_targets, describe_choices, vocabulary_layers
 from .towers import towers
 
 
-def add_adapter(model: Any, lora: LoraSettings, targets: Targets | None = None) -> Any:
+def add_adapter(model: Any, lora: LoraSettings, targets: LoraTargets | None = None) -> Any:
     from peft import LoraConfig, get_peft_model
 
     targets = targets or choose_targets(model, lora)
     # peft would skip a norm inside the embeddings. The head's rows alone teach a model to stop.
-    ends = [end for end in vocabulary_layers(model) if not [*model.get_submodule(end).children()]]
-    rows = {name: list(targets.tokens) for name in ends} if targets.tokens else None
+    vocabulary = [
+        end for end in vocabulary_layers(model) if not [*model.get_submodule(end).children()]
+    ]
+    rows = {name: list(targets.tokens) for name in vocabulary} if targets.tokens else None
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -37,7 +39,9 @@ def add_adapter(model: Any, lora: LoraSettings, targets: Targets | None = None) 
     )
     choices = describe_choices(model)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of what is refused or mended here
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # about cases that are refused or handled here
             adapted: Any = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         reason = str(error).partition("\n")[0]
@@ -50,7 +54,7 @@ def add_adapter(model: Any, lora: LoraSettings, targets: Targets | None = None) 
     return adapted
 
 
-def targets_of(model: Any) -> Targets | None:
+def targets_of(model: Any) -> LoraTargets | None:
     """What another process needs to give a skeleton the same adapter."""
     return model.targets if has_adapter(model) else None
 
@@ -65,7 +69,7 @@ def without_adapter_shell(model: Any) -> Any:
 
 
 def save_adapter(model: Any, folder: Path) -> None:
-    """Trained rows stand for all that the vocabulary grew by, so no whole embeddings are saved."""
+    """Save the adapter. Its trained rows cover all new tokens, so no full embeddings are saved."""
     rows = model.active_peft_config.trainable_token_indices
     with warnings.catch_warnings(action="ignore"):  # that it saves the embeddings which it adapts
         model.save_pretrained(folder, save_embedding_layers=False if rows else "auto")
@@ -73,23 +77,23 @@ def save_adapter(model: Any, folder: Path) -> None:
 
 
 def four_bit_loading(skeleton: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """What `from_pretrained` takes to load QLoRA's frozen weights. Towers stay whole."""
+    """The `from_pretrained` options that load QLoRA's frozen weights. Towers are not quantized."""
     require_bitsandbytes("model.lora.quantize")
     from transformers import BitsAndBytesConfig
 
-    apart = list(towers(skeleton))
+    skipped = list(towers(skeleton))
     config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=apart + vocabulary_layers(skeleton) if apart else None,
+        llm_int8_skip_modules=skipped + vocabulary_layers(skeleton) if skipped else None,
     )
     return {"quantization_config": config, "device_map": {"": device}}
 
 
 def keep_four_bit_weights_trainable(model: nn.Module) -> None:
-    """On a CPU with AVX-512 bf16, bitsandbytes would repack them for inference, and for good, in
-    the first pass that evaluates the model."""
+    """On a CPU with AVX-512 bf16, bitsandbytes would irreversibly repack the weights for inference
+    in the first forward pass in eval mode."""
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False

@@ -1,4 +1,4 @@
-"""Merges a LoRA adapter into the weights, so that the plain model computes what the pair did."""
+"""Merge a LoRA adapter into its base model's weights, with the same outputs."""
 
 import warnings
 from typing import Any
@@ -8,10 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 
 def merge_adapter(model: Any) -> Any:
-    """A plain fp32 model on the CPU."""
+    """Returns a plain fp32 model on the CPU."""
     model = model.cpu()
     if getattr(model, "is_loaded_in_4bit", False):
-        model = _on_whole_weights(model)
+        model = _on_dequantized_base(model)
     _untie_adapted_embeddings(model.float().get_base_model())
     with warnings.catch_warnings(action="ignore"):  # of the tied embeddings
         return model.merge_and_unload()
@@ -29,8 +29,8 @@ def _untie_adapted_embeddings(model: Any) -> None:
         model.config.get_text_config().tie_word_embeddings = False
 
 
-def _on_whole_weights(model: Any) -> Any:
-    """The same adapter on the 4-bit weights unpacked, or peft would round the merge to 4 bits."""
+def _on_dequantized_base(model: Any) -> Any:
+    """The same adapter on the dequantized weights, or peft would round the merge to 4 bits."""
     from peft import get_peft_model
 
     config = model.peft_config["default"]
@@ -39,7 +39,7 @@ def _on_whole_weights(model: Any) -> Any:
     modules = plain.named_modules()
     transposed = [name for name, m in modules if getattr(m, "source_cls", None) is Conv1D]
     plain = plain.dequantize().float()
-    for name in transposed:  # these come back as linear layers, which hold their weights turned
+    for name in transposed:  # these come back as linear layers, with transposed weights
         linear = plain.get_submodule(name)
         layer = Conv1D(linear.out_features, linear.in_features)
         layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias

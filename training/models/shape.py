@@ -1,4 +1,4 @@
-"""A model's size and the work that it takes to train, worked out without its weights."""
+"""A model's dimensions and training FLOPs, computed without its weights."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ from .towers import tower_parameters
 
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _FFN = ("intermediate_size", "ffn_dim", "n_inner")
 
 
@@ -35,7 +35,7 @@ class ModelShape:
     matrix_parameters: int  # those that every token is multiplied by, the head included
     layers: int
     width: int
-    ffn: int  # with experts, of all that one token passes through
+    ffn: int  # for a mixture of experts, the active width per token
     attention_width: int  # of the layers that attend
     kv_width: int
     vocab: int
@@ -45,7 +45,7 @@ class ModelShape:
     attention_widths: tuple[int, ...] = ()  # each layer's, and 0 where it does not attend
     layer_parameters: int = 0  # all that the repeated layers hold, idle experts too
     linear_parameters: int = 0  # what QLoRA packs into 4 bits
-    quantized: bool = False  # whether it has
+    quantized: bool = False  # whether those are quantized
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelShape":
@@ -75,8 +75,8 @@ class ModelShape:
             kv_width=_mean(kv_widths),
             vocab=config.vocab_size,
             windows=tuple(map(_window, layers, kinds)),
-            body_flops=sum(_flops_each(parameter) * size for parameter, size in body),
-            head_flops=_flops_each(head) * _size(head),
+            body_flops=sum(_flops_per_weight(parameter) * size for parameter, size in body),
+            head_flops=_flops_per_weight(head) * _size(head),
             attention_widths=widths,
             layer_parameters=sum(map(_size, nn.ModuleList(repeated_layers(causal)).parameters())),
             linear_parameters=sum(_size(layer.weight) for layer in linear),
@@ -89,22 +89,21 @@ class ModelShape:
         size = sum(p.numel() for p in model.parameters())
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         return cls(
-            size,
-            trainable,
-            size,
-            1,
-            0,
-            0,
-            0,
-            0,
-            0,
-            (),
-            0.0,
-            0.0,
-            (),
-            size,
-            size,
-            _is_quantized(model),
+            parameters=size,
+            trainable=trainable,
+            matrix_parameters=size,
+            layers=1,
+            width=0,
+            ffn=0,
+            attention_width=0,
+            kv_width=0,
+            vocab=0,
+            windows=(),
+            body_flops=0.0,
+            head_flops=0.0,
+            layer_parameters=size,
+            linear_parameters=size,
+            quantized=_is_quantized(model),
         )
 
     def flops_per_token(self, length: float) -> float:
@@ -112,16 +111,16 @@ class ModelShape:
         return self.body_flops + self.head_flops + attention
 
     def flops(self, tokens: int, targets: int, lengths: np.ndarray) -> float:
-        """The work in a batch whose layers see `tokens` and whose head sees `targets`."""
+        """The FLOPs of a batch whose layers see `tokens` and whose head sees `targets`."""
         return tokens * self.body_flops + targets * self.head_flops + self.attention_flops(lengths)
 
     def attention_flops(self, lengths: np.ndarray) -> float:
         """By the field's convention, which takes no discount for the causal half."""
         widths = self.attention_widths or [self.attention_width] * len(self.windows)
-        alike = Counter(zip(widths, self.windows, strict=True))
+        layer_counts = Counter(zip(widths, self.windows, strict=True))
         return sum(
             12 * count * width * float(lengths @ lengths.clip(None, window or lengths))
-            for (width, window), count in alike.items()
+            for (width, window), count in layer_counts.items()
         )
 
 
@@ -152,7 +151,7 @@ def _size(parameter: Any) -> int:
     return quantized.shape.numel() if quantized else parameter.numel()
 
 
-def _flops_each(parameter: Any) -> int:
+def _flops_per_weight(parameter: Any) -> int:
     """Two each for the output, the input's gradient and, unless frozen, the weight's gradient."""
     return 6 if getattr(parameter, "requires_grad", False) else 4
 
@@ -168,7 +167,7 @@ def _mean(widths: Iterable[int]) -> int:
 
 
 def _active_share(name: str, layer: Any) -> float:
-    chosen, experts = _first(layer, *_CHOSEN_EXPERTS), _first(layer, *_EXPERTS)
+    chosen, experts = _first(layer, *_ACTIVE_EXPERTS), _first(layer, *_EXPERTS)
     return chosen / experts if chosen and experts and ".experts." in name else 1.0
 
 
@@ -176,9 +175,9 @@ def _ffn(layer: Any) -> int:
     dense = _first(layer, *_FFN) or 4 * layer.hidden_size
     if not _first(layer, *_EXPERTS):
         return dense
-    at_work = _first(layer, *_CHOSEN_EXPERTS) + _first(layer, "n_shared_experts")
+    active = _first(layer, *_ACTIVE_EXPERTS) + _first(layer, "n_shared_experts")
     each = _first(layer, "moe_intermediate_size") or dense
-    return max(1, at_work) * each + _first(layer, "shared_expert_intermediate_size")
+    return max(1, active) * each + _first(layer, "shared_expert_intermediate_size")
 
 
 def _layer_kinds(config: Any, count: int) -> list[str]:
@@ -187,7 +186,7 @@ def _layer_kinds(config: Any, count: int) -> list[str]:
 
 
 def _attention_widths(layer: Any, kind: str) -> tuple[int, int]:
-    """Of the queries, and of the keys. Where values have another width, the mean of both."""
+    """The query width and the key width. Where values have another width, the mean of both."""
     heads = _first(layer, "num_attention_heads")
     if kind in _WITHOUT_ATTENTION or not heads:
         return 0, 0

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Targets:
-    """Names are matched by their ends, as peft matches them."""
+class LoraTargets:
+    """Names are matched by suffix, as peft matches them."""
 
     modules: tuple[str, ...] | None  # None is every linear layer but the head
     experts: tuple[str, ...] = ()  # parameters that each stack a matrix of every expert
@@ -26,28 +26,29 @@ class Targets:
     excluded: str | None = None  # a pattern for the modules of the towers
 
 
-def choose_targets(model: Any, lora: LoraSettings, tokens: Sequence[int] = ()) -> Targets:
+def choose_targets(model: Any, lora: LoraSettings, tokens: Sequence[int] = ()) -> LoraTargets:
     fused = [name for name, weight in expert_weights(model).items() if weight.ndim == 3]
     if lora.targets:
         modules, experts = lora.targets, [name for name in fused if is_named(name, lora.targets)]
     else:
-        # peft adds to a stack of experts before the product, where neither of these has a place.
+        # peft adds to stacked experts before the matmul, which rules out dropout and DoRA.
         modules, experts = _default_modules(model), [] if lora.dropout or lora.dora else fused
     excluded = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model))
-    targets = Targets(tuple(modules), tuple(experts), tuple(tokens), excluded or None)
+    targets = LoraTargets(tuple(modules), tuple(experts), tuple(tokens), excluded or None)
     ends = vocabulary_layers(model)
     if tokens and any(is_named(name, modules) for name in ends):  # peft wraps a layer only once
         return replace(targets, modules=(*modules, *ends), tokens=())
     return targets
 
 
-def first_release_targets(lora: LoraSettings) -> Targets:
+def first_release_targets(lora: LoraSettings) -> LoraTargets:
     """What the checkpoints of Fournée's first release hold."""
-    return Targets(tuple(lora.targets) if lora.targets else None)
+    return LoraTargets(tuple(lora.targets) if lora.targets else None)
 
 
 def refuse_unmatched(model: Any, asked: Sequence[str], choices: str) -> None:
-    """peft is content if one name matches. It drops those that it translates into fused weights."""
+    """Refuse targets that match nothing. peft needs only one to match, and drops those that it
+    translates into fused weights."""
     left = model.peft_config["default"].target_modules
     names = [*_adapted_modules(model), *_adapted_experts(model)]
     unmatched = [end for end in asked if end in left and not any(is_named(n, [end]) for n in names)]
@@ -62,8 +63,8 @@ def describe_choices(model: Any) -> str:
     return f"Its layers are {_kinds([*linear_layers(model), *expert_weights(model)])}."
 
 
-def tell_targets(model: Any) -> None:
-    """Says what the adapter in `model` changes, and which experts it does not."""
+def log_targets(model: Any) -> None:
+    """Log which layers the adapter changes, and which experts stay frozen."""
     adapted = _adapted_experts(model)
     of_experts = f", and the experts' {_kinds(adapted)}" if adapted else ""
     log.info("LoRA adapts %s%s.", _kinds(_adapted_modules(model)) or "no layer", of_experts)
@@ -97,7 +98,7 @@ def expert_weights(model: Any) -> dict[str, nn.Parameter]:
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:
-    """Those of the text model, without the head. GPT-2 calls its own Conv1D."""
+    """The text model's linear layers, without the head. GPT-2's are Conv1D."""
     head = model.get_output_embeddings()
     return {
         name: module

@@ -1,6 +1,6 @@
-"""The tokens whose embeddings LoRA must train too, as no adapter in the layers can tell them apart.
+"""Untrained tokens, whose embeddings LoRA must train too, as no adapter can tell them apart.
 
-A base that has never written the token that ends an answer would otherwise never stop.
+A base that has never generated the token that ends an answer would otherwise never stop.
 """
 
 from contextlib import suppress
@@ -19,7 +19,7 @@ from ..settings.model import ModelSettings
 # cosine of ChatML's markers with an unused token is 0.9998 in SmolLM2-135M, and 0.993 in its
 # Instruct version.
 _TWIN_COSINE = 0.999
-_EMPTY_SHARE = 0.01  # of a usual row's length: what weight decay leaves of a row that is never read
+_EMPTY_SHARE = 0.01  # of the median norm: what weight decay leaves of an unused row
 
 
 def unlearnt_tokens(model: Any, tokenizer: Any, settings: ModelSettings, rows: int) -> list[int]:
@@ -37,15 +37,15 @@ def unlearnt_tokens(model: Any, tokenizer: Any, settings: ModelSettings, rows: i
     if stops == [None] or tokenizer.eos_token_id in stops:
         spare = sorted({*markers, *range(len(tokenizer), rows)})
         layers = (model.get_input_embeddings(), model.get_output_embeddings())
-        used = [number for layer in layers for number in _blank(layer.weight, used, spare)]
+        used = [number for layer in layers for number in _untrained(layer.weight, used, spare)]
     return sorted({*added, *used, *range(rows, len(tokenizer))})
 
 
 @torch.no_grad()
-def start_new_stop_as_old(model: Any, tokenizer: Any, settings: ModelSettings) -> None:
-    """Gives a stop token that we added the head's row of the base's own.
+def init_new_stop_token(model: Any, tokenizer: Any, settings: ModelSettings) -> None:
+    """Initialise an added stop token's row in the head from the base's own stop token.
 
-    transformers starts it as the mean of all rows, so unlikely that a short run never writes it.
+    transformers starts it as the mean of all rows, so unlikely that a short run never generates it.
     """
     known = _own_vocabulary(settings)
     old = np.atleast_1d(model.generation_config.eos_token_id).tolist()
@@ -65,11 +65,13 @@ def _own_vocabulary(settings: ModelSettings) -> dict[str, int]:
 
 
 @torch.no_grad()
-def _blank(weight_VW: Tensor, tokens: list[int], spare: list[int]) -> list[int]:
+def _untrained(weight_VW: Tensor, tokens: list[int], spare: list[int]) -> list[int]:
     """Those of `tokens` whose row is empty, or the twin of another of the `spare` rows."""
     rows_TW = weight_VW[tokens].float()
-    usual = weight_VW[:: max(1, len(weight_VW) // 1000)].float().norm(dim=1).median()
-    empty_T = rows_TW.norm(dim=1) < _EMPTY_SHARE * usual
+    median_norm = weight_VW[:: max(1, len(weight_VW) // 1000)].float().norm(dim=1).median()
+    empty_T = rows_TW.norm(dim=1) < _EMPTY_SHARE * median_norm
     cosines_TS = normalize(rows_TW) @ normalize(weight_VW[spare].float()).T
     twin_T = (cosines_TS > _TWIN_COSINE).sum(1) > 1  # each is among the spare rows itself
-    return [token for token, blank in zip(tokens, empty_T | twin_T, strict=True) if blank]
+    return [
+        token for token, is_untrained in zip(tokens, empty_T | twin_T, strict=True) if is_untrained
+    ]

@@ -23,7 +23,7 @@ def check_credentials() -> None:
         quoted = len(value) > 1 and value[0] in _QUOTES and value[-1] in _QUOTES
         if quoted or (name in _TOKENS and not re.fullmatch(r"[!-~]*", value)):
             raise UserError(
-                f"{name} holds quotes, spaces or other characters that are no part of a key. Set "
+                f"{name} holds quotes, spaces or other characters that are not part of a key. Set "
                 f"it again with the key alone: export {name}=..."
             )
 

@@ -4,11 +4,11 @@ from .section import Section, setting
 
 
 class FinishSettings(Section):
-    """Tell somebody, and stop paying for the machine."""
+    """Send notifications, and shut the machine down."""
 
     notify: list[str] = setting(
         [],
-        "Apprise URLs to tell when a run ends, fails, pauses or stalls. `$NAME` in one is taken "
+        "Apprise URLs to notify when a run ends, fails, pauses or stalls. `$NAME` in one is taken "
         "from the environment.",
         exclude=True,  # they are secrets, so no file, dashboard or report gets them
         repr=False,
@@ -25,7 +25,7 @@ class FinishSettings(Section):
     )
     stall_minutes: float | None = setting(
         None,
-        "A stage that stands still for so long is stopped and tried again. By default 10 minutes, "
+        "A stage with no progress for this long is stopped and retried. By default 10 minutes, "
         "or for training ten times its longest forecast pause if that is more.",
         gt=0,
     )

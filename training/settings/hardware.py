@@ -1,4 +1,4 @@
-"""Where training runs, and how a step is cut to fit. None of it changes what a step holds."""
+"""Where training runs, and how a step is split to fit. None of it changes a step's result."""
 
 from typing import Literal
 
@@ -25,7 +25,7 @@ class HardwareSettings(Section):
         affects=(),
     )
     strategy: Literal["auto", "single", "ddp", "hybrid", "full"] = setting(
-        "auto", "How the model is spread over devices. auto takes the fastest that fits."
+        "auto", "The parallel strategy; full is FSDP. auto takes the fastest that fits."
     )
     preset: Literal["balanced", "speed", "memory_efficient"] = setting(
         "balanced", "What auto favours: speed takes DDP whenever it fits; memory_efficient shards."
@@ -34,7 +34,7 @@ class HardwareSettings(Section):
         None, "With hybrid: the devices that share one copy. By default, one machine's.", ge=1
     )
     zero: Literal[2, 3] = setting(
-        3, "When sharded: 3 frees a layer's weights after its forward pass; 2 keeps them."
+        3, "The ZeRO stage: 3 reshards a layer's weights after its forward pass; 2 keeps them."
     )
     wrap_size: int | None = setting(
         None, "When sharded: shard each module of this many parameters, not each layer.", ge=1
@@ -56,11 +56,11 @@ class HardwareSettings(Section):
     )
 
     micro_batch_tokens: int | None = setting(
-        None, "Tokens in one forward pass. By default, found from the device's memory.", ge=1
+        None, "Tokens in one micro-batch. By default, found from the device's memory.", ge=1
     )
-    micro_batch_size: int | None = setting(None, "At most this many samples a forward pass.", ge=1)
+    micro_batch_size: int | None = setting(None, "At most this many samples a micro-batch.", ge=1)
     accumulation: int | None = setting(
-        None, "At least this many forward passes a step on each device.", ge=1
+        None, "Gradient accumulation: at least this many micro-batches a step on each device.", ge=1
     )
     activation_checkpointing: Literal["auto", "on", "off"] = setting(
         "auto", "Recompute activations. auto does so only for micro-batches that need it."
@@ -69,8 +69,8 @@ class HardwareSettings(Section):
         "auto", "torch.compile each layer. auto does so on a GPU."
     )
     fast_path: bool = setting(True, "Pack samples with no padding where the architecture allows.")
-    workers: int = setting(1, "Threads that prepare batches ahead.", ge=0, affects=())
-    prefetch: int = setting(2, "Steps that each worker prepares ahead.", ge=1, affects=())
+    workers: int = setting(1, "Data loader threads.", ge=0, affects=())
+    prefetch: int = setting(2, "Batches that each worker prefetches.", ge=1, affects=())
 
     accelerate_config: str | None = setting(
         None, "An accelerate config file to take the devices, machines and strategy from."

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-_SPELLING = re.compile(r"(\d+(?:\.\d+)?)\s*(step|pass|minute|hour|%)(?:e?s)?")
+_PATTERN = re.compile(r"(\d+(?:\.\d+)?)\s*(step|pass|minute|hour|%)(?:e?s)?")
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,16 @@ class Interval:
     seconds: float | None = None
 
     @classmethod
-    def parse(cls, every: int | str, steps_per_pass: float, total_steps: int) -> "Interval":
+    def parse(cls, every: int | str, steps_per_epoch: float, total_steps: int) -> "Interval":
         if every == "never":
             return cls()
-        if every == "auto":  # a run of many passes can overfit long before its first fifth ends
-            each_pass = max(steps_per_pass, total_steps / 25, 100)
-            return cls(steps=max(1, round(min(total_steps / 5, each_pass))))
+        if every == "auto":  # a run of many epochs can overfit long before its first fifth ends
+            per_epoch = max(steps_per_epoch, total_steps / 25, 100)
+            return cls(steps=max(1, round(min(total_steps / 5, per_epoch))))
         amount, unit = _split(every)
         if unit in ("minute", "hour"):
             return cls(seconds=amount * (60 if unit == "minute" else 3600))
-        steps_per_unit = {"step": 1, "pass": steps_per_pass, "%": total_steps / 100}[unit]
+        steps_per_unit = {"step": 1, "pass": steps_per_epoch, "%": total_steps / 100}[unit]
         return cls(steps=max(1, round(amount * steps_per_unit)))
 
     def due(self, step: int, seconds_since_last: float) -> bool:
@@ -37,7 +37,7 @@ class Interval:
 
 def _split(every: object) -> tuple[float, str]:
     text = str(every).strip().lower()
-    match = _SPELLING.fullmatch(f"{text} steps" if text.isdigit() else text)
+    match = _PATTERN.fullmatch(f"{text} steps" if text.isdigit() else text)
     if not match or float(match[1]) == 0:
         raise ValueError('write a number of steps, "2 passes", "30 minutes", "10%", auto or never')
     return float(match[1]), match[2]

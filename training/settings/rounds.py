@@ -30,10 +30,10 @@ class RoundSettings(Section):
     temperature: float = setting(1.0, "The sampling temperature.", gt=0)
     max_new_tokens: int = setting(128, "An answer that has not ended by then is invalid.", ge=1)
     min_reward: float | None = setting(None, "Keep no answer that scores below this.")
-    seed: int = setting(0, "Decides the prompts and the draws.", ge=0, lt=2**63)
+    seed: int = setting(0, "Seeds the choice of prompts, and sampling.", ge=0, lt=2**63)
     sampling_batch: int = setting(64, "Answers sampled together.", ge=1, affects=())
     lr: float = setting(1e-6, "The learning rate of each round.", gt=0, affects=())
-    passes: float = setting(1.0, "Passes over the kept answers in each round.", gt=0, affects=())
+    passes: float = setting(1.0, "Epochs over the kept answers in each round.", gt=0, affects=())
     batch_size: int = setting(16, "Samples in one optimizer step of a round.", ge=1, affects=())
     after: str | None = setting(
         None, "Set by `fournee rounds`: the generations.json of the round before."

@@ -41,7 +41,7 @@ class SlurmSettings(Section):
     )
     requeues: int = setting(20, "How often a job may requeue itself at its time limit.", ge=0)
     evaluate_checkpoints: bool = setting(
-        False, "Evaluate each new checkpoint in a job of its own while training goes on."
+        False, "Evaluate each new checkpoint in a job of its own while training continues."
     )
     setup: list[str] = setting([], "Shell lines that run first in a job, such as `module load`.")
     options: dict[str, str | int | bool] = setting(
@@ -66,7 +66,7 @@ class SlurmSettings(Section):
         for key, value in options.items():
             option = key.replace("_", "-")
             if not option.replace("-", "").isalnum() or option.startswith("-"):
-                raise ValueError(f"{key!r} is no sbatch option; write its long name with no dashes")
+                raise ValueError(f"{key!r} is not an sbatch option; write its long name, no dashes")
             if option in _SETTING_FOR_OPTION:
                 raise ValueError(f"set hardware.slurm.{_SETTING_FOR_OPTION[option]}, not {key}")
             if option in _RESERVED_OPTIONS:

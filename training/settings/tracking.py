@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from .section import Section, setting
 
-Metric = Literal[
+AlertMetric = Literal[
     "loss",
     "validation_loss",
     "lr",
@@ -22,7 +22,9 @@ Metric = Literal[
 class AlertSettings(Section):
     """Raise an alert each time that a metric crosses a threshold."""
 
-    metric: Metric = setting(..., "The metric to watch. mfu and data_wait are shares from 0 to 1.")
+    metric: AlertMetric = setting(
+        ..., "The metric to watch. mfu and data_wait are shares from 0 to 1."
+    )
     above: float | None = setting(None, "Alert when it rises above this.")
     below: float | None = setting(None, "Alert when it falls below this.")
 

@@ -59,7 +59,7 @@ def test_a_job_on_cpus_asks_for_no_gpu_and_a_core_a_process():
     [
         ({"options": {"time": 5}}, "set hardware.slurm.hours"),
         ({"options": {"ntasks_per_node": 8}}, "sets ntasks_per_node itself"),
-        ({"options": {"--qos": "high"}}, "no sbatch option"),
+        ({"options": {"--qos": "high"}}, "not an sbatch option"),
         ({"options": {"comment": "two\nlines"}}, "must be one line"),
         ({"partition": "two\nlines"}, "pattern"),
         ({"hours": 0.01}, "longer than the job"),
