@@ -4,8 +4,8 @@ import logging
 import sys
 from pathlib import Path
 
-from fournee.training.display.progress import ERASE_LINE
-from fournee.training.display.terminal import printable
+from ..training.display.progress import ERASE_LINE
+from ..training.display.terminal import printable
 
 _PACKAGE = logging.getLogger("fournee")
 

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.network import hub
-from fournee.training.system.locks import try_file_lock
-
 from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.engine.examples import examples_of
 from ...training.errors import TransientError
 from ...training.models.shape import shape_of, teacher_shape
+from ...training.network import hub
 from ...training.planning.placement import Workload, place
 from ...training.recipe import settle
 from ...training.records import Placement
 from ...training.settings.slurm import SlurmSettings
+from ...training.system.locks import try_file_lock
 from ..runs.mirror import restore
 from ..runs.past_runs import run_folder
 from ..workspace.job import Job

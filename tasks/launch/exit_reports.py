@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Self
 
-from fournee.training import errors
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.errors import FourneeError, KilledError, Paused, Stopped, TransientError
+from ...training import errors
+from ...training.disk.stored import StoredRecord
+from ...training.errors import FourneeError, KilledError, Paused, Stopped, TransientError
 
 STOPPED = "Stopped by a signal. Run the same command to resume."
 _RETRYABLE = (TransientError.__name__, KilledError.__name__)

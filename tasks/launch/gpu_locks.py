@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fournee.training.display.progress import waiting_status
-from fournee.training.system.locks import file_lock, is_locked, try_file_lock
-
+from ...training.display.progress import waiting_status
 from ...training.errors import UserError
+from ...training.system.locks import file_lock, is_locked, try_file_lock
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,7 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
-from fournee.training.display.progress import waiting_status
-
+from ...training.display.progress import waiting_status
 from ...training.errors import Stopped, TransientError, UserError
 from ..stopping import deferring_stop
 from ..workspace.layout import Layout

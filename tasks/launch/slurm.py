@@ -14,8 +14,7 @@ from typing import Any
 
 import submitit
 
-from fournee.training.disk.stored import StoredRecord
-
+from ...training.disk.stored import StoredRecord
 from ...training.errors import Paused, Stopped, TransientError, UserError
 from ...training.settings.slurm import SlurmSettings
 from ..stopping import StopRequest, deferring_stop

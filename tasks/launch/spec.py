@@ -5,8 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Self
 
-from fournee.training.disk.stored import StoredRecord
-
+from ...training.disk.stored import StoredRecord
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 

@@ -12,7 +12,7 @@ from ...training.records import History
 from ...training.reporting.curves import curves_table
 from ...training.reporting.report import report_page
 from ...training.reporting.results import Results
-from ...training.tracking.messages import Scores
+from ...training.tracking.messages import EvaluationScores
 from ...training.tracking.trackers import sending_scores
 from ..evaluation.results import grounds_of, read_results
 from ..runs.past_runs import read_answers, run_folder
@@ -28,7 +28,7 @@ def run(job: Job) -> None:
     for name, task in results.metrics.tasks.items():
         key = f"test_{name.rpartition('/')[2]}"
         values |= {key: task.value, f"{key}_base": task.base}
-    scores = Scores(step=results.summary.steps, values=values)
+    scores = EvaluationScores(step=results.summary.steps, values=values)
     with sending_scores(job.settings, layout.name, run_folder(layout).name, layout.state, scores):
         _write_report(job, results)
 

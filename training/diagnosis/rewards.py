@@ -43,7 +43,7 @@ def flat_rewards(run: PastRun) -> Diagnosis | None:
 
 
 def collapsing_entropy(run: PastRun) -> Diagnosis | None:
-    """Low entropy is no fault if the held-out reward has risen with it."""
+    """Low entropy is not a fault if the held-out reward has risen with it."""
     entropy = _trend(run, "entropy")
     if not entropy or run.method.objective != "grpo" or _held_out_rises(run):
         return None

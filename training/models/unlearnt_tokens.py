@@ -66,7 +66,7 @@ def _own_vocabulary(settings: ModelSettings) -> dict[str, int]:
 
 @torch.no_grad()
 def _untrained(weight_VW: Tensor, tokens: list[int], spare: list[int]) -> list[int]:
-    """Those of `tokens` whose row is empty, or the twin of another of the `spare` rows."""
+    """The `tokens` whose row is near zero, or nearly equal to another of the `spare` rows."""
     rows_TW = weight_VW[tokens].float()
     median_norm = weight_VW[:: max(1, len(weight_VW) // 1000)].float().norm(dim=1).median()
     empty_T = rows_TW.norm(dim=1) < _EMPTY_SHARE * median_norm

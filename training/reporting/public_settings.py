@@ -67,7 +67,7 @@ def public_override(section: Section, key: str, text: str) -> str:
     whole: Any = section.model_dump(mode="json")
     try:
         for part in key.split("."):
-            index = int(part) if isinstance(whole, list) else part
+            index: Any = int(part) if isinstance(whole, list) else part
             public, whole = public[index], whole[index]
     except (LookupError, TypeError, ValueError):
         return NOT_SHOWN

@@ -19,7 +19,7 @@ from .response import ToolCall
 NAME, KEY, VALUE, LAST_KEY, LAST_VALUE = (f"Zq{word}qz" for word in "mnopq")
 ARGUMENTS = {KEY: VALUE, LAST_KEY: LAST_VALUE}
 ODD_ARGUMENTS = {KEY: 7, LAST_KEY: f"{VALUE}\n{LAST_VALUE}"}
-"""They show how a number is marked, and whether a string is escaped."""
+"""These reveal how a number is rendered, and whether a string is escaped."""
 
 _ANY_NAME = r"""(?P<name>[^\s<>"(){}\[\]][^\n<>"(){}\[\]]{0,127})"""
 

@@ -14,7 +14,7 @@ _BRACES = r"(?P<braces>\{(?:[^{}\\]++|\\.|(?&braces))*+\})"
 _BOXED = regex.compile(rf"\\(?:boxed|fbox)\s*(?:{_BRACES}|\s(?P<bare>[^\s${{]+))", regex.DOTALL)
 _MARKED = regex.compile(r"(?<!#)####[ \t]*(.+)")  # GSM8K's mark, unless it is a Markdown heading
 _STATED = regex.compile(  # to the sentence's end, but `1. Add` opens a list
-    rf"{STATES_THE_ANSWER}[\s*:：]*+(?!1\. )(?P<said>.+?)(?=[.!](?:\s|$)|[。\n]|$)"
+    rf"{STATES_THE_ANSWER}[\s*:：]*+(?!1\. )(?P<stated>.+?)(?=[.!](?:\s|$)|[。\n]|$)"
 )
 _TRAILING_QUALIFIER = regex.compile(
     r" (?:in|for|after|over|per) \d+ \p{L}+$"
@@ -103,7 +103,7 @@ def _stated_result(text: str) -> MathResult | None:
     """The result after `Answer:`, if it stands alone or with a unit. More text is reasoning."""
     if not (statements := list(_STATED.finditer(text))):
         return None
-    opens, closes = statements[-1].span("said")
+    opens, closes = statements[-1].span("stated")
     text = _TRAILING_QUALIFIER.sub("", text[:closes])  # what comes before it shows the language
     result, start, end = _last_result(text)
     is_first = end > opens and not regex.search(r"\w", text[opens:start])

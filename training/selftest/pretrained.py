@@ -30,7 +30,7 @@ def size_on(machine: Machine) -> Size:
 
 @cache
 def tokenizer_on(machine: Machine) -> Any:
-    """It spells each id as its number, so that an answer's text gives its ids."""
+    """A tokenizer that decodes each id as its number, so that an answer's text gives its ids."""
     words = Tokenizer(WordLevel({str(n): n for n in range(size_on(machine).vocab_size)}, "0"))
     words.pre_tokenizer = WhitespaceSplit()
     named = {key.removesuffix("_id"): str(number) for key, number in SPECIAL_TOKENS.items()}

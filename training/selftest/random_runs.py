@@ -55,7 +55,7 @@ def random_chats(
 
 
 def chat_lengths(count: int) -> list[int]:
-    """Those of `large-batch`, whose chats have 513 tokens on average."""
+    """Lengths like those of `large-batch`, whose chats have 513 tokens on average."""
     return np.random.default_rng(0).integers(250, 776, count).tolist()
 
 

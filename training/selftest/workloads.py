@@ -121,7 +121,7 @@ WORKLOADS: dict[str, Callable[[Machine], TimedStep]] = {
 
 
 def shallow(workload: Callable[[Machine], TimedStep], machine: Machine) -> TimedStep:
-    """It compiles the same graphs, in a fraction of the memory. SmolLM3's fourth layer differs."""
+    """The workload with four layers, which compile the same graphs: SmolLM3's fourth differs."""
     timed = workload(machine)
     return replace(timed, size=timed.size._replace(num_hidden_layers=4), samples=timed.samples[:4])
 

@@ -46,7 +46,7 @@ class Point(Record):
     histograms: dict[str, Histogram] = {}
 
 
-class Scores(Record):
+class EvaluationScores(Record):
     """Held-out scores of a run that ended at `step`. Each evaluation adds a point after it."""
 
     kind: Literal["scores"] = "scores"
@@ -68,4 +68,4 @@ class CheckpointSaved(Record):
     folder: Path
 
 
-Message = Annotated[Point | Scores | Alert | CheckpointSaved, Field(discriminator="kind")]
+Message = Annotated[Point | EvaluationScores | Alert | CheckpointSaved, Field(discriminator="kind")]

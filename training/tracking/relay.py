@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from ..disk.digests import text_digest
 from ..system.locks import file_lock
 from .clients import TRACKERS, Tracker
-from .messages import Alert, Destination, Message, Point, Scores
+from .messages import Alert, Destination, EvaluationScores, Message, Point
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> Non
             if message.step > shown:
                 tracker.log_point(message)
                 shown = message.step
-        elif isinstance(message, Alert | Scores):
+        elif isinstance(message, Alert | EvaluationScores):
             if (digest := text_digest(line, 16)) not in raised:
                 if isinstance(message, Alert):
                     tracker.alert(message)

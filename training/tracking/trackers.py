@@ -18,7 +18,7 @@ from ..settings.private import without_private
 from ..settings.tracking import TrackingSettings
 from .channel import Channel
 from .clients import TRACKERS
-from .messages import Alert, CheckpointSaved, Destination, Point, Scores
+from .messages import Alert, CheckpointSaved, Destination, EvaluationScores, Point
 from .metrics import Thresholds, summarise, validation_values
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def trackers(
 
 @contextmanager
 def sending_scores(
-    settings: Experiment, name: str, fingerprint: str, folder: Path, scores: Scores
+    settings: Experiment, name: str, fingerprint: str, folder: Path, scores: EvaluationScores
 ) -> Iterator[None]:
     """Add a finished run's held-out scores to its dashboards, while the block does other work."""
     destinations = _destinations(settings, name, fingerprint, folder) if scores.values else []

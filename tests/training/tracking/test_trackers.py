@@ -14,7 +14,7 @@ from fournee.training.errors import UserError
 from fournee.training.records import Event, History, ValidationRecord
 from fournee.training.settings.tracking import AlertSettings
 from fournee.training.tracking import channel
-from fournee.training.tracking.messages import Scores
+from fournee.training.tracking.messages import EvaluationScores
 from fournee.training.tracking.metrics import Thresholds, summarise, validation_values
 from fournee.training.tracking.trackers import sending_scores, trackers
 from tests.loopback import serving
@@ -88,7 +88,7 @@ def test_a_resume_and_a_rollback_leave_one_run_with_one_value_a_step(dashboard, 
 @pytest.mark.slow
 def test_held_out_scores_join_the_finished_run_once(dashboard):
     sitting(dashboard.tracker(system=False), 0, range(1, 21))
-    settings, scores = experiment(), Scores(step=20, values={"test_accuracy": 0.75})
+    settings, scores = experiment(), EvaluationScores(step=20, values={"test_accuracy": 0.75})
     for _ in range(2):
         with sending_scores(settings, "run", "abcdef123456", dashboard.folder, scores):
             pass

@@ -233,7 +233,7 @@ def _records(value: Any, where: str) -> Iterator[RawRecord]:
 
 
 def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The rows of `{"data": [...]}`, where the rest of the object is no row itself."""
+    """The rows of `{"data": [...]}`, where the rest of the object is only metadata."""
     for key in _WRAPPERS:
         rows = value.get(key)
         if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):

@@ -134,7 +134,7 @@ def _names(header: list[str]) -> list[str]:
 def _dialect_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int, int]:
     """How well a delimiter suits these rows. Of equals, the first tried wins."""
     at = find_header(rows, is_header)
-    if at is not None:  # a space after each of the header's delimiters is no part of the cells
+    if at is not None:  # a space after each of the header's delimiters is not in the cells
         spaced = any(cell.startswith(" ") for cell in rows[at].cells[1:2])
         # A header of one column fits every delimiter, so the rows decide.
         too_wide = sum(len(row.cells) > 1 for row in rows[at:]) if len(rows[at].cells) == 1 else 0

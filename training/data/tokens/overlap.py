@@ -15,7 +15,7 @@ from ..store import Sample, TokenStore
 
 _SIMILARITY = 0.8
 
-# Chinese and Japanese have no spaces. Symbols count, so that 3 + 4 is no copy of 3 - 4.
+# Chinese and Japanese have no spaces. Symbols count, so that 3 + 4 differs from 3 - 4.
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+|[^\s.,!?;:'\"’“”。、]")
 _PROMPTS_SAMPLED = 2000
 _BOILERPLATE_SHARE, _BOILERPLATE_PROMPTS = 0.05, 10
