@@ -44,7 +44,9 @@ class Bench:
 
     def read(self, name: str) -> Rows:
         with (self.data / name).open(encoding="utf-8", newline="") as file:
-            return [(text, label) for text, label in list(csv.reader(file))[1:]]
+            return [
+                (row["text"], row.get("label") or row["category"]) for row in csv.DictReader(file)
+            ]
 
     def train(self, name: str, rows: Rows) -> Iterator[Result]:
         write_csv(self.folder / f"{name}.csv", ("text", "label"), rows)

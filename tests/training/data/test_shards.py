@@ -3,8 +3,7 @@ import itertools
 import pytest
 
 from fournee.training.data import shards
-from fournee.training.data.splits import download
-from fournee.training.data.splits import reading as intake
+from fournee.training.data.splits import download, reading
 from fournee.training.data.tokens import tokenizing
 from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.settings.data import DataSettings
@@ -20,7 +19,7 @@ class Crash(BaseException):
 @pytest.fixture
 def settings(tmp_path, monkeypatch):
     """Two sources, with every kind of row that is left out, in shards of two small batches."""
-    monkeypatch.setattr(intake, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(reading, "_BATCH_ROWS", 7)
     monkeypatch.setattr(tokenizing, "_BATCH_BYTES", 900)
     monkeypatch.setattr(shards, "SHARD_BYTES", 1500)
     monkeypatch.setattr(shards, "flush_to_disk", lambda path: None)
@@ -32,7 +31,7 @@ def settings(tmp_path, monkeypatch):
         {"source": str(tmp_path / "in"), "weight": 1},
         {"source": str(small), "weight": 1, "limit": {"rows": 17}},
     ]
-    return DataSettings(mix=mix, on_bad_row="skip", max_length=64)
+    return DataSettings(mix=mix, on_bad_row="skip", max_length=64, validation_size=3, test_size=3)
 
 
 def contents(folder):

@@ -58,9 +58,9 @@ def test_pictures_are_not_dropped_unasked(tmp_path):
     assert pairs(path, **ignoring) == [("Q", "A")]
 
 
-@pytest.mark.parametrize("column", ["summary", "queue"])
-def test_what_looks_like_the_answer_to_a_text_is_asked_about(tmp_path, column):
-    path = write(tmp_path / "a.jsonl", [{"text": f"T{n}", column: f"A{n % 2}"} for n in range(4)])
+@pytest.mark.parametrize(("column", "count"), [("summary", 4), ("queue", 2)])
+def test_what_looks_like_the_answer_to_a_text_is_asked_about(tmp_path, column, count):
+    path = write(tmp_path / "a.jsonl", [{"text": f"T{n}", column: f"A{n}"} for n in range(count)])
     as_answer, as_text = asked(path)
     assert pairs(path, **as_answer)[1] == ("T1", "A1")
     assert rows(path, **as_text)[1].text == "T1"
