@@ -22,10 +22,10 @@ import torch
 from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
+from fournee.training.batching.order import shuffled
 from fournee.training.data.store import Sample, TokenStore, write_store
-from fournee.training.engine.precision import Precision
+from fournee.training.forward.cpu.products import matmul_backend
 from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.order import shuffled
 from fournee.training.system.allocator import keep_freed_memory
 from fournee.training.system.memory import peak_memory
 
@@ -56,7 +56,7 @@ def fournee(options: argparse.Namespace, folder: Path) -> Outcome:
         seed=_SEED,
         hardware={"device": options.device, "devices": 1},
     )
-    reference = timed(partial(trainer.references.fill, options.steps))
+    reference = timed(partial(trainer.engine.references.fill, options.steps))
     training = timed(trainer.train)
     losses = [step.loss for step in trainer.history.steps]
     return Outcome(reference, training, peak_memory(torch.device(options.device)), losses)
@@ -109,7 +109,7 @@ def trl(options: argparse.Namespace, folder: Path, at_once: int) -> Outcome:
     model, tokenizer = load(options.model, options.device)
     if on_cpu:
         keep_freed_memory()
-    with Precision.choose("auto", model.device).products():
+    with matmul_backend(model.device):
         data = Dataset.from_list(rows)
         trainer = OnOurTokens(model, args=config, train_dataset=data, processing_class=tokenizer)
         training = timed(trainer.train)

@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, SmolLM3Config
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training import Trainer, load, load_tokens
 from fournee.training.checkpoints.saver import Saver
-from fournee.training.engine.assembly import Engine
+from fournee.training.loop.engine import Engine
 from fournee.training.models import compiling
 from fournee.training.models.shape import ModelShape
 from fournee.training.planning.placement import Workload
@@ -121,9 +121,9 @@ def grpo() -> dict[str, Any]:
 
 def estimated_gb(engine: Engine) -> float:
     """By the planner's arithmetic alone, at the token budget that the run had."""
-    settings, limits = engine.settings, engine.fitting.limits
+    setup, limits = engine.setup, engine.sizer.limits
     work = Workload(
-        settings.hardware, ModelShape.of(engine.model), settings.recipe, engine.examples.longest
+        setup.settings.hardware, ModelShape.of(engine.model), setup.recipe, setup.examples.longest
     )
     card = torch.cuda.get_device_properties().total_memory
     return round(

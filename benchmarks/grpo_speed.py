@@ -23,7 +23,7 @@ import torch
 from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
-from fournee.training.engine.precision import Precision
+from fournee.training.forward.cpu.products import matmul_backend
 from fournee.training.network.telemetry import turn_telemetry_off
 from fournee.training.system.allocator import keep_freed_memory
 from fournee.training.system.memory import peak_memory
@@ -109,7 +109,7 @@ def trl(options: argparse.Namespace, sampled: list[list[Sampled]]) -> Outcome:
     model.generate = partial(model.generate, logits_processor=[steer])
     if on_cpu:
         keep_freed_memory()
-    with TemporaryDirectory() as folder, Precision.choose("auto", model.device).products():
+    with TemporaryDirectory() as folder, matmul_backend(model.device):
         config = GRPOConfig(
             output_dir=folder,
             max_steps=options.steps,

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
-from fournee.training.engine.journal import read_journal
+from fournee.training.loop.journal import read_journal
 from fournee.training.network.telemetry import turn_telemetry_off
 from fournee.training.records import History
 from tests.saboteur import CALLBACK, DAWDLER

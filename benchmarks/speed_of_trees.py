@@ -17,9 +17,9 @@ from chat_templates import MARKERS, stops_of, templates
 from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
-from fournee.training.engine.assembly import Engine
-from fournee.training.engine.language import LanguageModelWithLoss
+from fournee.training.forward.language_model import LanguageModelWithLoss
 from fournee.training.forward.packing import inputs_of, pack
+from fournee.training.loop.engine import Engine
 from fournee.training.system.memory import peak_memory
 
 
@@ -34,7 +34,7 @@ def main() -> None:
             options.data, tokenizer, cache=cache, max_length=options.max_length, **whole
         ).train
         engine = Trainer(model, store, hardware={"device": options.device, "devices": 1}).engine
-        order = np.random.RandomState(0).permutation(len(engine.examples))
+        order = np.random.RandomState(0).permutation(len(engine.setup.examples))
         steps = np.array_split(order, -(-len(order) // options.batch_size))
         tokens = sum(len(inputs_of(sample)) for sample in store)
         trees, flat = (
@@ -85,7 +85,7 @@ def race(engine: Engine, steps: list[np.ndarray]) -> dict[str, float]:
 
 def work(engine: Engine, step: np.ndarray, shared: bool) -> float:
     share(engine, shared)
-    micro_batches = engine.loader.prepare(step, engine.fitting.limits).micro_batches
+    micro_batches = engine.loader.prepare(step, engine.sizer.limits).micro_batches
     return sum(micro.batch.flops for micro in micro_batches)
 
 
@@ -93,7 +93,7 @@ def run(engine: Engine, step: np.ndarray, shared: bool) -> tuple[float, float]:
     """The seconds and the loss of its gradients. The weights stay as they are."""
     share(engine, shared)
     began = time.perf_counter()
-    _, gradients = engine.gradients(1, lambda cut: engine.loader.prepare(step, cut), 1.0, print)
+    gradients = engine.gradients(1, lambda cut: engine.loader.prepare(step, cut), print)
     return time.perf_counter() - began, gradients.loss
 
 

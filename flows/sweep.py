@@ -14,6 +14,7 @@ import optuna
 
 from fournee.training.diagnosis.ranking import not_beaten
 from fournee.training.disk.files import write_atomically
+from fournee.training.loop.journal import read_journal
 from fournee.training.system.locks import file_lock
 
 from ..tasks.commands.sweep_design import Design, claim
@@ -23,7 +24,6 @@ from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.past_run import PastRun
 from ..training.diagnosis.sweep_results import SweepResults, SweepTrial
-from ..training.engine.journal import read_journal
 from ..training.errors import DivergedError, Paused, UserError
 from ..training.planning.plan import Plan
 from ..training.reporting.sweep import sweep_page

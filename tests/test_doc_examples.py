@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fournee.training import Objective, Trainer, load, load_tokens, save
+from fournee.training import Objective, OnPolicy, Trainer, load, load_tokens, save
 from fournee.training.scoring.metric import load_metric
 from tests.doc_pages import DEFAULT_URL, blocks, pages
 from tests.tiny import tiny_model, tiny_tokenizer, write_chats, write_pairs
@@ -64,7 +64,12 @@ def check_objective(objective):
     model, tokenizer = load(BASE)
     on_pairs = objective.learns_from == "pairs"
     source = write_pairs(Path("pairs.jsonl"))["source"] if on_pairs else "chats.jsonl"
-    trainer = Trainer(model, load_tokens(source, tokenizer).train, objective=objective, steps=1)
+    data, train = {}, {}
+    if isinstance(objective, OnPolicy):
+        data = {"learn_from": "prompts"}
+        train = {"rewards": ["token_f1"], "batch_size": 2, "sampling": {"max_new_tokens": 4}}
+    tokens = load_tokens(source, tokenizer, **data)
+    trainer = Trainer(model, tokens.train, objective=objective, steps=1, **train)
     assert math.isfinite(trainer.train().final_loss)
     assert trainer.history.steps[0].grad_norm > 0
 
@@ -80,7 +85,7 @@ def test_a_page_s_examples_run_and_its_rewards_and_objectives_work(page, monkeyp
         if (
             isinstance(value, type)
             and value.__module__ == "example"
-            and issubclass(value, Objective)
+            and issubclass(value, Objective | OnPolicy)
         ):
             check_objective(value())
     if "trainer" in variables:

@@ -1,8 +1,10 @@
 """What a training run measures and leaves behind. Reading these needs no torch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
 
+from .algorithms import registry
 from .disk.stored import Record, StoredRecord
 
 Strategy = Literal["single", "ddp", "hybrid", "full"]
@@ -49,7 +51,7 @@ class StepRecord(Record):
     seconds: float  # includes wait_seconds
     wait_seconds: float
     memory_bytes: int  # the peak so far on one device
-    figures: dict[str, float] = {}  # what the objective measures beside its loss
+    figures: dict[str, float] = {}  # the algorithm's metrics
     answers: list[ShownAnswer] = []  # for a few of the steps that sample
 
 
@@ -72,6 +74,9 @@ class Event(Record):
     level: Literal["info", "warning", "error"] = "warning"
 
 
+OnEvent = Callable[[Event], None]
+
+
 class History(StoredRecord):
     """A run so far, with one value a step however often it was resumed."""
 
@@ -84,13 +89,13 @@ class Method(Record):
     """The choices that the engine made for this model and machine."""
 
     placement: Placement
-    objective: str = "sft"
+    objective: str = registry.DEFAULT
     precision: str
     fast_path: bool
     padded_because: str | None = None
     attention: str
     compiled: bool = False
-    fallbacks: list[str] = []  # each a sentence: what was passed over, and why
+    fallbacks: list[str] = []  # each a sentence: what was rejected, and why
     micro_batch_tokens: int
     parameters: int
     trainable_parameters: int

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from fournee.training.engine.journal import read_journal
 from fournee.training.errors import NotStoredError
+from fournee.training.loop.journal import read_journal
 from tests import containers
 
 from .scene import NAME, QUICK, STEPS, DrillFailure, Scene

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from fournee.training import Callback, ModelShape, Trainer
+from fournee.training.batching.order import SampleOrder
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.disk.stored import StoredRecord
 from fournee.training.forward.cpu.products import fastest_products, prefers_onednn
-from fournee.training.order import SampleOrder
 from fournee.training.planning.memory_estimate import activation_bytes
 from fournee.training.records import StepRecord
 from fournee.training.system.allocator import keep_freed_memory

@@ -4,16 +4,14 @@ import json
 from collections.abc import Sequence
 
 from ...training.checkpoints.folder import checkpoint_path, find_damage, holding_run
-from ...training.data.store import TokenStore
 from ...training.errors import UserError
-from ...training.recipe import validation_tokens
 from ...training.records import RunSummary
 from ...training.settings.experiment import Experiment
 from ...training.settings.train import EXTENDABLE, LENGTHS
 from ..config.params import Params
 from ..runs.mirror import restore
 from ..runs.past_runs import run_folder
-from ..runs.training import Length, settled_on
+from ..runs.training import Length, setup_of
 from ..workspace.job import Job
 from ..workspace.table import SHAPE_THE_MODEL
 
@@ -27,14 +25,11 @@ def extension_of(job: Job, overrides: Sequence[str]) -> list[str]:
     _require_checkpoint(job, summary.steps)
 
     after = {"run": run_folder(layout).name, "step": summary.steps, "passes": summary.passes}
-    recipe, examples = settled_on(job, TokenStore(layout.tokens / "train"))
     planned = Length.read(layout.length).steps
     ties = {
         "train.after": after,
         # The same rows, so that the best step is chosen among the old and the new ones alike.
-        "validation.tokens": validation_tokens(
-            job.settings.validation, recipe, planned, examples.mean_size
-        ),
+        "validation.tokens": setup_of(job).validation_tokens(planned),
     }
     own_repo = ["push.repo=null"] if job.settings.push.repo else []  # unless the user names one
     return [*own_repo, *overrides, *(f"{key}={json.dumps(value)}" for key, value in ties.items())]

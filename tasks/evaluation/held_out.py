@@ -54,7 +54,8 @@ def held_out_split(job: Job) -> Split:
 
 def learnt_from(job: Job) -> str:
     data_has = TokenStore(job.layout.tokens / "train").learn_from
-    as_answers = data_has != "prompts" and job.settings.train.objective == "sft"
+    train = job.settings.train
+    as_answers = train.selects_algorithm and train.algorithm.learns_from == "answers"
     return "answers" if as_answers else data_has
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NoReturn
 
+from fournee.training.batching.examples import examples_of
 from fournee.training.data.splits.rows import read_summary
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.engine.examples import examples_of
 from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
 from fournee.training.evaluation.classification.classifier import LabelTree
 from fournee.training.evaluation.classification.suspects import candidate_count

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...training.batching.examples import examples_of
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
-from ...training.engine.examples import examples_of
 from ...training.errors import TransientError
 from ...training.models.shape import shape_of, teacher_shape
 from ...training.network import hub

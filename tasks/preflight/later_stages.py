@@ -11,10 +11,10 @@ import numpy as np
 from fournee.training.data.store import TokenStore, write_store
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.display.units import size
-from fournee.training.engine.validation import held_out_losses
 from fournee.training.errors import UserError
 from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.evaluation.generation.cases import Prompt, own_tests, spell
+from fournee.training.evaluation.held_out_loss import held_out_losses
 from fournee.training.evaluation.likelihood import encode
 from fournee.training.evaluation.rejection import read_prompts
 from fournee.training.models.configs import config_of
@@ -22,6 +22,7 @@ from fournee.training.models.shape import shape_of
 from fournee.training.planning.devices import detect_devices, machine_memory
 from fournee.training.planning.memory_estimate import inference_bytes
 from fournee.training.records import Inference, Placement
+from fournee.training.sample import Sample
 from fournee.training.sampling.sampler import generate
 from fournee.training.sampling.timing import time_inference
 from fournee.training.system.memory import is_out_of_memory
@@ -93,7 +94,7 @@ def _read_longest(job: Job, model: Any, scratch: Path) -> None:
     store = TokenStore(job.layout.tokens / held_out_split(job))
     count = 1 if model.device.type == "cpu" else _LONGEST_SAMPLES_ON_A_GPU
     longest = (store.slice(int(n), 0, store.max_length) for n in np.argsort(-store.lengths)[:count])
-    samples = [sample._replace(mask=np.ones_like(sample.mask)) for sample in longest]
+    samples = [Sample(sample.ids, np.ones_like(sample.mask)) for sample in longest]
     held_out_losses(model, write_store(scratch, samples, "chat", store.max_length))
 
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ...training.engine.pace import Budget, Forecast
+from fournee.training.loop.budget import Budget, Forecast
+
 from ...training.planning.forecast import budget_seconds
 from ...training.planning.plan import Plan
 from ...training.records import Profile

@@ -5,9 +5,9 @@ from pathlib import Path
 from fournee.training.evaluation.generation.results import Generations
 from fournee.training.evaluation.results.answers import Answers
 from fournee.training.evaluation.results.metrics import Metrics
+from fournee.training.loop.journal import read_journal
 
 from ...training.diagnosis.past_run import PastRun
-from ...training.engine.journal import read_journal
 from ...training.errors import UserError
 from ...training.records import History, Profile, RunSummary
 from ..evaluation.results import export_digest

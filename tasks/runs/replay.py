@@ -6,36 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from fournee.training.batching.examples import Examples, answered
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.evaluation.drift_prompts import replay_prompts
 from fournee.training.system.locks import file_lock
 
-from ...training.data.store import Sample
-from ...training.engine.examples import Examples
 from ...training.errors import UserError
 from ...training.recipe import settle
+from ...training.sample import Sample
 from ..evaluation.cached_models import cached_base
 from ..evaluation.held_out import general_kind
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
 
-_MOST_ANSWERS = 2048
+_MAX_ANSWERS = 2048
 _ANSWER_TOKENS = 96
 # Sampled, the answers have the base's own distribution. Greedy ones would sharpen it.
 _TEMPERATURE = 1.0
 
 
 class WithReplay(Examples):
-    """`count` more examples after the data's own, which go round the replayed samples."""
+    """`count` more examples after the data's own, which cycle through the replayed samples."""
 
     def __init__(self, own: Examples, replayed: list[Sample], count: int) -> None:
         self.own, self.replayed = own, replayed
         self.sizes = np.append(own.sizes, np.resize([len(s.ids) for s in replayed], count))
 
-    def get(self, index: int, pass_number: int = 0) -> Any:
+    def get(self, index: int, epoch: int = 0) -> Any:
         if index < len(self.own):
-            return self.own.get(index, pass_number)
+            return self.own.get(index, epoch)
         return self.replayed[(index - len(self.own)) % len(self.replayed)]
 
 
@@ -52,9 +52,9 @@ def with_replay(job: Job, examples: Examples) -> Examples:
     batch_size = settle(train, job.settings.model, examples.mean_size).batch_size
     met = train.steps * batch_size * train.replay if train.steps else count
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
-    # One set for any device, or a run that moved to another would go on with other data.
+    # One set for any device, or a run that moved to another would resume with other data.
     base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))
-    asked = map(base.encode, replay_prompts(min(count, max(16, round(2 * met)), _MOST_ANSWERS)))
+    asked = map(base.encode, replay_prompts(min(count, max(16, round(2 * met)), _MAX_ANSWERS)))
     prompts = [ids for ids in asked if len(ids) < max_length]
     if not prompts:
         raise UserError(
@@ -65,6 +65,6 @@ def with_replay(job: Job, examples: Examples) -> Examples:
     base.unload()
     samples = []
     for prompt, answer in zip(prompts, answers, strict=True):
-        ids = (prompt + answer.ids + [base.tokenizer.eos_token_id] * answer.stopped)[:max_length]
-        samples.append(Sample(np.array(ids), np.arange(len(ids)) >= len(prompt)))
+        ids = answer.ids + [base.tokenizer.eos_token_id] * answer.stopped
+        samples.append(answered(prompt, ids[: max_length - len(prompt)]))
     return WithReplay(examples, samples, count)

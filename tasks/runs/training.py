@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,41 +12,39 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from fournee.training.batching.examples import examples_of
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.disk.stored import StoredRecord
 from fournee.training.distributed.world import World
+from fournee.training.loop.engine import Engine
+from fournee.training.optim.precision import Precision
 
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
-from ...training.checkpoints.origin import FINGERPRINT
+from ...training.checkpoints.origin import FINGERPRINT, STEP_COUNT, Origin
 from ...training.checkpoints.tensors import load_weights, saved_weight_names
 from ...training.data.store import TokenStore
-from ...training.engine.assembly import Engine
-from ...training.engine.examples import Examples
-from ...training.engine.precision import Precision
-from ...training.engine.preferences import examples_for
 from ...training.errors import UserError
+from ...training.forward.language_model import LanguageModelWithLoss
+from ...training.loop.run import Run
+from ...training.loop.setup import RunSettings, Setup
+from ...training.loop.validator import Score
 from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable
 from ...training.models.lora import targets_of
-from ...training.objectives.choice import learnt_from
-from ...training.recipe import Recipe, settle
 from ...training.records import Placement
-from ...training.trainer import Launch, Trainer
 from ...training.user_code import source_of
 from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
 from ..workspace.resolved import Identity, is_of_earlier_edition, references_folder
 from .inheritance import inherit
 from .mirror import mirrored
-from .pacing import budget_of, forecast_of
 from .past_runs import run_folder
 from .replay import with_replay
 
 log = logging.getLogger(__name__)
 
-_LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # for another run's lock, a download or an export
-_SECTIONS = ("validation", "checkpoint", "repair", "hardware")
+_MAX_WAIT_SECONDS = 7 * 24 * 3600  # for another run's lock, a download or an export
 
 
 class Length(StoredRecord):
@@ -66,12 +64,14 @@ def model_at(job: Job, checkpoint: Path) -> Any:
     return model.to(device).eval()
 
 
-def settled_on(job: Job, store: TokenStore) -> tuple[Recipe, Examples]:
-    """The run's recipe, and the training data as its objective takes it."""
-    train, data_has = job.settings.train, store.learn_from
-    learn_from = "answers" if _drops_rejected(job) else learnt_from(train, data_has)
-    examples = examples_for(store, learn_from, train.seed)
-    return settle(train, job.settings.model, examples.mean_size, data_has), examples
+def setup_of(job: Job) -> Setup:
+    """The experiment's settings and tokenized data, as the engine takes them."""
+    settings, tokens = job.settings, job.layout.tokens
+    sections = settings.train, settings.validation, settings.checkpoint, settings.repair
+    store = TokenStore(tokens / "train")
+    data = examples_of(store, settings.train.seed) if _drops_rejected(job) else store
+    given = RunSettings(*sections, settings.hardware, settings.model)
+    return Setup.of(given, data, TokenStore(tokens / "validation"))
 
 
 def _drops_rejected(job: Job) -> bool:
@@ -96,14 +96,20 @@ class OpenRun:
 
     def __init__(self, job: Job, placement: Placement, world: World) -> None:
         self.job, self.placement, self.world = job, placement, world
-        self.wait_for_leader = world.side_channel(_LONGEST_WAIT_SECONDS).follow
+        self.patient = world.new_group(_MAX_WAIT_SECONDS)
+        """The same processes, for collectives that wait on slow work of the main one."""
         self.folder = run_folder(job.layout)
         self.sharded = placement.sharded
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
-        self.recipe, _ = settled_on(job, self.store)
+        self.setup = setup_of(job)
+        self.recipe = self.setup.recipe
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
+
+    @cached_property
+    def _score(self) -> Score | None:
+        return validation_metric(self.job, self.sharded)
 
     def fixed_length(self) -> Length | None:
         """The length with which training started, whatever a later forecast says."""
@@ -118,57 +124,56 @@ class OpenRun:
         layout = self.job.layout
         return self.folder / layout.length.name, layout.state / f"length-{self.folder.name}.json"
 
-    def trainer(self, steps: int, started: float, callbacks: Sequence[Callback | str]) -> Trainer:
-        forecast = self.world.follow(self.world.leads and forecast_of(self.job.layout, self.folder))
-        pacing = {"forecast": forecast, "budget": budget_of(self.job.settings)}
-        return self._trainer(replace(self._launch(steps, started), **pacing), callbacks=callbacks)
-
-    def trial_trainer(self, steps: int | None) -> Trainer:
-        """For the dry run, whose steps are a run's first ones, even if this one extends another."""
-        return self._trainer(self._launch(steps, None), callbacks=[], after=None)
-
-    def _launch(self, steps: int | None, started: float | None) -> Launch:
-        job, world = self.job, self.world
-        saves = [job.resume] if job.resume else list_checkpoints(self.folder)
-        return Launch(
-            self.placement,
-            world,
-            self._origin(),
-            partial(_starting_model, job, self.tokenizer, world.device, self.dtype, saves),
-            started,
-            steps,
-            references_folder(job.layout),
-            validation_metric(job, self.sharded),
-        )
-
-    def _trainer(self, launch: Launch, **changes: Any) -> Trainer:
-        settings, data = self.job.settings, self.store
+    def engine(self, steps: int | None, *, extends: bool = True) -> Engine:
+        """By default `steps` follows from the settings. The dry run's steps are a run's first ones,
+        so it says that it `extends` no other."""
+        setup, settings = self.setup, self.job.settings
+        if not extends:
+            setup = replace(setup, recipe=setup.recipe.model_copy(update={"after": None}))
         if settings.train.replay:  # first, since it may load the base model
-            data = with_replay(self.job, examples_for(self.store, "answers"))
-        elif _drops_rejected(self.job):
-            data = examples_for(self.store, "answers", settings.train.seed)
-        # The leader of a sharded run sends each device its own rows.
-        model = None if self.sharded and not self.world.leads else launch.rebuild()
-        targets = self.wait_for_leader(model and targets_of(model))
+            setup = replace(setup, examples=with_replay(self.job, setup.examples))
+        # The main process of a sharded run sends each device its own rows.
+        model = None if self.sharded and not self.world.is_main else self._starting_model()
+        targets = self.patient.broadcast(model and targets_of(model))
         if model is None:
             sizes = len(self.tokenizer), self.store.max_length
             model = build_skeleton(settings.model, *sizes, self.dtype, targets)
-        given: dict[str, Any] = {key: dict(getattr(settings, key)) for key in _SECTIONS}
-        given |= dict(self.recipe) | {"objective": settings.train.objective} | changes
-        trainer = Trainer(
-            model,
-            data,
-            TokenStore(self.job.layout.tokens / "validation"),
+        module = LanguageModelWithLoss(model, setup.algorithm, setup.recipe.neftune)
+        engine = Engine(
+            module,
+            setup,
+            steps or setup.count_steps(module.shape.parameters),
+            self.placement,
+            self.world,
             folder=self.folder,
-            _launch=launch,
-            **given,
+            reference_folder=references_folder(self.job.layout),
         )
-        if why := trainer.engine.method.padded_because:
+        if why := engine.method.padded_because:
             log.info("This model takes the slower padded path: %s.", why)
-        return trainer
+        return engine
+
+    def run(
+        self, engine: Engine, folder: Path, callbacks: Sequence[Callback], **pacing: Any
+    ) -> Run:
+        """`pacing` holds `Run`'s forecast, budget and start time."""
+        origin = Origin(self._origin() | {STEP_COUNT: engine.total_steps})
+        return Run(
+            engine,
+            folder,
+            origin,
+            callbacks,
+            score=self._score,
+            rebuild=self._starting_model,
+            **pacing,
+        )
+
+    def _starting_model(self) -> Any:
+        job = self.job
+        saves = [job.resume] if job.resume else list_checkpoints(self.folder)
+        return _starting_model(job, self.tokenizer, self.world.device, self.dtype, saves)
 
     def export(self, engine: Engine, folder: Path) -> None:
-        engine.optimizers.forget()
+        engine.optimizers.reset()
         if model := engine.whole_model():
             samples = chain(TokenStore(self.job.layout.tokens / "validation"), self.store)
             try:
@@ -186,7 +191,7 @@ class OpenRun:
                     f"The model could not be written to {folder} ({error}). Free some disk space, "
                     "and run the same command again."
                 ) from error
-        self.wait_for_leader()
+        self.patient.barrier()
 
     def _origin(self) -> dict[str, Any]:
         """From the stage's identity, which stays the same through edits that change nothing."""
@@ -208,11 +213,11 @@ def open_run(job: Job, placement: Placement) -> Iterator[OpenRun]:
     world = World.join(placement, job.settings.hardware.timeout_seconds)
     opened = OpenRun(job, placement, world)
     with ExitStack() as held:
-        if world.leads:
+        if world.is_main:
             held.enter_context(holding_run(opened.folder))
             opened.mirror += held.enter_context(mirrored(job, opened.folder))
             inherit(job, opened.folder)
-        opened.wait_for_leader()
+        opened.patient.barrier()
         yield opened
-        opened.wait_for_leader()
+        opened.patient.barrier()
     world.leave()

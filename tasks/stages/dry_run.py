@@ -11,13 +11,15 @@ from pathlib import Path
 import torch
 
 from fournee.training.disk.files import size_on_disk
+from fournee.training.loop.memory import conditions
+from fournee.training.loop.profiling import profile_steps, take_profile
+from fournee.training.loop.progress import ProgressLogger
 from fournee.training.planning.formatting import summary_line
 from fournee.training.system.memory import peak_memory
 
+from ...training.batching.order import count_steps
+from ...training.callbacks import as_callback
 from ...training.checkpoints.folder import discard, list_checkpoints
-from ...training.engine.assembly import conditions
-from ...training.engine.narrator import Narrator
-from ...training.engine.profiling import profile_steps, take_profile
 from ...training.errors import Stopped
 from ...training.planning.forecast import (
     forecast,
@@ -26,10 +28,8 @@ from ...training.planning.forecast import (
     timing_seconds,
 )
 from ...training.publishing.access import check_push_access
-from ...training.recipe import count_steps
 from ...training.records import Placement, Profile
 from ...training.tracking.trackers import services
-from ...training.trainer import as_callback
 from ..evaluation.held_out import check_evaluation
 from ..launch.dispatch import launch
 from ..preflight.later_stages import refuse_too_large, try_export
@@ -65,9 +65,9 @@ def _dry_run(job: Job, placement: Placement, import_seconds: float) -> None:
     with open_run(job, placement) as opened:
         # A new price or repository needs a new forecast, but no new measurement.
         path, key = opened.folder / "rehearsal.json", conditions(job.settings.hardware, placement)
-        known = opened.world.follow(Profile.cached(path))
+        known = opened.world.broadcast(Profile.cached(path))
         profile = known if known and known.conditions == key else _measure(opened, import_seconds)
-        if opened.world.leads:
+        if opened.world.is_main:
             profile.model_copy(update={"conditions": key}).write(path)
             _plan(opened, profile)
 
@@ -75,38 +75,38 @@ def _dry_run(job: Job, placement: Placement, import_seconds: float) -> None:
 def _measure(opened: OpenRun, import_seconds: float) -> Profile:
     started, recipe = time.monotonic() - import_seconds, opened.recipe
     budgeted, scratch = bool(recipe.hours or recipe.dollars), opened.folder / ".rehearsal"
-    trainer = opened.trial_trainer(_STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else None)
+    engine = opened.engine(_STEPS_BEFORE_BUDGET_IS_KNOWN if budgeted else None, extends=False)
     loading_seconds = time.monotonic() - started
 
     # These steps are the run's own first ones, unless its schedule is not known yet, it has
     # started already, or the user's callbacks would miss them.
     begun = list_checkpoints(opened.folder) or kept_export(opened.folder).exists()
     kept = not (budgeted or recipe.callbacks or begun)
-    if opened.world.leads:
+    if opened.world.is_main:
         _clear(scratch)
-    kept = opened.wait_for_leader(kept)
-    steps = profile_steps(trainer.total_steps)
-    least_seconds, most_steps = timing_seconds(opened.job.settings), trainer.total_steps - 1
-    if trainer.references.parts:  # only what these steps meet is scored before the bill is known
-        most_steps = min(most_steps, 3 * steps if least_seconds else steps)
-    trainer.references.fill(max(steps, most_steps))
-    reference_seconds = trainer.references.seconds_left()
-    trial = trainer.new_run(opened.folder if kept else scratch, Narrator("Dry run", steps))
+    kept = opened.patient.broadcast(kept)
+    steps = profile_steps(engine.total_steps)
+    min_seconds, max_steps = timing_seconds(opened.job.settings), engine.total_steps - 1
+    if engine.references.splits:  # only what these steps meet is scored before the bill is known
+        max_steps = min(max_steps, 3 * steps if min_seconds else steps)
+    engine.references.fill(max(steps, max_steps))
+    reference_seconds = engine.references.seconds_left()
+    run = opened.run(engine, opened.folder if kept else scratch, [ProgressLogger("Dry run", steps)])
     try:
         with deferring_stop() as stop:
-            stopped = Stopped("The dry run was stopped. The same command goes on.")
+            stopped = Stopped("The dry run was stopped. The same command resumes.")
             profile = take_profile(
-                trial,
+                run,
                 steps,
                 lambda _: stopped if stop.by else None,
-                least_seconds,
-                most_steps,
+                min_seconds,
+                max_steps,
                 kept,
             )
             if opened.world.max([stop.requested])[0]:
                 raise stopped
         began = time.monotonic()
-        opened.export(trainer.engine, scratch / "model")
+        opened.export(engine, scratch / "model")
         exporting_bytes = peak_memory(opened.world.device)  # its check holds a second model
         measured: dict[str, object] = {
             "peak_memory_bytes": max(profile.peak_memory_bytes, exporting_bytes),
@@ -116,14 +116,14 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
             "export_bytes": size_on_disk(scratch / "model"),
         }
         on_host = opened.world.sum([peak_memory(_HOST)])[0] / opened.placement.nodes
-        del trainer, trial  # their memory is for the export, which is tried as it will be used
-        if opened.world.leads:
+        del engine, run  # their memory is for the export, which is tried as it will be used
+        if opened.world.is_main:
             speed = try_export(opened.job, scratch / "model", opened.tokenizer)
             measured["inference"] = speed.model_copy(update={"import_seconds": import_seconds})
         if opened.world.device != _HOST:
             measured["host_memory_bytes"] = int(max(on_host, peak_memory(_HOST)))
     finally:
-        if opened.world.leads:
+        if opened.world.is_main:
             _clear(scratch)
     return profile.model_copy(update=measured)
 

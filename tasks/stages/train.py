@@ -1,4 +1,4 @@
-"""The train stage: go on from the last checkpoint to the end, and export the best weights."""
+"""The train stage: train from the last checkpoint to the end, and export the best weights."""
 
 import logging
 import math
@@ -7,18 +7,20 @@ from functools import partial
 
 from fournee.training.disk.files import size_on_disk
 from fournee.training.display.units import duration
+from fournee.training.loop.run import Run
 from fournee.training.system.memory import peak_memory
 
+from ...training.callbacks import as_callback
 from ...training.checkpoints.folder import discard, list_checkpoints
-from ...training.engine.loop import Run
 from ...training.errors import CapReached, Paused, Stopped
+from ...training.loop.progress import ProgressLogger
 from ...training.records import Placement, RunSummary
 from ...training.settings.experiment import Experiment
 from ...training.tracking.trackers import trackers
-from ...training.trainer import Trainer
 from ..launch.dispatch import launch
 from ..preflight.shipping import refuse_unshippable
 from ..runs.kept_export import keep, restore
+from ..runs.pacing import budget_of, forecast_of
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
@@ -42,23 +44,27 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
     with open_run(job, placement) as opened:
         started = time.monotonic() - import_seconds
         folder, callbacks = opened.folder, []
-        if opened.wait_for_leader(
-            opened.world.leads and not job.resume and restore(folder, layout)
+        if opened.patient.broadcast(
+            opened.world.is_main and not job.resume and restore(folder, layout)
         ):
             log.info("This run is finished. Its export was still in %s.", folder)
             return
-        length = opened.world.follow(opened.fixed_length() or Length.read(layout.length))
-        if opened.world.leads:
+        length = opened.world.broadcast(opened.fixed_length() or Length.read(layout.length))
+        if opened.world.is_main:
             opened.fix_length(length)
             dashboards = trackers(
                 settings, layout.name, folder.name, opened.tokenizer, layout.state
             )
-            callbacks = [*dashboards, *opened.mirror, *settings.train.callbacks]
-        trainer = opened.trainer(length.steps, started, callbacks)
-        trainer.references.fill(length.steps)  # here a stop need not wait for a step's end
+            own = map(as_callback, settings.train.callbacks)
+            callbacks = [ProgressLogger(), *dashboards, *opened.mirror, *own]
+        engine = opened.engine(length.steps)
+        engine.references.fill(length.steps)  # here a stop need not wait for a step's end
+        forecast = opened.world.broadcast(opened.world.is_main and forecast_of(layout, folder))
+        pacing = {"forecast": forecast, "budget": budget_of(settings), "started": started}
+        run = opened.run(engine, folder, callbacks, **pacing)
         with deferring_stop() as stop:
-            summary = trainer.train(job.resume, _should_stop=partial(_should_stop, settings, stop))
-        _export(opened, trainer, summary)
+            summary = run.complete(partial(_should_stop, settings, stop), job.resume)
+        _export(opened, run, summary)
 
 
 def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped | None:
@@ -66,23 +72,23 @@ def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped |
     record, seconds = run.state.history.steps[-1], run.recorder.seconds
     where = f"at step {record.step} of {run.total_steps}, which is saved"
     if stop.by:
-        return Stopped(f"Stopped by {stop.by.name} {where}. The same command goes on from there.")
+        return Stopped(f"Stopped by {stop.by.name} {where}. The same command resumes from there.")
     if cost.cap and cost.dollars(seconds + record.seconds) >= cost.cap:
-        return CapReached(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to go on.")
+        return CapReached(f"The run reached cost.cap (${cost.cap:g}) {where}. Raise it to resume.")
     over = window.hours and seconds - run.recorder.earlier_seconds >= window.hours * 3600
     if window.passes:
-        before = run.batches.order.passes_until(record.step - 1)
+        before = run.order.epochs_until(record.step - 1)
         ended = [math.floor(done / window.passes + 1e-9) for done in (before, record.passes)]
         over = over or ended[0] < ended[1]
-    return Paused(f"The window ended {where}. The next run goes on from there.") if over else None
+    return Paused(f"The window ended {where}. The next run resumes from there.") if over else None
 
 
-def _export(opened: OpenRun, trainer: Trainer, summary: RunSummary) -> None:
+def _export(opened: OpenRun, run: Run, summary: RunSummary) -> None:
     settings, layout, began = opened.job.settings, opened.job.layout, time.monotonic()
     unsaved = settings.checkpoint.every == "never"
     outputs = opened.folder / ".draft-export" if unsaved else layout.model.parent
-    opened.export(trainer.engine, outputs / layout.model.name)
-    if not trainer.leads:
+    opened.export(run.engine, outputs / layout.model.name)
+    if not opened.world.is_main:
         return
     seconds = summary.seconds + time.monotonic() - began
     on_disk = size_on_disk(opened.folder) + (0 if unsaved else size_on_disk(layout.model))
@@ -92,7 +98,7 @@ def _export(opened: OpenRun, trainer: Trainer, summary: RunSummary) -> None:
         "disk_bytes": max(summary.disk_bytes, on_disk),
         "peak_memory_bytes": max(summary.peak_memory_bytes, peak_memory(opened.world.device)),
     }
-    trainer.history.write(outputs / layout.history.name)
+    run.state.history.write(outputs / layout.history.name)
     summary.model_copy(update=with_export).write(outputs / layout.summary.name)
     if unsaved:
         keep(outputs, summary.steps)

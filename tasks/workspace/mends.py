@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from ...training.errors import UserError
 from ...training.settings.data import USUAL_LENGTH
-from ...training.settings.train import GUIDED
 from ...training.user_code import source_of
 from .code import sources_by_stage
 from .job import Job
@@ -74,7 +73,7 @@ def _unwatched_code(job: Job) -> str | None:
 
 
 def _dropped_router_loss(job: Job) -> str | None:
-    if job.settings.train.asked_objective not in GUIDED:
+    if not (job.settings.train.rewards or job.settings.train.teacher):
         return None
     has_router = b"auxiliary router loss" in job.layout.plan.read_bytes()
     return "The router's auxiliary loss was left out." if has_router else None

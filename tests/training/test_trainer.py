@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,9 +10,8 @@ from torch import nn
 
 import fournee.training
 from fournee.training import FourneeError, Trainer
-from fournee.training.data.store import Sample
-from fournee.training.objectives.protocol import Loss, Objective
-from tests.engines import Crash, cramped, random_store, same_weights, target_log_probs
+from fournee.training.algorithms.base import Loss, Objective
+from tests.engines import random_store, target_log_probs
 from tests.tiny import tiny_model
 
 POINTS = [(torch.tensor([x / 10]), torch.tensor([3 * x / 10 + 1])) for x in range(-10, 10)]
@@ -84,42 +82,3 @@ def test_an_objective_from_outside_the_package_is_trained_and_its_figures_kept(t
     assert first.figures["probability"] == pytest.approx(chances.mean().item(), rel=1e-4)
     assert last.figures["probability"] < 0.8 * first.figures["probability"]
     assert trainer.history.validations[0].figures == pytest.approx(first.figures)
-
-
-class SelfTaught(Objective):
-    """A source of batches: it trains on the next token that the model itself finds likeliest."""
-
-    def __init__(self):
-        self.asked = []
-
-    def examples(self, step, drawn, model):
-        self.asked.append(step)
-        with torch.no_grad():
-            guesses = [model(torch.tensor(s.ids)[None]).logits[0, -1].argmax() for s in drawn]
-        rows = [np.append(sample.ids, guess) for sample, guess in zip(drawn, guesses, strict=True)]
-        return [Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in rows]
-
-    def loss(self, scores):
-        return Loss(-scores.log_probs.sum(), {"targets": torch.tensor(scores.counts)})
-
-
-def test_a_source_is_asked_once_a_step_however_it_is_cut_and_resumes_exactly(tmp_path):
-    def train(model, **more):
-        source = SelfTaught()
-        settings = {"steps": 4, "batch_size": 6, "lr": 1e-2, "hardware": {"device": "cpu"}}
-        trainer = Trainer(model, store, objective=source, **settings, **more)
-        trainer.train()
-        return source.asked, trainer.history
-
-    store, unbroken, resumed = random_store(tmp_path / "data"), tiny_model(), tiny_model()
-    saving = {"folder": tmp_path / "run", "checkpoint": {"every": 2}}
-    train(unbroken)
-    with pytest.raises(KeyboardInterrupt):
-        train(tiny_model(), callbacks=[Crash(4)], **saving)
-    assert train(resumed, **saving)[0] == [3, 4]
-    assert same_weights(unbroken, resumed)
-
-    asked, history = train(cramped(tiny_model(), 100))
-    assert asked == [1, 2, 3, 4]
-    assert history.events[0].kind == "out_of_memory"
-    assert history.steps[0].figures == {"targets": 1}

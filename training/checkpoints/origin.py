@@ -11,9 +11,8 @@ from torch import nn
 
 from ..distributed import shards
 from ..errors import UserError
-from ..recipe import Recipe
 from ..records import Event
-from ..settings.train import EXTENDABLE, TrainSettings
+from ..settings.train import EXTENDABLE
 from .state import STATE_FILE, RunState
 
 WEIGHTS, TRAINED_WEIGHTS = "the starting weights", "the starting weights beside the frozen ones"
@@ -22,31 +21,42 @@ FINGERPRINT, STEP_COUNT = "the run's fingerprint", "the step count"
 
 _NEW_IN_AN_EXTENSION = EXTENDABLE | {"train.after", "validation.tokens", FINGERPRINT, STEP_COUNT}
 
-_VALUES_A_TENSOR = 4096
+_VALUES_PER_TENSOR = 4096
 
 
-class Weights(NamedTuple):
-    """Digests of a model's weights."""
+Facts = dict[str, Any]
+
+
+class StartingWeights(NamedTuple):
+    """Digests of the weights that a run started from."""
 
     base: str  # the frozen ones, or all if none is
-    trained: str | None  # those beside frozen ones, but for an adapter's random start
+    trained: str | None  # the trainable ones among frozen ones, except an adapter's random start
     whole: str
+    unchanged: bool = True  # whether the model still has them
+
+    def require_unchanged(self) -> None:
+        if not self.unchanged:
+            raise UserError(
+                "The reference must be the model that the run started from, and this one has been "
+                "trained since. Load it again."
+            )
 
 
-_first_seen: WeakKeyDictionary[nn.Module, dict[Path, Weights]] = WeakKeyDictionary()
+_first_seen: WeakKeyDictionary[nn.Module, dict[Path, StartingWeights]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Origin:
-    facts: dict[str, Any]
-    settle: Callable[[TrainSettings], Recipe]
+    facts: Facts
     may_differ: Container[str] = ()  # the weights that a program may build at random
+    canonical: Callable[[Facts], Facts] = dict  # writes out the defaults of the settings among them
 
     def check(self, checkpoint: Path) -> list[Event]:
         """Refuse a checkpoint of another run. Returns what is odd about one that is accepted."""
         state = RunState.read(checkpoint / STATE_FILE)
-        theirs, ours = self._spelt_out(state.origin), self._spelt_out(self.facts)
-        # Older checkpoints lack these facts.
+        theirs, ours = self.canonical(state.origin), self.canonical(self.facts)
+        # A digest that one side could not take is not compared.
         unknown = {key for key in (CODE, TEACHER) if None in (theirs.get(key), ours.get(key))}
         keys = (theirs.keys() | ours.keys()) - {WEIGHTS, TRAINED_WEIGHTS} - unknown
         if TEACHER in keys:
@@ -58,7 +68,7 @@ class Origin:
                 was, became = (side.get(key, "its default") for side in (theirs, ours))
                 raise UserError(
                     f"{checkpoint} belongs to another run: {key} was {was}, and is now {became}. "
-                    "Put it back to go on from this checkpoint, or start a new run without it."
+                    "Put it back to resume from this checkpoint, or start a new run without it."
                 )
         others = [
             key
@@ -70,7 +80,7 @@ class Origin:
         if any(key not in self.may_differ for key in others):
             raise UserError(
                 f"{checkpoint} was trained from another base model than this one. Load that model "
-                "to go on from it, or give this run a folder of its own."
+                "to resume from it, or give this run a folder of its own."
             )
         message = (
             f"This run began with other weights than the model has. Those of {checkpoint} replace "
@@ -78,14 +88,8 @@ class Origin:
         )
         return [Event(step=state.step, kind="other_weights", message=message)]
 
-    def _spelt_out(self, facts: dict[str, Any]) -> dict[str, Any]:
-        """So that a default is the same whether it was written or not."""
-        given = {key: value for key, value in facts.items() if key in TrainSettings.model_fields}
-        others = {key: value for key, value in facts.items() if key not in given}
-        return others | self.settle(TrainSettings(**given)).identity("train")
 
-
-def weights_of(model: nn.Module) -> Weights:
+def _digests(model: nn.Module) -> StartingWeights:
     named = dict(model.named_parameters())
     frozen = [weight for weight in named.values() if not weight.requires_grad]
     trained = [
@@ -94,28 +98,28 @@ def weights_of(model: nn.Module) -> Weights:
         if weight.requires_grad and ("lora_B" in name or not hasattr(model, "peft_config"))
     ]
     whole = _digest(named.values())
-    return (
-        Weights(_digest(frozen), _digest(trained), whole) if frozen else Weights(whole, None, whole)
-    )
+    if not frozen:
+        return StartingWeights(whole, None, whole)
+    return StartingWeights(_digest(frozen), _digest(trained), whole)
 
 
 def _digest(weights: Iterable[nn.Parameter]) -> str:
     """Of the first values of each weight, which leaves out the random rows of added tokens."""
     digest = hashlib.sha256()
     for weight in weights:
-        first = shards.local(weight).flatten()[:_VALUES_A_TENSOR]
+        first = shards.local(weight).flatten()[:_VALUES_PER_TENSOR]
         digest.update(first.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]
 
 
-def starting_weights(model: nn.Module, folder: Path | None) -> tuple[Weights, bool]:
-    """Those from when `model` first met `folder`, and whether it still has them.
+def starting_weights(model: nn.Module, folder: Path | None) -> StartingWeights:
+    """Those from when `model` first met `folder`.
 
-    A notebook that goes on after an interruption hands over the half-trained model.
+    A notebook that resumes after an interruption hands over the half-trained model.
     """
-    now = weights_of(model)
+    now = _digests(model)
     then = _first_seen.setdefault(model, {}).setdefault(folder.resolve(), now) if folder else now
-    return then, then.whole == now.whole
+    return then._replace(unchanged=then.whole == now.whole)
 
 
 def random_weights(model: nn.Module) -> set[str]:

@@ -41,10 +41,10 @@ class Saver:
     ) -> None:
         self.folder, self.model, self.optimizers = folder, model, optimizers
         self.settings, self.gather, self.on_saved = settings, gather, on_saved
-        self.world = world.side_channel(_SLOWEST_DISK_SECONDS)
+        self.world = world.new_group(_SLOWEST_DISK_SECONDS)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Event | None] | None = None
-        if world.leads:
+        if world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
             disk.clear_drafts(folder)
 
@@ -74,7 +74,7 @@ class Saver:
     def newest_intact(self, before: float = math.inf) -> tuple[Path | None, list[Event]]:
         """The newest checkpoint from before this step. Damaged ones are set aside on the way."""
         found, events = None, []
-        for path in reversed(disk.list_checkpoints(self.folder) if self.world.leads else []):
+        for path in reversed(disk.list_checkpoints(self.folder) if self.world.is_main else []):
             if (step := disk.step_of(path)) >= before:
                 continue
             if not (damage := disk.find_damage(path)):
@@ -85,15 +85,15 @@ class Saver:
                 f"{disk.put_aside(path)}."
             )
             events.append(Event(step=step, kind="damaged_checkpoint", message=message))
-        return self.world.follow((found, events))
+        return self.world.broadcast((found, events))
 
     def damage_of(self, path: Path) -> str | None:
-        return self.world.follow(self.world.leads and disk.find_damage(path))
+        return self.world.broadcast(self.world.is_main and disk.find_damage(path))
 
     def load(self, path: Path) -> RunState:
         load_weights(path, self.model)
         load_optimizers(path, self.model, self.optimizers)
-        self.world.follow()
+        self.world.barrier()
         return RunState.read(path / STATE_FILE)
 
     def _in_background(self, contents: dict[str, dict[str, Any]]) -> bool:
@@ -124,7 +124,7 @@ class Saver:
             part.tensors.clear()
         outcomes = self.world.gather(outcome)
         cause = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
-        if self.world.leads and not cause:
+        if self.world.is_main and not cause:
             files = {name: entry for outcome in outcomes for name, entry in outcome.items()}
             saved = _attempt(disk.commit, self.folder, manifest.model_copy(update={"files": files}))
             if isinstance(saved, str):
@@ -133,7 +133,7 @@ class Saver:
                 held_bytes = size_on_disk(self.folder)
                 disk.prune(self.folder, self.settings.keep)
                 self.on_saved(manifest.step, saved, held_bytes)
-        if not (cause := self.world.follow(cause)):
+        if not (cause := self.world.broadcast(cause)):
             return None
         shutil.rmtree(draft, ignore_errors=True)
         message = (
@@ -152,7 +152,7 @@ class Saver:
         for name, part in parts:
             written.append(draft / name)
             part.write(written[-1])
-        if self.world.leads:
+        if self.world.is_main:
             written.append(draft / STATE_FILE)
             write_atomically(written[-1], state)
         return {path.name: disk.FileEntry.of(path) for path in written}

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..disk.digests import file_digest, text_digest
 from ..disk.stored import StoredRecord
+from ..sample import Sample
 from .row import Row
 
 Kind = Literal["chat", "text"]
@@ -26,12 +27,6 @@ _PROMPTS = "prompts.jsonl"  # one line per sample, in a store of prompts
 _SAME_ROW, _BAD = 1, 2
 _ID = np.dtype("<u4")
 _INDEX = np.dtype([("length", "<i8"), ("supervised", "<i8")])
-
-
-class Sample(NamedTuple):
-    ids: np.ndarray
-    mask: np.ndarray
-    """True where the token is a target. Nothing predicts the first token, so mask[0] is ignored."""
 
 
 class StoreHeader(StoredRecord):

@@ -13,7 +13,7 @@ _OF_LEARNING = (
 _OF_FILES = ("export.", "min_tests.")
 _AMPLE_STEPS, _AMPLE_PASSES = 500, 3
 _STILL_FALLING = 0.05  # of the validation loss, over the second half of the run
-_TEACH_ANSWERS = ("sft", "distill")  # the others only rank answers that the model can write already
+
 _BY_CHECK = {
     "stops": ("do not stop", "Check that the data's answers end, and are not cut short."),
     "no loop": ("repeat themselves", "Look for answers in the data that repeat themselves."),
@@ -93,10 +93,10 @@ def failed_tests(run: PastRun) -> Diagnosis | None:
         return None
     problem, remedy = _BY_CHECK.get(_commonest_failure(run), _OF_OWN_TESTS)
     command = f"fournee preview {run.name}"
-    if run.method.objective not in _TEACH_ANSWERS and tests.base_passed > tests.passed:
+    if not run.algorithm.imitates_answers and tests.base_passed > tests.passed:
         rate = _lower_rate(run)
         remedy, command = f"Lower the rate to {rate}.", run.command("train.lr", rate)
-    elif run.method.objective not in _TEACH_ANSWERS:
+    elif not run.algorithm.imitates_answers:
         remedy = "Fine-tune the base on good answers first, and start from that model."
     return Diagnosis(
         kind="failed_tests",
@@ -168,7 +168,7 @@ def _lower_rate(run: PastRun) -> str:
 
 def _more_training_mends_tests(run: PastRun) -> bool:
     """Not those that training itself has broken."""
-    tests, teaches = run.generations, run.method.objective in _TEACH_ANSWERS
+    tests, teaches = run.generations, run.algorithm.imitates_answers
     return teaches and tests is not None and tests.passed >= tests.base_passed
 
 

@@ -83,7 +83,11 @@ def forgetting(run: PastRun) -> Diagnosis | None:
         )
         evidence += f" To “{most.prompt}” the base says “{base}”, and this model “{tuned}”."
     replay = run.settings.train.replay
-    if metrics.drift_kind == "chat" and run.method.objective == "sft" and replay < _MAX_REPLAY:
+    if (
+        metrics.drift_kind == "chat"
+        and "replay" in run.algorithm.train_keys
+        and replay < _MAX_REPLAY
+    ):
         share = min(_MAX_REPLAY, max(_DEFAULT_REPLAY, 2 * replay))
         remedy = f"Make {share:.0%} of the samples the base's own answers to general prompts."
         command = run.command("train.replay", share)
@@ -101,7 +105,11 @@ def forgetting(run: PastRun) -> Diagnosis | None:
 
 def flat(run: PastRun) -> Diagnosis | None:
     curve, lr = Curve.of(run.history), run.train.lr
-    if len(curve.losses) < _MIN_STEPS or run.learns_own_answers or run.method.objective != "sft":
+    if (
+        len(curve.losses) < _MIN_STEPS
+        or run.learns_own_answers
+        or not run.algorithm.is_cross_entropy
+    ):
         return None
     what, start, end, noise = _progress(run, curve)
     low, high = lr_range_of(run)
@@ -136,7 +144,7 @@ def _instability(run: PastRun) -> str | None:
     rollbacks = [event.step for event in run.history.events if event.kind == "rollback"]
     if rollbacks:
         return f"Training rolled back {len(rollbacks)} time(s), first at step {rollbacks[0]}."
-    if run.method.objective == "grpo":  # its loss stays near 0, whatever it learns
+    if not run.algorithm.loss_shows_progress:
         return None
     curve = Curve.of(run.history)
     if rise := curve.sustained_rise():

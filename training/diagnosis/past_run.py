@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from ..algorithms.base import Algorithm
 from ..disk.stored import Record
 from ..evaluation.generation.results import Generations
 from ..evaluation.results.answers import Answers
@@ -86,6 +87,10 @@ class PastRun:
         return self._settled(self.settings.train)
 
     @property
+    def algorithm(self) -> Algorithm:
+        return self.train.algorithm
+
+    @property
     def default_lr(self) -> float:
         return self._settled(self.settings.train.model_copy(update={"lr": None, "final_lr": 0})).lr
 
@@ -93,7 +98,7 @@ class PastRun:
     def learns_own_answers(self) -> bool:
         """Then the reward shows progress, and the loss does not."""
         rounds = self.settings.rounds
-        return self.method.objective == "grpo" or bool(rounds and rounds.after)
+        return not self.algorithm.loss_shows_progress or bool(rounds and rounds.after)
 
     def results(self) -> dict[str, Any]:
         """None stands for what was not measured."""

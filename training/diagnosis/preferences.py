@@ -1,7 +1,5 @@
 """Diagnoses of preference training, whose faults a falling loss would hide."""
 
-import math
-
 from .past_run import Diagnosis, PastRun
 
 _COLLAPSE_SHARE = 0.5  # the chosen answers' log-probability has fallen by this share of its start
@@ -9,15 +7,14 @@ _MIN_COLLAPSE_NATS = 5
 
 
 def wrong_reference(run: PastRun) -> Diagnosis | None:
-    """Before any update the model equals its reference, which makes DPO's loss ln 2."""
-    first, train = run.history.steps[0], run.settings.train
-    is_plain_dpo = run.method.objective == "dpo" and not train.sft_weight
-    if not is_plain_dpo or first.step != 1 or not abs(first.loss - math.log(2)) > 0.02:
+    """Before any update the model equals its reference, which fixes the first loss."""
+    first, expected = run.history.steps[0], run.algorithm.first_loss
+    if expected is None or first.step != 1 or not abs(first.loss - expected) > 0.02:
         return None
     return Diagnosis(
         kind="wrong_reference",
         problem="The reference does not agree with the starting model",
-        evidence=f"The first loss is {first.loss:.3f}, and must be ln 2, which is 0.693. Rounding "
+        evidence=f"The first loss is {first.loss:.3f}, and must be {expected:.3f}. Rounding "
         f"in {run.method.precision} can set the two apart on long answers.",
         remedy="Train in fp32. If the first loss stays off, report it with `fournee selftest`.",
         command=run.command("train.precision", "fp32"),
@@ -49,11 +46,8 @@ def length_shortcut(run: PastRun) -> Diagnosis | None:
     model, data = figures["prefers_shorter"], figures["shorter_wins"]
     if abs(model - 0.5) < 0.45 or abs(model - 0.5) <= abs(data - 0.5):
         return None
-    fairer = (
-        ("train.sft_weight", 1.0)
-        if run.method.objective == "simpo"
-        else ("train.objective", "simpo")
-    )
+    if not (fairer := run.algorithm.length_bias_remedy):
+        return None
     return Diagnosis(
         kind="length_shortcut",
         problem="The model ranks answers by their length",

@@ -45,7 +45,7 @@ def flat_rewards(run: PastRun) -> Diagnosis | None:
 def collapsing_entropy(run: PastRun) -> Diagnosis | None:
     """Low entropy is not a fault if the held-out reward has risen with it."""
     entropy = _trend(run, "entropy")
-    if not entropy or run.method.objective != "grpo" or _held_out_rises(run):
+    if not entropy or run.algorithm.imitates_answers or _held_out_rises(run):
         return None
     if entropy.end > min(_LOW_ENTROPY, entropy.start / 5):
         return None
@@ -61,7 +61,7 @@ def collapsing_entropy(run: PastRun) -> Diagnosis | None:
 
 def growing_length(run: PastRun) -> Diagnosis | None:
     length, cut_off = _trend(run, "answer_tokens"), _trend(run, "cut_off_share")
-    if not (length and cut_off and length.rises) or run.method.objective != "grpo":
+    if not (length and cut_off and length.rises) or run.algorithm.imitates_answers:
         return None
     if length.end < 1.5 * length.start or cut_off.end < max(0.25, 2 * cut_off.start):
         return None

@@ -1,4 +1,4 @@
-"""The processes that train together, and how they agree on small things."""
+"""The processes that train together, and their collectives on host values."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ..records import Placement
 
 @dataclass(frozen=True)
 class World:
-    """Agreement goes over gloo, between the hosts, so it never waits for a GPU to catch up."""
+    """These collectives use gloo, between the hosts, so they never synchronise with a GPU."""
 
     device: torch.device
     rank: int = 0
@@ -45,11 +45,11 @@ class World:
         return cls(device, dist.get_rank(), dist.get_world_size(), group)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def side_channel(self, timeout_seconds: float) -> "World":
-        """The same processes, with a line of their own for another thread or a longer wait."""
+    def new_group(self, timeout_seconds: float) -> "World":
+        """The same processes, in a new group: for another thread, or a longer timeout."""
         if self.size == 1:
             return self
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
@@ -69,9 +69,12 @@ class World:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def follow(self, value: Any = None) -> Any:
-        """The leader's value. Everyone waits here until all have come."""
-        return self.gather(value if self.leads else None)[0]
+    def broadcast(self, value: Any) -> Any:
+        """The main process's value. It is a barrier too."""
+        return self.gather(value if self.is_main else None)[0]
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def leave(self) -> None:
         if self.size > 1:

@@ -1,4 +1,4 @@
-"""Spreads a model over the devices: whole on each (DDP), or in shards (FSDP2)."""
+"""Distributes a model over the devices: replicated (DDP), or sharded (FSDP2)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -48,7 +48,7 @@ class Unwrapped:
         """Every device must call this together."""
         self.module.zero_grad()
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """Put the parameters back as the optimizer knows them, after forward-only work."""
 
     def gathered(self) -> nn.Module:
@@ -56,13 +56,13 @@ class Unwrapped:
         return self.module
 
     def assemble(self) -> nn.Module | None:
-        """A plain module with all the weights, on the leader. Every device must call this."""
-        return self.module if self.world.leads else None
+        """A plain module with all the weights, on the main process. All must call this."""
+        return self.module if self.world.is_main else None
 
-    def copy_from_leader(self, values: dict[str, Tensor]) -> None:
-        """Set each weight and buffer to the leader's `values`, one tensor in flight at a time."""
+    def broadcast_weights(self, values: dict[str, Tensor]) -> None:
+        """Set each weight and buffer to the main process's `values`, one tensor at a time."""
         for name, tensor in named_tensors(self.module):
-            if self.world.leads:
+            if self.world.is_main:
                 value = values[name].detach().to(self.world.device, tensor.dtype).contiguous()
             else:
                 value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.world.device)
@@ -123,7 +123,7 @@ class Replicated(Unwrapped):
 
 
 class Sharded(Unwrapped):
-    """Only the leader's `module` needs weights; the others' may be on the meta device."""
+    """Only the main process's `module` needs weights; the others' may be on the meta device."""
 
     sharded = True
 
@@ -172,7 +172,7 @@ class Sharded(Unwrapped):
             module.to_empty(device="cpu" if placement.offload else world.device)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(world.device)
-        self.copy_from_leader(weights)
+        self.broadcast_weights(weights)
         self.root: Any = module
 
     @contextmanager
@@ -182,7 +182,7 @@ class Sharded(Unwrapped):
         self.root.set_requires_all_reduce(last)
         yield
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         for unit in self.root.modules():
             if hasattr(unit, "reshard"):
                 unit.reshard()
@@ -196,12 +196,12 @@ class Sharded(Unwrapped):
         weights = {}
         for name, tensor in named_tensors(self.module):
             gathered = shards.whole(tensor)
-            if self.world.leads:
+            if self.world.is_main:
                 weights[name] = gathered.cpu()
-        return _with_tensors(self._template, weights) if self.world.leads else None
+        return _with_tensors(self._template, weights) if self.world.is_main else None
 
 
-def spread(
+def distribute(
     module: nn.Module,
     world: World,
     placement: Placement,

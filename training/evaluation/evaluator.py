@@ -5,12 +5,11 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
+from ..batching.examples import examples_of, subset
 from ..data.store import TokenStore
 from ..data.tokens.overlap import copied_prompts
 from ..data.tokens.tokenizer import token_bytes
 from ..disk.stored import Record
-from ..engine.examples import examples_of
-from ..engine.validation import held_out_losses, subset
 from ..scoring.reader import read_response
 from ..settings.evaluation import EvaluateSettings
 from .benchmarks.harness import harness_scores
@@ -21,6 +20,7 @@ from .classification.cached_scores import calibrate, label_logprobs
 from .classification.calibration import probabilities
 from .held_out.baselines import Encode, FewShot
 from .held_out.examples import EvalExample
+from .held_out_loss import held_out_losses
 from .results.answers import Answers, ModelResults, Reply, ScoredTask
 from .results.classification import ClassifierAnswers
 from .results.intervals import LossPart

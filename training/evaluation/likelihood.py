@@ -1,19 +1,19 @@
 """How likely a model finds the end of a text, given its start."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
+from torch import Tensor
 
+from ..algorithms.base import Loss, Objective, Scores
+from ..batching.examples import Examples, answered
 from ..errors import UserError
-from ..models.lora import without_adapter_shell
-from ..models.sdpa import without_cudnn
-
-_BATCH_TOKENS = 2048  # their logits take 1 GB at most, with a vocabulary of 128,000
+from ..loop.forward_only import ForwardOnly
+from ..sample import Sample
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Request:
     """How many of the last ids are scored."""
 
     @property
-    def inputs(self) -> tuple[int, ...]:
-        return tuple(self.ids[:-1])
+    def sample(self) -> Sample:
+        return answered(self.ids[: -self.targets], self.ids[-self.targets :])
 
 
 @dataclass(frozen=True)
@@ -73,54 +73,83 @@ def _shared(sequences: list[list[int]]) -> int:
     return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False))))
 
 
-def likelihoods(
-    model: Any, requests: list[Request], on_batch: Callable[[int], None]
-) -> list[Likelihood]:
-    found: dict[int, Likelihood] = {}
-    for place, logits in predictions(model, requests):
-        request = requests[place]
-        targets = torch.tensor(request.ids[-request.targets :], device=logits.device)
-        nats = cross_entropy(logits, targets, reduction="sum").item()
-        found[place] = Likelihood(nats, request.targets, logits.argmax(-1).equal(targets))
-        on_batch(1)
-    return [found[place] for place in range(len(requests))]
+class Scorer:
+    """Scores requests on trees of prefixes, so that a prompt is computed once for all its endings.
 
-
-def predictions(model: Any, requests: list[Request]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each request's place, and the logits of its targets.
-
-    Options that differ in their last token alone, such as A to D, share one forward pass.
+    Keep one for many calls: it tries the model's fast path once, on the first.
     """
-    for places in _batches(requests):
-        rows = list(dict.fromkeys(requests[place].inputs for place in places))
-        first = min(len(requests[place].inputs) - requests[place].targets for place in places)
-        logits = dict(zip(rows, _logits_from(model, rows, first), strict=True))
-        for place in places:
-            request = requests[place]
-            yield (
-                place,
-                logits[request.inputs][: len(request.inputs) - first][-request.targets :].float(),
-            )
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._forward: ForwardOnly | None = None
+
+    def likelihoods(
+        self, requests: Sequence[Request], on_batch: Callable[[int], None] = lambda done: None
+    ) -> list[Likelihood]:
+        found: dict[int, Likelihood] = {}
+        for indices, scores in self._scores(requests, _TargetsAndRanks()):
+            rows = scores.cpu().split([requests[index].targets for index in indices])
+            for index, own in zip(indices, rows, strict=True):
+                found[index] = Likelihood(-own[:, 0].sum().item(), len(own), bool(own[:, 1].all()))
+            on_batch(len(indices))
+        return [found[index] for index in range(len(requests))]
+
+    def predictions(self, requests: Sequence[Request]) -> Iterator[tuple[int, Tensor]]:
+        """Each request's index, and the [targets, vocabulary] log-probabilities at its targets."""
+        for indices, scores in self._scores(requests, _Distributions()):
+            rows = scores.split([requests[index].targets for index in indices])
+            yield from zip(indices, rows, strict=True)
+
+    def _scores(
+        self, requests: Sequence[Request], algorithm: Objective
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """By micro-batch: the indices of its requests, and a row for each of their targets."""
+        if not requests:
+            return
+        self._forward = self._forward or ForwardOnly.of(self._model, [_trial_sample(requests)])
+        by_prefix = np.array(sorted(range(len(requests)), key=lambda index: requests[index].ids))
+        for micro, loss in self._forward.losses(_Requests(requests), by_prefix, algorithm):
+            yield [index for index, _ in micro.batch.examples], loss.figures["rows"]
 
 
-def _batches(requests: list[Request]) -> Iterator[list[int]]:
-    sharing: dict[tuple[int, ...], list[int]] = {}
-    for place, request in enumerate(requests):
-        sharing.setdefault(request.inputs, []).append(place)
-    longest_first = sorted(sharing, key=len, reverse=True)
-    start = 0
-    while start < len(longest_first):
-        size = max(1, _BATCH_TOKENS // len(longest_first[start]))
-        yield [place for row in longest_first[start : start + size] for place in sharing[row]]
-        start += size
+def likelihoods(
+    model: Any, requests: Sequence[Request], on_batch: Callable[[int], None]
+) -> list[Likelihood]:
+    return Scorer(model).likelihoods(requests, on_batch)
 
 
-@torch.inference_mode()
-@without_cudnn()
-def _logits_from(model: Any, rows: list[tuple[int, ...]], first: int) -> torch.Tensor:
-    width, decoder = max(map(len, rows)), without_adapter_shell(model)
-    # Padding on the right needs no mask: no real token can see it.
-    ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows], device=model.device)
-    can_skip = "logits_to_keep" in inspect.signature(decoder.forward).parameters
-    options = {"logits_to_keep": width - first} if can_skip else {}
-    return decoder(input_ids=ids, use_cache=False, **options).logits[:, first - width :]
+def predictions(model: Any, requests: Sequence[Request]) -> Iterator[tuple[int, Tensor]]:
+    return Scorer(model).predictions(requests)
+
+
+def _trial_sample(requests: Sequence[Request]) -> Sample:
+    """The longest, as only a prefix of some length is shared."""
+    return max(requests, key=lambda request: len(request.ids)).sample
+
+
+class _Requests(Examples):
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests, self.sizes = requests, np.array([len(each.ids) for each in requests])
+
+    def get(self, index: int, epoch: int = 0) -> tuple[int, Sample]:
+        return index, self.requests[index].sample
+
+
+class _Distributions(Objective):
+    needs_distributions = True
+
+    def sequences(self, example: tuple[int, Sample]) -> Sequence[Sample]:
+        return example[1:]
+
+    def per_token(self, log_probs: Tensor, ref_log_probs: Tensor | None, targets: Tensor) -> Tensor:
+        return log_probs
+
+    def loss(self, scores: Scores) -> Loss:
+        return Loss(scores.log_probs.new_zeros(()), {"rows": scores.log_probs})
+
+
+class _TargetsAndRanks(_Distributions):
+    def per_token(self, log_probs: Tensor, ref_log_probs: Tensor | None, targets: Tensor) -> Tensor:
+        """Each target's log-probability, and 1 if it is the most likely token."""
+        own = log_probs.gather(-1, targets[:, None])[:, 0]
+        return torch.stack([own, (log_probs.argmax(-1) == targets).float()], -1)

@@ -1,1 +1,1 @@
-"""Packed batches with no padding, and a head that never holds all logits."""
+"""From a micro-batch to a loss: packing, attention, the chunked head, and their trial."""

@@ -1,21 +1,25 @@
-"""The output head and the log-probabilities of targets, in chunks, so that logits never all exist.
+"""The output head: the one way from hidden states to log-probabilities.
 
+It works in chunks, so the logits of a micro-batch are never all in memory.
 torch's own `linear_cross_entropy` has no soft-cap and no logit scale.
 Shapes are named by suffix: T targets, W the model's width, V the vocabulary.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..models.compiling import Compiled
 from .working_copies import add_product, copy_of, gradient_behind
 
 # Logits in one chunk. Each chunk makes one pass over the head's gradient, so small ones are slow.
 _CHUNK_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+# The same for whole distributions, of which autograd keeps several tensors while a chunk lasts.
+_DISTRIBUTION_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
 
 
 def _score(
@@ -61,11 +65,21 @@ class Head:
     def compile(self, on: bool = True) -> None:
         self.score = Compiled(_score) if on else _score
 
+    def at_temperature(self, temperature: float) -> "Head":
+        """cap * tanh(x / cap) / t is the same function of x / t, with a cap of cap / t."""
+        cap = self.softcap and self.softcap / temperature
+        return replace(self, scale=self.scale / temperature, softcap=cap)
+
+    def logits(self, linear: nn.Linear, hidden_TW: Tensor) -> Tensor:
+        logits_TV = linear(hidden_TW).float()
+        logits_TV = logits_TV if self.scale == 1 else logits_TV * self.scale
+        return (logits_TV / self.softcap).tanh() * self.softcap if self.softcap else logits_TV
+
     def log_probs(
         self, linear: nn.Linear, hidden_TW: Tensor, targets_T: Tensor, slope: float | None = None
     ) -> Tensor:
         """If the backward pass is known to bring one `slope` for all of them, the gradients are
-        worked out while a chunk's logits are at hand. Otherwise it computes the logits again."""
+        computed while a chunk's logits are at hand. Otherwise it computes the logits again."""
         device, weight_VW = hidden_TW.device.type, linear.weight
         bias_V = getattr(linear, "original_module", linear).bias  # peft wraps a head to train rows
         autocast = torch.is_autocast_enabled(device)
@@ -76,6 +90,55 @@ class Head:
                 hidden_TW, weight_VW, bias_V, targets_T, self, copy_of(weight_VW), slope
             )
         return log_probs_T
+
+
+class Predictions(NamedTuple):
+    """One row for each target of a micro-batch."""
+
+    rows: Tensor  # hidden states; or, with no `head`, the logits that the model computed itself
+    targets: Tensor
+    vocabulary: int
+    head: tuple[Head, nn.Linear] | None = None
+
+    def log_probs(self, temperature: float = 1.0, slope: float | None = None) -> Tensor:
+        """Of the targets. `slope` is as for `Head.log_probs`."""
+        if self.head is None:
+            logits_TV = self.logits(self.rows, temperature)
+            return -nn.functional.cross_entropy(logits_TV, self.targets, reduction="none")
+        head, linear = self.head
+        return head.at_temperature(temperature).log_probs(linear, self.rows, self.targets, slope)
+
+    def logits(self, rows: Tensor, temperature: float) -> Tensor:
+        """In fp32, for some of its rows."""
+        if self.head is None:
+            return rows.float() if temperature == 1 else rows.float() / temperature
+        head, linear = self.head
+        return head.at_temperature(temperature).logits(linear, rows)
+
+
+def reduce_distributions(
+    per_token: Callable[[Tensor, Tensor | None, Tensor], Tensor],
+    own: Predictions,
+    reference: Predictions | None,
+    temperature: float,
+) -> Tensor:
+    """Apply `per_token(log_probs_TV, ref_log_probs_TV, targets_T)` chunk by chunk, and concatenate
+    the results. The backward pass recomputes each chunk's logits."""
+    models = [own, reference] if reference else [own]
+    # Two models with the same tokens may still pad their vocabularies differently.
+    vocabulary = min(model.vocabulary for model in models)
+
+    def reduce(targets_T: Tensor, *rows: Tensor) -> Tensor:
+        first, *second = (
+            model.logits(chunk, temperature)[:, :vocabulary].log_softmax(-1)
+            for model, chunk in zip(models, rows, strict=True)
+        )
+        return per_token(first, second[0] if second else None, targets_T)
+
+    size = max(1, _DISTRIBUTION_ELEMENTS[own.rows.device.type] // vocabulary)
+    chunks = zip(own.targets.split(size), *(m.rows.split(size) for m in models), strict=True)
+    reduced: list[Any] = [checkpoint(reduce, *chunk, use_reentrant=False) for chunk in chunks]
+    return torch.cat(reduced)
 
 
 class _LogProbs(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Lays samples out in one row as a tree of prefixes: a start that several share is written once.
+"""Lays samples out in one row as a tree of prefixes: a shared prefix is computed once.
 
 Each sample adds to the row only what follows its longest overlap with an earlier one. Those tokens
 are its queries, and its keys are the whole sample, so attention needs no mask but a causal one
@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from ..data.store import Sample
+from ..sample import Sample
 
 _SHORTEST_SHARED_PREFIX = 8  # below this, gathering it for attention costs more than it saves
 
@@ -45,6 +46,27 @@ class Pack(NamedTuple):
     targets: Tensor  # [targets]
 
 
+class Padded(NamedTuple):
+    """One sample a row, for a model that cannot take a pack."""
+
+    ids: Tensor  # [samples, longest]
+    attention_mask: Tensor
+    predictors: Tensor  # [targets]: positions in the flattened rows
+    targets: Tensor
+
+
+def pad(samples: Sequence[Sample]) -> Padded:
+    """Masks go by position, so it does not matter which token fills the padding."""
+    ids = [torch.tensor(sample.ids, dtype=torch.long) for sample in samples]
+    width = max(map(len, ids))
+    return Padded(
+        pad_sequence(ids, batch_first=True),
+        pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+        _joined([n * width + np.flatnonzero(sample.mask[1:]) for n, sample in enumerate(samples)]),
+        _joined([sample.at_targets(sample.ids) for sample in samples]),
+    )
+
+
 def pack(samples: Sequence[Sample], share_prefix: bool) -> Pack:
     inputs = [inputs_of(sample) for sample in samples]
     parents = _parents(inputs) if share_prefix else [(0, 0)] * len(inputs)
@@ -69,7 +91,7 @@ def pack(samples: Sequence[Sample], share_prefix: bool) -> Pack:
         positions=_joined(positions)[None],
         boundaries=boundaries,
         predictors=_joined([path[at] for path, at in zip(paths, predicting, strict=True)]),
-        targets=_joined([sample.ids[1:][sample.mask[1:]] for sample in samples]),
+        targets=_joined([sample.at_targets(sample.ids) for sample in samples]),
     )
 
 

@@ -9,9 +9,6 @@ from .bill import InferenceWork
 from .memory_estimate import ANSWERS_AT_ONCE, CACHE_SHARE_OF_A_GPU, cache_bytes
 from .placement import Workload
 
-# Passes of the starting model over the data, and forward passes that a step makes beside its own.
-_REFERENCE_PASSES, _BASELINE_PASSES = {"dpo": 1, "ipo": 1, "kto": 2}, {"kto": 1}
-
 
 @dataclass(frozen=True)
 class ObjectiveCost:
@@ -38,18 +35,18 @@ class ObjectiveCost:
 
     def step_seconds(self, examples: int, speed: Inference) -> float:
         """Beside the forward and the backward pass. `speed` is one card's."""
-        passes = _BASELINE_PASSES.get(self.work.train.objective or "", 0) + self._guide_passes
+        passes = bool(self.work.train.algorithm.prepass) + self._frozen_passes
         reading = InferenceWork(round(passes * examples * self.trained_tokens / self.gpus))
         return reading.seconds(speed) + self._sampling(examples, self.group_size).seconds(speed)
 
     def validation_seconds(self, examples: float, speed: Inference) -> float:
         """Rewards score a held-out answer as it is written. Other objectives read it."""
-        passes = 0 if self.work.train.rewards else 1 + self._guide_passes
+        passes = self.work.train.algorithm.validation_passes * (1 + self._frozen_passes)
         reading = passes * examples * self.length / self.gpus * speed.read_seconds
         return reading + self._sampling(examples, 1).seconds(speed)
 
     def reference_seconds(self, examples: int, speed: Inference) -> float:
-        passes = _REFERENCE_PASSES.get(self.work.train.objective or "", 0)
+        passes = self.work.train.algorithm.reference_passes
         return passes * examples * self.given / self.gpus * speed.read_seconds
 
     def assumptions(self, speed: Inference) -> Iterator[str]:
@@ -70,11 +67,11 @@ class ObjectiveCost:
         return train.sampling.max_new_tokens if train.samples_answers else 0
 
     @property
-    def _guide_passes(self) -> float:
+    def _frozen_passes(self) -> float:
         """A frozen model's forward pass, in those of the model that is trained."""
         if teacher := self.work.teacher:
             return teacher.matrix_parameters / self.work.shape.matrix_parameters
-        return float(bool(self.work.train.grpo.kl_weight))
+        return float(self.work.train.algorithm.holds_reference)
 
     @property
     def _at_once(self) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..batching.order import count_steps
 from ..display.units import size
 from ..errors import UserError
-from ..recipe import count_steps, settle, validation_tokens
+from ..recipe import settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from .bill import (

@@ -77,7 +77,8 @@ class Workload:
         precision, sharded = self.precision(placement), placement.sharded
         whole = weight_bytes(self.shape, precision)
         held = weight_bytes(self.teacher, precision) if self.teacher else 0
-        if self.train.grpo.kl_weight:  # the copy shares whole weights that are frozen
+        if self.train.algorithm.holds_reference and not self.train.teacher:
+            # The copy shares whole weights that are frozen.
             held += whole if sharded else 4 * self.shape.trainable
         return held
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, linear_regression, median, stdev
 
-from ..recipe import Recipe, order_of, settle
+from ..batching.order import order_of
+from ..recipe import Recipe, settle
 from ..records import Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.interval import Interval

@@ -26,7 +26,7 @@ def curves_table(history: History) -> str:
     return text.getvalue()
 
 
-def training_charts(history: History, objective: str) -> list[Markup]:
+def training_charts(history: History, shows_loss: bool) -> list[Markup]:
     """The one that shows progress comes first."""
     steps = history.steps
     curves = {
@@ -34,7 +34,7 @@ def training_charts(history: History, objective: str) -> list[Markup]:
         "Gradient norm": [(s.step, s.grad_norm) for s in steps],
         "Tokens a second": [(s.step, s.tokens / s.seconds) for s in steps if s.seconds],
     }
-    charts = {} if objective == "grpo" else {"loss": _loss_chart(history)}
+    charts = {"loss": _loss_chart(history)} if shows_loss else {}
     for key in dict.fromkeys(key for r in (*steps, *history.validations) for key in r.figures):
         charts[key] = _figure_chart(history, key)
     for title, points in curves.items():

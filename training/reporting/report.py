@@ -59,7 +59,7 @@ def report_page(
         earlier_events=max(0, len(history.events) - _MOST_EVENTS),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
         bill=_bill(plan, spent, run.settings.cost),
-        charts=training_charts(history, run.summary.method.objective),
+        charts=training_charts(history, run.recipe.algorithm.loss_shows_progress),
         reward_chart=rounds_chart(run.generations.rounds),
         settings={key: spelled(value) for key, value in run.chosen_settings().items()},
         version=version("fournee"),

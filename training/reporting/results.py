@@ -7,7 +7,7 @@ from ..data.summary import DataSummary, SourceSummary
 from ..evaluation.generation.results import Generations
 from ..evaluation.results.metrics import Metrics
 from ..exporting.results import Exports
-from ..recipe import settle
+from ..recipe import Recipe, settle
 from ..records import RunSummary
 from ..settings.experiment import Experiment
 from .page import dotted
@@ -53,13 +53,16 @@ class Results:
             for s in self.data.sources
         ]
 
-    def chosen_settings(self) -> dict[str, Any]:
-        """By dotted key: what the user set, and the training defaults that followed from it."""
+    @property
+    def recipe(self) -> Recipe:
         mean_length = self.data.splits["train"].lengths.mean
         if self.data.kind == "text":
             mean_length = self.data.max_length
         given = self.settings.train.model_copy(update={"objective": self.summary.method.objective})
-        train = settle(given, self.settings.model, mean_length)
-        chosen = public_settings(self.settings.model_copy(update={"train": train}))
+        return settle(given, self.settings.model, mean_length)
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """By dotted key: what the user set, and the training defaults that followed from it."""
+        chosen = public_settings(self.settings.model_copy(update={"train": self.recipe}))
         chosen.get("generate", {}).pop("tests", None)  # they are shown with their answers
         return dotted({key: section for key, section in chosen.items() if section})

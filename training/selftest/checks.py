@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from ..callbacks import Callback
 from ..data.store import Sample
-from ..engine.path_choice import check_kernels
-from ..engine.trial import KernelCheck
+from ..forward.fast_path import check_kernels
+from ..forward.trial import TrialResult
 from ..trainer import Trainer
 from .machine import CheckFailed, Machine, Mismatch, Skip, relative_error
 from .random_runs import (
@@ -169,7 +169,7 @@ class _Steps(Callback):
         self.taken.append(step)
 
 
-def _declines(family: str, check: KernelCheck) -> bool:
+def _declines(family: str, check: TrialResult) -> bool:
     """A kernel may say that it has no soft-cap. A run then takes the next one."""
     return family == "gemma2" and NotImplementedError.__name__ in (check.fault or "")
 

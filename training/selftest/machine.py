@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..engine.precision import Precision
+from ..optim.precision import Precision
 from ..planning.devices import Devices
 
 

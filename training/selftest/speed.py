@@ -3,13 +3,19 @@
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..checkpoints.origin import Origin
 from ..data.store import Sample
-from ..engine.loop import Run
+from ..forward.cpu.products import matmul_backend
+from ..loop.profiling import raise_token_budget
+from ..loop.progress import ProgressLogger
+from ..loop.run import Run
 from ..models.layers import repeated_layers
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
@@ -31,8 +37,10 @@ def engine_speed(workload: Callable[[Machine], TimedStep], machine: Machine) -> 
         lr=LR,
         hardware={"compile": "auto"},
     )
-    summary = trainer.train(_should_stop=_fill_memory)
-    seconds = sum(step.seconds for step in trainer.history.steps[_WARM_STEPS:]) / TIMED_STEPS
+    with TemporaryDirectory(dir=machine.scratch) as folder:
+        run = Run(trainer.engine, Path(folder), Origin({}), [ProgressLogger()])
+        summary = run.complete(_fill_memory)
+    seconds = sum(step.seconds for step in run.state.history.steps[_WARM_STEPS:]) / TIMED_STEPS
     method = summary.method
     how = f"{method.attention}, micro-batches of {method.micro_batch_tokens:,}"
     how = ". ".join([how + ", compiled" * method.compiled, *method.fallbacks])
@@ -57,7 +65,9 @@ def baseline_speed(workload: Callable[[Machine], TimedStep], machine: Machine) -
     try:
         for _ in range(1 + TIMED_STEPS):  # every batch has one shape, so one step warms it up
             for batch in batches:
-                with precision.products():  # a switch of the library's, which any loop could use
+                with matmul_backend(
+                    precision.device
+                ):  # a switch of the library's, which any loop could use
                     with precision.autocast():
                         loss = model(**batch, use_cache=False).loss
                     (loss / len(batches)).backward()
@@ -100,4 +110,4 @@ def packed_batches(timed: TimedStep, device: torch.device) -> Iterator[dict[str,
 def _fill_memory(run: Run) -> None:
     """Find the token budget as the dry run does."""
     if run.state.step == 1:
-        run.engine.raise_budget(1, run.recorder.record)
+        raise_token_budget(run.engine, 1, run.recorder.record)

@@ -18,7 +18,6 @@ from .rounds import RoundSettings
 from .section import Section, setting
 from .tracking import TrackingSettings
 from .train import (
-    LEARNS_FROM,
     CheckpointSettings,
     RepairSettings,
     TrainSettings,
@@ -76,8 +75,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _read_data_for_the_objective(self) -> Self:
-        needs = {"sft": "answers", **LEARNS_FROM}.get(self.train.objective)
-        needs = "prompts" if self.train.samples_answers else needs
+        needs = self.train.algorithm.learns_from if self.train.selects_algorithm else None
         if needs and self.data.learn_from not in (None, needs):
             raise ValueError(
                 f"data.learn_from is {self.data.learn_from}, and the objective learns from "

@@ -5,13 +5,13 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from ..algorithms import registry
+from ..algorithms.base import Algorithm
 from ..disk.files import expand_home
-from ..errors import did_you_mean
 from ..user_code import user_file
 from .evaluation import MetricName
 from .interval import Every
 from .model import ModelSettings
-from .sampling import DistillSettings, GrpoSettings, SamplingSettings
 from .section import Section, setting
 
 LENGTHS = ("steps", "passes", "tokens", "tokens_per_parameter", "hours", "dollars")
@@ -22,18 +22,9 @@ EXTENDABLE = frozenset(
 )
 """What an extension may change, of the settings that decide the weights."""
 
-LEARNS_FROM: dict[str | None, Literal["pairs", "labels"]] = {
-    **dict.fromkeys(("dpo", "ipo", "simpo", "orpo"), "pairs"),
-    "kto": "labels",
-}
-"""The objectives that learn from more than answers."""
-
-GUIDED = ("grpo", "distill")
-"""The objectives that learn from rewards or from a teacher."""
-
 
 class GrowthSettings(Section):
-    """Double the batch as training goes on. The learning rate stays."""
+    """Double the batch during training. The learning rate stays."""
 
     max_batch_size: int = setting(..., "The batch never grows past this many samples.", ge=1)
     patience: int = setting(4000, "Steps between doublings, at the least.", ge=1)
@@ -54,56 +45,29 @@ class MuonSettings(Section):
 
 
 class AfterSettings(Section):
-    """The end of the finished run that this one goes on from. `fournee extend` fills it in."""
+    """The end of the finished run that this one extends. `fournee extend` fills it in."""
 
     run: str = setting(..., "That run's fingerprint.", pattern=r"^[0-9a-f]{12}$")
     step: int = setting(..., "Its last step.", ge=1)
     passes: float = setting(..., "How far it came through the data.", gt=0)
 
 
-class TrainSettings(Section):
-    """Give at most one length. With none, fine-tuning makes one pass, and a new model sees 20
-    tokens a parameter."""
-
-    affects = ("train",)
+class _ObjectiveKey(Section):
+    """A base of its own, so that it is listed before the algorithms' keys."""
 
     objective: str | None = setting(
         None,
-        "What is minimised: sft, dpo, ipo, simpo, orpo, kto, grpo, distill, or your own as "
-        "`file.py:Class`. By default grpo with `rewards`, distill with `teacher`, dpo for pairs, "
-        "kto for good and bad labels, and otherwise sft.",
+        f"What is minimised: {', '.join(registry.BUILT_IN)}, or your own as `file.py:Class`. By "
+        "default grpo with `rewards`, distill with `teacher`, dpo for pairs, kto for good and bad "
+        "labels, and otherwise sft.",
     )
-    beta: float | None = setting(
-        None,
-        "The scale of a preference objective's reward. By default 0.1, or 2.5 for simpo.",
-        gt=0,
-    )
-    gamma: float | None = setting(None, "The margin that simpo asks for. By default 1.375.", ge=0)
-    sft_weight: float | None = setting(
-        None,
-        "Add this much of the chosen answers' cross-entropy to a preference objective. By default "
-        "0, or 1 for orpo.",
-        ge=0,
-    )
-    label_smoothing: float = setting(
-        0.0, "The share of preferences that are taken to be wrong.", ge=0, lt=0.5
-    )
-    bad_weight: float = setting(1.0, "In kto, what a bad answer weighs beside a good one.", gt=0)
-    rewards: list[str] | dict[str, float] = setting(
-        [],
-        "What grpo raises: built-in metrics and `file.py:function`s. A list is summed, and a "
-        "mapping gives each a weight.",
-    )
-    reward_seconds: float = setting(
-        10.0, "A reward that takes longer on one answer has failed on it.", gt=0, affects=()
-    )
-    teacher: str | None = setting(None, "The Hub id or folder of the model that distill imitates.")
-    teacher_revision: str | None = setting(
-        None, "The teacher's branch, tag or commit on the Hub. By default main, as first used."
-    )
-    sampling: SamplingSettings = setting(SamplingSettings(), "How grpo and distill sample.")
-    grpo: GrpoSettings = setting(GrpoSettings(), "More settings for `objective: grpo`.")
-    distill: DistillSettings = setting(DistillSettings(), "More settings for `objective: distill`.")
+
+
+class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
+    """Give at most one length. With none, fine-tuning makes one pass (an epoch), and a new model
+    sees 20 tokens a parameter."""
+
+    affects = ("train",)
 
     steps: int | None = setting(None, "Length in optimizer steps.", ge=1)
     passes: float | None = setting(None, "Length in passes over the training data.", gt=0)
@@ -123,6 +87,10 @@ class TrainSettings(Section):
         ge=1,
     )
     batch_tokens: int | None = setting(None, "The batch in tokens, in place of `batch_size`.", ge=1)
+    short_last_batch: bool = setting(
+        False,
+        "End each pass with a short batch, as transformers does. By default the next fills it.",
+    )
     growth: GrowthSettings | None = setting(None, "Let the batch grow.")
 
     optimizer: Literal["adamw", "adamw-8bit", "muon", "sgd"] | None = setting(
@@ -142,7 +110,7 @@ class TrainSettings(Section):
     )
     eps: float = setting(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = setting(0.01, "Weight decay. It skips biases and norms.", ge=0)
-    clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    clip: float = setting(1.0, "Gradient clipping: the largest norm, or 0 for none.", ge=0)
     muon: MuonSettings = setting(MuonSettings(), "More settings for `optimizer: muon`.")
 
     schedule: (
@@ -155,12 +123,16 @@ class TrainSettings(Section):
     warmup: float = setting(
         0.03, "Warm-up: a share of the schedule if below 1, and otherwise steps.", ge=0
     )
+    warmup_from_zero: bool = setting(
+        False,
+        "Warm up as transformers does: the first step's rate is 0, and a share is rounded up.",
+    )
     final_lr: float = setting(0.0, "The rate at the end of the schedule.", ge=0)
     horizon: int | None = setting(
         None, "The schedule's length in steps, where it differs from the run's.", ge=1
     )
     power: float = setting(2.0, "The exponent of the polynomial schedule.", gt=0)
-    decay_share: float = setting(0.5, "The last part of flat-decay, in which it falls.", gt=0, le=1)
+    decay_share: float = setting(0.5, "The share of flat-decay (WSD) that decays.", gt=0, le=1)
     patience: int = setting(2, "Validations with no gain before plateau halves the rate.", ge=1)
 
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
@@ -198,6 +170,8 @@ class TrainSettings(Section):
             raise ValueError(f"give one length, not {' and '.join(given)}")
         if self.batch_size and self.batch_tokens:
             raise ValueError("give batch_size or batch_tokens, not both")
+        if self.growth and self.short_last_batch:
+            raise ValueError("give growth or short_last_batch, not both")
         if self.growth and (self.hours or self.dollars):
             raise ValueError("growth needs a length in steps, passes or tokens, not a budget")
         if self.growth and self.growth.on_plateau and not self.steps:
@@ -212,65 +186,34 @@ class TrainSettings(Section):
             changed = getattr(self, key) != type(self).model_fields[key].default
             if changed and self.schedule != schedule:
                 raise ValueError(f"{key} needs schedule: {schedule}")
-        known = ["sft", *map(str, LEARNS_FROM), *GUIDED]
-        if self.objective is not None and self.objective not in known and ":" not in self.objective:
-            raise ValueError(
-                f"objective is {self.objective!r}, not one of {', '.join(known)} or "
-                f"file.py:Class.{did_you_mean(self.objective.lower(), known)}".rstrip(".")
-            )
+        if self.objective is not None and (error := registry.name_error(self.objective)):
+            raise ValueError(error.rstrip("."))
         if self.teacher_revision and not self.teacher:
             raise ValueError("teacher_revision needs a teacher: name one, or drop it")
-        if self.asked_objective and (misfit := self.misfit()):
-            raise ValueError(misfit)
+        if self.selects_algorithm and (error := registry.settings_error(self.algorithm)):
+            raise ValueError(error)
         return self
 
     @property
-    def asked_objective(self) -> str | None:
-        """None leaves it to the data."""
-        return self.objective or ("grpo" if self.rewards else "distill" if self.teacher else None)
+    def selects_algorithm(self) -> bool:
+        """If not, the kind of data does."""
+        return registry.requested_name(self) is not None
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The one that these settings select, or else the one for plain answers."""
+        return registry.algorithm_of(self)
 
     @property
     def samples_answers(self) -> bool:
         """Whether the model writes the answers that it learns from, so that prompts are enough."""
-        return self.asked_objective in GUIDED and self.distill.answers == "student"
+        return self.algorithm.samples_answers
 
     @property
     def teacher_model(self) -> ModelSettings | None:
         if not self.teacher:
             return None
         return ModelSettings(name=self.teacher, revision=self.teacher_revision)
-
-    @property
-    def reward_weights(self) -> dict[str, float]:
-        return self.rewards if isinstance(self.rewards, dict) else dict.fromkeys(self.rewards, 1.0)
-
-    def misfit(self) -> str | None:
-        """What is wrong, if a setting was given that the objective has no use for."""
-        objective = self.asked_objective
-        for key, objectives in _OBJECTIVES_OF.items():
-            changed = getattr(self, key) != type(self).model_fields[key].default
-            if changed and objective not in objectives:
-                return f"{key} does nothing for {objective}: drop it, or change the objective"
-        if self.neftune and self.objective in LEARNS_FROM:
-            return f"neftune would add noise to the margins of {self.objective}: drop it"
-        return self._guided_misfit() if objective in GUIDED else None
-
-    def _guided_misfit(self) -> str | None:
-        objective, sampling = self.asked_objective, self.sampling
-        if objective == "grpo" and not self.rewards:
-            return 'rewards is empty, and grpo needs one, as in [final_number, "reward.py:reward"]'
-        if objective == "grpo" and sampling.group_size == 1:
-            return "sampling.group_size is 1, and grpo compares the answers of a group: raise it"
-        if objective == "distill" and not self.teacher:
-            return "teacher is not set, and distill needs one: name a Hub id or a folder"
-        if self.neftune:
-            return f"neftune would add noise to the logits that {objective} compares: drop it"
-        if not self.samples_answers:
-            unused = sampling != SamplingSettings(temperature=sampling.temperature)
-            return "sampling has only a temperature with distill.answers: data" if unused else None
-        if self.tokens or self.tokens_per_parameter or self.batch_tokens:
-            return "steps, passes and batch_size count prompts here, as tokens are not known ahead"
-        return None
 
     def local_files(self) -> dict[str, list[str]]:
         named = self.objective, self.best_by, *self.rewards
@@ -281,15 +224,6 @@ class TrainSettings(Section):
 
 
 _SCHEDULE_OF = {"power": "polynomial", "decay_share": "flat-decay", "patience": "plateau"}
-_OBJECTIVES_OF = {
-    **dict.fromkeys(("beta", "sft_weight", "label_smoothing"), tuple(LEARNS_FROM)),
-    "replay": ("sft",),
-    "gamma": ("simpo",),
-    "bad_weight": ("kto",),
-    **dict.fromkeys(("rewards", "reward_seconds", "grpo"), ("grpo",)),
-    **dict.fromkeys(("teacher", "teacher_revision", "distill"), ("distill",)),
-    "sampling": GUIDED,
-}
 
 
 class ValidationSettings(Section):
@@ -311,7 +245,7 @@ class ValidationSettings(Section):
 
 
 class CheckpointSettings(Section):
-    """Saves that training can go on from. A stop or the last step always saves."""
+    """Saves that training can resume from. A stop or the last step always saves."""
 
     affects = ("dry_run",)
 
@@ -320,7 +254,7 @@ class CheckpointSettings(Section):
     )
     keep: int = setting(2, "Keep this many of the newest, and the best beside them.", ge=1)
     background: Literal["auto", "on", "off"] = setting(
-        "auto", "Write while training goes on. auto does so where memory holds a copy."
+        "auto", "Write while training continues. auto does so where memory holds a copy."
     )
 
 
@@ -337,7 +271,7 @@ class RepairSettings(Section):
 
 
 class WindowSettings(Section):
-    """Train for a while, then save and pause. The next run goes on."""
+    """Train for a while, then save and pause. The next run resumes."""
 
     hours: float | None = setting(None, "Pause after this long.", gt=0)
     passes: float | None = setting(None, "Pause after this many more passes.", gt=0)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..disk.digests import text_digest
 from ..errors import FourneeError, UserError, did_you_mean
@@ -17,6 +17,7 @@ from .snapshot import Module, Snapshot
 __all__ = [
     "Snapshot",
     "code_digest",
+    "instance_of",
     "load_user_code",
     "pinning",
     "snapshot_of",
@@ -24,6 +25,8 @@ __all__ = [
     "user_code_errors",
     "user_file",
 ]
+
+_T = TypeVar("_T")
 
 _finder = SnapshotFinder()
 _pinned: dict[str, Snapshot] = {}
@@ -48,6 +51,16 @@ def load_user_code(name: str, setting: str, snapshot: Snapshot | None = None) ->
         close = did_you_mean(attribute, dir(module))
         raise UserError(f"{setting}: {source} has no function or class {attribute}.{close}")
     return getattr(module, attribute)
+
+
+def instance_of(name: str, kind: type[_T], setting: str, public_name: str = "") -> _T:
+    """An instance of the user's subclass of `kind`, which takes no arguments."""
+    made = load_user_code(name, setting)
+    if not (isinstance(made, type) and issubclass(made, kind)):
+        base = public_name or kind.__name__
+        raise UserError(f"{setting}: {name} must subclass fournee.training.{base}.")
+    with user_code_errors(f"{setting}: {name} cannot be made with no arguments"):
+        return made()
 
 
 def snapshot_of(name: str) -> Snapshot:

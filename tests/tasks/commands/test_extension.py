@@ -9,7 +9,7 @@ from fournee.tasks.commands.extension import extension_of
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.tasks.workspace.request import read_request, recorded
 from fournee.training import FourneeError
-from fournee.training.order import SampleOrder
+from fournee.training.batching.order import SampleOrder
 from fournee.training.records import History
 from tests.workspaces import make_workspace
 

@@ -9,8 +9,9 @@ from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.runs.training import Length
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training.display import progress
-from fournee.training.engine import checkpointer, recorder, validator
-from fournee.training.engine.batches import Batches
+from fournee.training.loop import checkpointer, recorder, validator
+from fournee.training.loop import run as loop
+from fournee.training.loop.engine import Engine
 from fournee.training.planning.plan import Plan
 from fournee.training.records import History, RunSummary
 from tests.workspaces import make_workspace
@@ -35,16 +36,16 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
 
-    def gradients(batches, step, real=Batches.gradients):
+    def draw(engine, step, *others, real=Engine.draw):
         if step == clock.kill_at:
             clock.kill_at = None
             raise KeyboardInterrupt
         clock.now += MINUTE * clock.minutes_of(step)
-        return real(batches, step)
+        return real(engine, step, *others)
 
-    for module in (checkpointer, recorder, validator, progress, train):
+    for module in (loop, checkpointer, recorder, validator, progress, train):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(Batches, "gradients", gradients)
+    monkeypatch.setattr(Engine, "draw", draw)
     return clock
 
 

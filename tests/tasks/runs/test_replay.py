@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from fournee.tasks.runs.replay import with_replay
+from fournee.training.batching.examples import examples_of
 from fournee.training.data.store import TokenStore
-from fournee.training.engine.examples import examples_of
 from fournee.training.errors import UserError
 from tests.finished import SETTINGS, TRAINING, finished_workspace, run_stages
 

@@ -9,8 +9,8 @@ from fournee.tasks.preflight import later_stages
 from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
 from fournee.training.checkpoints.folder import list_checkpoints
-from fournee.training.engine.stepper import Stepper
 from fournee.training.errors import UserError
+from fournee.training.loop.engine import Engine
 from fournee.training.records import History, Profile
 from tests.workspaces import make_workspace
 
@@ -77,9 +77,9 @@ def test_a_damaged_profile_is_measured_again(workspace):
 def test_only_a_broken_run_is_said_to_have_resumed(workspace, monkeypatch, killed):
     dry_run.run(job := workspace.job())
     if killed:  # after a step, and before any checkpoint but the dry run's
-        updates = iter([Stepper.update])
+        updates = iter([Engine.update])
         with monkeypatch.context() as patched, pytest.raises(StopIteration):
-            patched.setattr(Stepper, "update", lambda *given: next(updates)(*given))
+            patched.setattr(Engine, "update", lambda *given: next(updates)(*given))
             train.run(job)
     train.run(job)
     assert [event.kind for event in History.read(job.layout.history).events] == ["resumed"] * killed

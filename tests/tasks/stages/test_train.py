@@ -11,11 +11,12 @@ from safetensors.torch import load_file, save_file
 from fournee.tasks.runs.past_runs import run_folder
 from fournee.tasks.runs.training import Length, OpenRun
 from fournee.tasks.stages import download, dry_run, tokenize, tokenizer, train
-from fournee.training import FourneeError, Trainer
+from fournee.training import FourneeError
 from fournee.training.checkpoints.folder import list_checkpoints, step_of
-from fournee.training.engine import reference
-from fournee.training.engine.journal import read_journal
 from fournee.training.errors import Paused, Stopped
+from fournee.training.loop.forward_only import ForwardOnly
+from fournee.training.loop.journal import read_journal
+from fournee.training.loop.run import Run
 from fournee.training.models import merging
 from fournee.training.records import History, Profile
 from tests.s3_server import running_s3
@@ -135,7 +136,7 @@ def test_with_saves_turned_off_a_kill_after_the_export_repeats_no_step(workspace
     weights, summary = workspace.weights("unsaved"), job.layout.summary.read_bytes()
     shutil.rmtree(job.layout.model.parent)  # as DVC does, before it runs a stage that it missed
     with monkeypatch.context() as patched:
-        patched.setattr(Trainer, "train", lambda *_, **__: pytest.fail("It trained again."))
+        patched.setattr(Run, "train", lambda *_, **__: pytest.fail("It trained again."))
         train.run(job)
     assert (workspace.weights("unsaved"), job.layout.summary.read_bytes()) == (weights, summary)
 
@@ -173,7 +174,7 @@ def test_a_file_of_pairs_gives_dpo_and_other_betas_share_its_reference(workspace
     assert history.steps[0].loss == pytest.approx(math.log(2), abs=1e-5)
     assert history.validations[-1].figures["accuracy"] == 1
 
-    monkeypatch.setattr(reference, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
+    monkeypatch.setattr(ForwardOnly, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
     train.run(after_dry_run(workspace, "firm", data=pairs, train={"batch_size": 8, "beta": 1}))
     assert workspace.weights("firm") != workspace.weights("polite")
 
@@ -189,7 +190,9 @@ def test_a_new_machine_takes_the_reference_from_the_bucket(
         new = make_workspace(elsewhere, workspace.root / "model", workspace.root / "chats.jsonl")
         write_pairs(new.root / "pairs.jsonl")
         monkeypatch.chdir(new.root)
-        monkeypatch.setattr(reference, "summed_log_probs", lambda *_: pytest.fail("Scored again."))
+        monkeypatch.setattr(
+            ForwardOnly, "summed_log_probs", lambda *_: pytest.fail("Scored again.")
+        )
         train.run(after_dry_run(new, "polite", **polite))
     monkeypatch.chdir(workspace.root)
     train.run(workspace.job(job.layout.name, ["storage=null"]))

@@ -13,7 +13,7 @@ from fournee.training.settings.model import LoraSettings
 from tests import rewarded
 from tests.engines import Crash, random_store
 from tests.tiny import tiny_model
-from tests.training.engine.test_resume import crash, train
+from tests.training.loop.test_resume import crash, train
 
 
 def events(trainer):
@@ -55,9 +55,9 @@ def test_an_adapters_random_start_does_not_count_and_its_training_does(tmp_path)
     first, second = (add_adapter(tiny_model(), LoraSettings(rank=2)) for _ in range(2))
     weights = {name.split(".")[-3]: weight for name, weight in second.named_parameters()}
     weights["lora_A"].data += 1
-    assert starting_weights(first, tmp_path)[0][:2] == starting_weights(second, tmp_path)[0][:2]
+    assert starting_weights(first, tmp_path)[:2] == starting_weights(second, tmp_path)[:2]
     weights["lora_B"].data += 1
-    assert not starting_weights(second, tmp_path)[1]
+    assert not starting_weights(second, tmp_path).unchanged
 
 
 def test_an_edited_loss_function_is_refused(tmp_path):

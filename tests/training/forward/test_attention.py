@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from fournee.training.data.store import write_store
-from fournee.training.engine import path_choice
-from fournee.training.forward import attention
+from fournee.training.forward import attention, fast_path
 from fournee.training.forward.packing import pack
-from tests.training.engine.references import assert_matches_reference, lively, tree_samples
+from tests.training.forward.references import assert_matches_reference, lively, tree_samples
 
 
 def documented(
@@ -37,7 +36,7 @@ def test_a_tree_in_the_cuda_kernels_form_has_the_padded_gradients(
 ):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
     monkeypatch.setattr(attention, "_VARLEN_TAKES_GROUPS", takes_groups)
-    monkeypatch.setattr(path_choice, "kernels_for", lambda *_: {"flash": attention.torch_varlen})
+    monkeypatch.setattr(fast_path, "kernels_for", lambda *_: {"flash": attention.torch_varlen})
     store = write_store(tmp_path, tree_samples(), "chat", 64)
     model = lively(family, **{"sliding_window": 9} if family == "mistral" else {})
     method = assert_matches_reference(model, store, {"device": "cpu"})

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from fournee.training import load
-from fournee.training.engine.language import LanguageModelWithLoss
+from fournee.training.forward.language_model import LanguageModelWithLoss
 from tests.hub_server import hub_in_use
 
 

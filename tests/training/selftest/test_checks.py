@@ -3,12 +3,12 @@
 import pytest
 from torch.nn.functional import scaled_dot_product_attention
 
+from fournee.training.algorithms.grpo import GRPO
+from fournee.training.algorithms.preference import AnswerScores
 from fournee.training.checkpoints.saver import Saver
-from fournee.training.engine.stepper import Stepper
 from fournee.training.forward import attention
+from fournee.training.loop.engine import Engine
 from fournee.training.models import export, export_check
-from fournee.training.objectives.grpo import GRPO
-from fournee.training.objectives.preference import Answers
 from fournee.training.sampling import refilling
 from fournee.training.selftest.parts import PARTS, TIMINGS, run_part
 
@@ -34,7 +34,7 @@ def test_a_kernel_may_decline_a_soft_cap_and_nothing_else(machine, monkeypatch):
             return attention.per_sample(q, k, v, bounds, options)
 
         kernels = {"flash": kernel, "SDPA": attention.per_sample}
-        monkeypatch.setattr("fournee.training.engine.path_choice.kernels_for", lambda *_: kernels)
+        monkeypatch.setattr("fournee.training.forward.fast_path.kernels_for", lambda *_: kernels)
         return results(machine, "kernels")
 
     assert offering(lambda options: options.softcap) == ["passed"]
@@ -53,14 +53,14 @@ def test_a_mask_that_leaks_between_samples_is_found(machine, monkeypatch):
 
 
 def test_a_wrong_gradient_scale_is_found(machine, monkeypatch):
-    update = Stepper.update
+    update = Engine.update
 
-    def too_large(stepper, *arguments):
-        for weight in stepper.optimizers.groups[0]["params"]:
+    def too_large(engine, *arguments):
+        for weight in engine.optimizers.groups[0]["params"]:
             weight.grad *= 1.1
-        update(stepper, *arguments)
+        update(engine, *arguments)
 
-    monkeypatch.setattr(Stepper, "update", too_large)
+    monkeypatch.setattr(Engine, "update", too_large)
     assert results(machine, "whole_step", "lora") == ["mismatch"] * 2
 
 
@@ -78,8 +78,8 @@ def test_a_lost_optimizer_state_is_found(machine, monkeypatch):
 
 
 def test_a_wrong_reference_or_advantage_is_found(machine, monkeypatch):
-    of, advantages = Answers.of, GRPO.advantages
-    monkeypatch.setattr(Answers, "of", lambda own, ref, counts: of(own, ref * 1.05, counts))
+    of, advantages = AnswerScores.of, GRPO.advantages
+    monkeypatch.setattr(AnswerScores, "of", lambda own, ref: of(own, [x * 1.05 for x in ref]))
     monkeypatch.setattr(GRPO, "advantages", lambda *given: advantages(*given)[::-1])
     assert results(machine, "dpo", "grpo") == ["mismatch"] * 2
 

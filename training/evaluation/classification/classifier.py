@@ -8,6 +8,7 @@ Shapes are named by suffix: P prompts, L labels.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ...data.tokens.encoding import Encoder
 from ...errors import UserError
 from ...sampling.sampler import context_length
 from ...settings.data import DataSettings
-from ..likelihood import Request, likelihoods, predictions
+from ..likelihood import Request, Scorer
 from .calibration import probabilities
 
 _PROMPTS_AT_ONCE = 32
@@ -102,7 +103,9 @@ class Classifier:
                 Request(prompts[prompt] + ids[label], len(ids[label]) - len(stem))
                 for prompt, label in np.argwhere(pending_PL)
             ]
-            scores_PL[pending_PL] = _finite(_sequence_logprobs(self.model, requests))
+            scores_PL[pending_PL] = _finite(
+                [-one.nats for one in self._scorer.likelihoods(requests)]
+            )
             floor_P1 = scores_PL.max(1, keepdims=True) + _NEGLIGIBLE
             open_PL = np.isinf(scores_PL)
             is_unsettled_P1 = (open_PL & (bounds_PL >= floor_P1)).any(1, keepdims=True)
@@ -117,9 +120,13 @@ class Classifier:
         bounds_PL = np.zeros((len(prompts), len(forks)))
         short = [number for number, prompt in enumerate(prompts) if len(prompt) < nodes]
         requests = [Request([*prompts[number], *stem, forks[0]], 1) for number in short]
-        for place, logits in predictions(self.model, requests):
-            bounds_PL[short[place]] = _finite(logits[0].log_softmax(-1)[forks].tolist())
+        for place, logprobs in self._scorer.predictions(requests):
+            bounds_PL[short[place]] = _finite(logprobs[0, forks].tolist())
         return bounds_PL
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.model)
 
     @property
     def _forks(self) -> list[int]:
@@ -133,10 +140,6 @@ def best_labels(
     confidences = probabilities(logprobs_PL, temperature).max(1).tolist()
     best = (labels[number] for number in logprobs_PL.argmax(1))
     return list(map(Prediction, best, confidences))
-
-
-def _sequence_logprobs(model: Any, requests: list[Request]) -> list[float]:
-    return [-found.nats for found in likelihoods(model, requests, lambda done: None)]
 
 
 def _finite(logprobs: list[float]) -> np.ndarray:

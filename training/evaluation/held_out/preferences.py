@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ...batching.examples import Preferences, subset
 from ...data.splits.rows import read_rows, skipped_rows
 from ...data.store import TokenStore
-from ...engine.preference_accuracy import answer_log_probs, preference_scores
-from ...engine.preferences import Preferences
-from ...engine.validation import subset
 from ...settings.train import TrainSettings
 from ..cached_model import CachedModel
 from ..generation.cases import spell
+from ..preference_accuracy import answer_log_probs, preference_scores
 from ..results.answers import Agreement, Mistake
 from ..results.metrics import PREFERENCE
 

@@ -1,8 +1,8 @@
 """Which library multiplies fp32 matrices on a CPU.
 
 PyTorch gives them to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, but
-is only called once PyTorch may round to bf16. It takes that leave only on a processor with AMX,
-and otherwise computes in full fp32.
+is only called once PyTorch may round to bf16. oneDNN rounds to bf16 only on CPUs with AMX, and
+otherwise computes in full fp32.
 """
 
 import os
@@ -21,6 +21,12 @@ from ...models.layers import Forwards
 _KERNELS_KEPT = 256
 _FEW_ROWS = range(2, 65)
 _ONEDNN: Any = torch.backends.mkldnn.matmul  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def matmul_backend(device: torch.device) -> AbstractContextManager[None]:
+    """Hold this over a forward pass and its backward pass. On a GPU the switch would gain nothing,
+    and make torch raise when its compiler asks for the precision."""
+    return fastest_products() if device.type == "cpu" else nullcontext()
 
 
 def fastest_products() -> AbstractContextManager[None]:

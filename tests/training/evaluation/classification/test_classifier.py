@@ -51,8 +51,8 @@ def test_unlikely_branches_are_skipped_and_the_best_label_is_exact(tokenizer, mo
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    real = module._sequence_logprobs
-    monkeypatch.setattr(module, "_sequence_logprobs", lambda m, r: scored.extend(r) or real(m, r))
+    real = module.Scorer.likelihoods
+    monkeypatch.setattr(module.Scorer, "likelihoods", lambda m, r: scored.extend(r) or real(m, r))
     classifier = Classifier(model, LabelTree.of(MANY, tokenizer))
     found, expected = classifier.logprobs(prompts(tokenizer)), one_by_one(model, tokenizer, MANY)
     assert len(scored) < found.size / 3

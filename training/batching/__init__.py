@@ -1,0 +1,1 @@
+"""From a data set to the micro-batches of a step: examples, their order, and the loader."""

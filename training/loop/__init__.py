@@ -1,0 +1,1 @@
+"""The training loop: steps, rollouts, validation, saving, recovery, the budget and records."""

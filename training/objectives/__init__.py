@@ -1,1 +1,0 @@
-"""What a language model is trained to minimise: one module for each objective."""
