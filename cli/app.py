@@ -17,6 +17,7 @@ from .evaluate import evaluate
 from .export import export
 from .extend import extend
 from .history import history
+from .import_recipe import import_recipe
 from .init import init
 from .join import join
 from .mark import mark
@@ -65,6 +66,7 @@ COMMANDS = (
 )
 for command in COMMANDS:
     app.command()(command)
+app.command("import")(import_recipe)
 
 
 @app.callback()

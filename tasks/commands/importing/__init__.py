@@ -1,0 +1,1 @@
+"""`fournee import`: another tool's recipe becomes an experiment."""
