@@ -34,7 +34,7 @@ from fournee.training.planning.placement import Workload
 from fournee.training.planning.plan import Plan
 from fournee.training.records import RunSummary
 from tests.finished import run_stages
-from tests.stand_in.card import Counts, Meter, sampler_graphs
+from tests.stand_in.card import Counts, Meter
 from tests.tiny import WORDS, tiny_tokenizer
 from tests.workspaces import Workspace
 
@@ -111,7 +111,6 @@ def grpo() -> dict[str, Any]:
         "held_gb_after_each_step": [round(held / 1e9, 3) for held in meter.held],
         "peak_gb": peak_gb(),
         "estimated_gb": estimated_gb(trainer.engine),
-        "sampler_graphs": sampler_graphs(),
         "graphs_in_steps": sum(step.graphs for step in meter.steps),
         "fallbacks": trainer.engine.method.fallbacks,
         "events": [event.message for event in trainer.history.events],

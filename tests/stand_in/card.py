@@ -1,14 +1,12 @@
-"""What the stand-in GPU can tell: launches, waits, compilations and memory."""
+"""What the stand-in GPU can tell: launches, waits, captures, compilations and memory."""
 
 import ctypes
 from dataclasses import astuple, dataclass
 
 import torch
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
 
 from fournee.training import Callback
-from fournee.training.sampling import rows
 
 
 @dataclass(frozen=True)
@@ -16,12 +14,13 @@ class Counts:
     launches: int
     waits: int
     fp32_products: int
-    graphs: int
+    captures: int  # of CUDA graphs
+    graphs: int  # that torch.compile made
 
     @classmethod
     def now(cls):
         driver = ctypes.CDLL("libcuda.so.1")
-        names = "launches", "waits", "fp32_products"
+        names = "launches", "waits", "fp32_products", "captures"
         counted = (ctypes.c_long.in_dll(driver, f"stand_in_{name}").value for name in names)
         return cls(*counted, graphs=counters["stats"]["unique_graphs"])
 
@@ -41,7 +40,3 @@ class Meter(Callback):
     def on_step_end(self, record):
         self.steps.append(Counts.now() - self._before)
         self.held.append(torch.cuda.memory_allocated())
-
-
-def sampler_graphs():
-    return len(_debug_get_cache_entry_list(rows._write.__code__))

@@ -2,7 +2,8 @@
 //
 // Memory is counted and given addresses that nothing backs. Kernels are counted and never run, so
 // every read from the device gives zeros. A function that is not here only returns success: see
-// `build`. STAND_IN_SM (80 or 90) chooses the card, and STAND_IN_MIB its memory.
+// `build`. A CUDA graph counts as one launch, and what a real card forbids during a capture fails.
+// STAND_IN_SM (80 or 90) chooses the card, and STAND_IN_MIB its memory.
 
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -23,7 +24,7 @@
 #define THE_ONLY(type) ((type)8)  // a handle that is never dereferenced
 
 // card.py reads these.
-atomic_long stand_in_launches, stand_in_waits, stand_in_fp32_products;
+atomic_long stand_in_launches, stand_in_waits, stand_in_fp32_products, stand_in_captures;
 
 static void *new_handle(void) { return malloc(8); }
 
@@ -150,13 +151,92 @@ cudaError_t cudaGetLastError(void) {
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorMemoryAllocation ? "out of memory" : "an error of the stand-in GPU";
+  switch (error) {
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated:
+      return "operation failed due to a previous error during capture";
+    default: return "an error of the stand-in GPU";
+  }
 }
 
 const char *cudaGetErrorName(cudaError_t error) { return "standInError"; }
 
 GIVES(cudaGetErrorString((cudaError_t)error),
       CUresult cuGetErrorString(CUresult error, const char **out))
+
+// ---- Graphs. A capture belongs to its thread, as in the mode `thread_local`. ----
+
+static __thread struct {
+  cudaStream_t stream;
+  enum cudaStreamCaptureStatus status;
+  unsigned long long id;
+  size_t *nodes;  // a graph is its count of nodes
+} capture;
+static __thread enum cudaStreamCaptureMode capture_mode;
+
+static cudaError_t unless_capturing(void) {
+  if (capture.status == cudaStreamCaptureStatusNone) return cudaSuccess;
+  capture.status = cudaStreamCaptureStatusInvalidated;
+  return last_error = cudaErrorStreamCaptureUnsupported;
+}
+
+// torch's allocator relaxes the mode around the calls that take memory.
+static cudaError_t unless_capturing_strictly(void) {
+  return capture_mode == cudaStreamCaptureModeRelaxed ? cudaSuccess : unless_capturing();
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+  enum cudaStreamCaptureMode before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+  if (!stream || capture.status) return last_error = cudaErrorStreamCaptureUnsupported;
+  capture.stream = stream;
+  capture.status = cudaStreamCaptureStatusActive;
+  capture.id = ++stand_in_captures;
+  capture.nodes = calloc(1, sizeof *capture.nodes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  int valid = capture.status == cudaStreamCaptureStatusActive;
+  capture.status = cudaStreamCaptureStatusNone;
+  *graph = valid ? (cudaGraph_t)capture.nodes : NULL;
+  return valid ? cudaSuccess : (last_error = cudaErrorStreamCaptureInvalidated);
+}
+
+GIVES(stream == capture.stream ? capture.status : cudaStreamCaptureStatusNone,
+      cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *out))
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *graph,
+                                     const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     size_t *count) {
+  if (id) *id = capture.id;
+  if (graph) *graph = (cudaGraph_t)capture.nodes;
+  if (count) *count = 0;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+GIVES(*(size_t *)graph,
+      cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *out))
+GIVES(new_handle(), cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph,
+                                                              unsigned long long flags))
+
+// During a capture a kernel becomes a node, whichever stream it names.
+static int launch(void) {
+  if (capture.status)
+    ++*capture.nodes;
+  else
+    stand_in_launches++;
+  return 0;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return launch(); }
 
 // ---- Memory ----
 
@@ -195,6 +275,7 @@ static char *device_addresses(size_t size) {
 
 // torch's allocator holds a lock around this and `cudaFree`.
 cudaError_t cudaMalloc(void **start, size_t size) {
+  if (unless_capturing_strictly()) return last_error;
   if (!take(size)) return last_error = cudaErrorMemoryAllocation;
   int place = 0;
   while (place < device_count && device_blocks[place].start) place++;
@@ -205,6 +286,7 @@ cudaError_t cudaMalloc(void **start, size_t size) {
 }
 
 cudaError_t cudaFree(void *start) {
+  if (unless_capturing_strictly()) return last_error;
   for (Block *block = device_blocks; start && block < device_blocks + device_count; block++) {
     if (block->start != start) continue;
     used_bytes -= block->size;
@@ -293,11 +375,12 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
 
 static int wait_for_device(void) {
   stand_in_waits++;
-  return 0;
+  return unless_capturing();
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return unless_capturing_strictly(); }
 
 cudaError_t cudaMemcpy(void *target, const void *source, size_t size, enum cudaMemcpyKind kind) {
   cudaMemcpyAsync(target, source, size, kind, NULL);
@@ -316,20 +399,8 @@ GIVES(new_handle(),
 GIVES(new_handle(), cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned flags))
 // Inductor times its candidates until a budget is spent, so a long time ends that soon.
 GIVES(10, cudaError_t cudaEventElapsedTime(float *out, cudaEvent_t start, cudaEvent_t end))
-GIVES(cudaStreamCaptureStatusNone,
-      cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *out))
-GIVES(cudaStreamCaptureStatusNone,
-      cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *out,
-                                           unsigned long long *id, cudaGraph_t *graph,
-                                           const cudaGraphNode_t **nodes,
-                                           const cudaGraphEdgeData **edges, size_t *count))
 
 // ---- Kernels ----
-
-static int launch(void) {
-  stand_in_launches++;
-  return 0;
-}
 
 void **__cudaRegisterFatBinary(void *binary) { return new_handle(); }
 GIVES((void *)function, int __cudaGetKernel(void **out, const void *function))

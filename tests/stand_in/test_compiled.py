@@ -3,7 +3,6 @@
 import pytest
 
 from fournee.training.models import compiling
-from tests.stand_in.card import sampler_graphs
 from tests.stand_in.runs import FLASH, GRPO, pretrained, tokens, train
 
 
@@ -38,7 +37,7 @@ def test_they_serve_the_reference_and_the_survey(objective):
     compiled(pretrained(), tokens("pairs"), objective=objective)
 
 
-def test_grpo_compiles_its_sampler_once_and_holds_no_more_memory_as_it_goes():
+def test_grpo_captures_one_graph_a_step_and_holds_no_more_memory_as_it_goes():
     run = compiled(pretrained(), tokens("prompts"), **GRPO, steps=10, batch_size=3)
-    assert sampler_graphs() == 1
+    assert [step.captures for step in run.meter.steps] == [1] * 10
     assert run.meter.held[9] == pytest.approx(run.meter.held[1], abs=2**16)

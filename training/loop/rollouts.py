@@ -1,6 +1,5 @@
 """Samples and scores the answers that an on-policy algorithm learns from."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,20 +18,16 @@ from ..distributed.wrapping import Unwrapped
 from ..errors import Stopped, UserError
 from ..forward.cpu.products import matmul_backend
 from ..forward.language_model import LanguageModelWithLoss
-from ..forward.trial import describe_failure
-from ..models.compiling import Compiled
 from ..optim.precision import Precision
 from ..planning.memory_estimate import ANSWERS_AT_ONCE
 from ..records import Event, OnEvent, ShownAnswer
 from ..sample import Group, Sample
 from ..sampling.requests import Request
-from ..sampling.sampler import answer_of, compile_sampler, requests_for, write
+from ..sampling.sampler import answer_of, check_sampler, complete, requests_for
 from ..scoring.built_in import Fields
 from ..scoring.reader import read_response
 from ..scoring.rewards import Rewards
 from .setup import Setup
-
-log = logging.getLogger(__name__)
 
 _SHOWN_STEPS = 10  # of a run, whose answers its history keeps
 _SHOWN_CHARACTERS = 600
@@ -53,7 +48,10 @@ class RolloutSampler:
         self.world, self.tokenizer = parallel.world, setup.tokenizer
         self.rewards = Rewards(self.recipe.reward_weights, self.recipe.reward_seconds)
         self._batch_size = ANSWERS_AT_ONCE[self.world.device.type]
-        self._compiled = self._compile() if module.compiled else None
+        model = parallel.gathered().model
+        with self._decoding():
+            self._trial = check_sampler(model)
+        module.fallbacks += self._trial.fallbacks
 
     def draw(self, step: int, last: int, indices: np.ndarray, on_event: OnEvent) -> Prepare:
         """Sample the step's answers once, and let the algorithm make its batch of them."""
@@ -100,7 +98,7 @@ class RolloutSampler:
         self.module.zero_grad()  # the last step's have been applied, and the cache needs the room
         with self._decoding():
             flat = [request for group in own.values() for request in group]
-            write(model, flat, temperature, self._batch_size, compiled=self._compiled)
+            complete(model, flat, temperature, self._batch_size, trial=self._trial)
 
         scored = {n: self._scored(group, store.row(indices[n])) for n, group in own.items()}
         everyone = {n: group for part in world.gather(scored) for n, group in part.items()}
@@ -129,20 +127,6 @@ class RolloutSampler:
             rollout._replace(reward=score.total, rewards=score.parts, failure=score.failure)
             for rollout, score in zip(group, scores, strict=True)
         ]
-
-    def _compile(self) -> Compiled | None:
-        recipe, model = self.recipe, self.parallel.gathered().model
-        answers = recipe.batch_size * (recipe.sampling.group_size or 1) // self.world.size
-        try:
-            with self._decoding():
-                return compile_sampler(
-                    model, min(self._batch_size, answers), math.ceil(self.prompts.mean_size)
-                )
-        except RuntimeError as error:
-            fallback = f"Sampling is not compiled, which is slower: {describe_failure(error)}."
-        self.module.fallbacks.append(fallback)
-        log.warning("%s", fallback)
-        return None
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 HALF_PRECISIONS = ("bf16", "fp16")
 RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
 ANSWERS_AT_ONCE = {"cpu": 64, "cuda": 256}  # rollouts sampled together, if their KV cache fits
-CACHE_SHARE_OF_A_GPU = 0.2
+FILLED_SHARE = 0.88  # of a GPU, by a micro-batch or a KV cache; the rest allows for errors
+KV_BLOCK_SIZE = {"cpu": 16, "cuda": 256}  # tokens; paged flash attention takes multiples of 256
+CPU_KV_CACHE_BYTES = 2**31  # not what is free: a resumed run must form the same batches
+PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _LOGITS_PER_CHUNK = 2**28  # on a GPU; the head never holds more at once
 _QUANTIZED_BYTES = 0.5 + 4 / 64  # four bits, and an fp32 scale for each block of 64
 
@@ -85,6 +88,17 @@ def optimizer_bytes(shape: "ModelShape", optimizer: str) -> int:
 def cache_bytes(shape: "ModelShape", itemsize: int) -> int:
     """The keys and values that sampling keeps for one token."""
     return 2 * shape.layers * (shape.kv_width or shape.width) * itemsize
+
+
+def kv_cache_budget(gpu_bytes: float, taken_bytes: float) -> float:
+    """The most that the sampler's cache takes of a GPU."""
+    return max(0.0, FILLED_SHARE * gpu_bytes - taken_bytes)
+
+
+def sampler_workspace(shape: "ModelShape", rows: int, longest_prompt: int) -> int:
+    """Beside the cache: one layer of a prefill, and the logits that tokens are drawn from."""
+    layer = activation_bytes(shape, "bf16", checkpointing=False) // shape.layers
+    return max(PREFILL_TOKENS, longest_prompt) * layer + 16 * rows * shape.vocab
 
 
 def weight_bytes(shape: "ModelShape", precision: str) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..records import Inference
 from .bill import InferenceWork
-from .memory_estimate import ANSWERS_AT_ONCE, CACHE_SHARE_OF_A_GPU, cache_bytes
+from .memory_estimate import ANSWERS_AT_ONCE, cache_bytes
 from .placement import Workload
 
 
@@ -17,7 +17,7 @@ class ObjectiveCost:
     work: Workload
     given: float
     gpus: int
-    gpu_bytes: int
+    kv_cache_limit: float  # bytes on each card
 
     @property
     def length(self) -> float:
@@ -75,8 +75,8 @@ class ObjectiveCost:
 
     @property
     def _at_once(self) -> int:
-        each = cache_bytes(self.work.shape, itemsize=2) * self.length
-        fitting = int(CACHE_SHARE_OF_A_GPU * self.gpu_bytes / each)
+        tokens = self.trained_tokens / self.group_size  # a group stores its prompt once
+        fitting = int(self.kv_cache_limit / cache_bytes(self.work.shape, itemsize=2) / tokens)
         return max(1, min(ANSWERS_AT_ONCE["cuda"], fitting))
 
     def _sampling(self, prompts: float, each: int) -> InferenceWork:

@@ -136,9 +136,10 @@ class _Estimator:
         self.work = Workload(
             settings.hardware, shape, self.train, settings.data.max_length, teacher
         )
-        self.cost = ObjectiveCost(self.work, given, rental.gpus, rental.gpu.memory_bytes)
-        self.length = self.cost.length
         self.placement = choose(self.work, rental.each_node, rental.nodes)
+        kv_cache_limit = self.work.kv_cache_limit(self.placement, rental.gpu.memory_bytes)
+        self.cost = ObjectiveCost(self.work, given, rental.gpus, kv_cache_limit)
+        self.length = self.cost.length
         self.precision = self.work.precision(self.placement)
         self.gpu_bytes = rental.gpu.memory_bytes
         self.usable_bytes = self.gpu_bytes * USABLE_SHARE

@@ -13,15 +13,19 @@ from ..settings.train import TrainSettings
 from .devices import Devices, detect_devices
 from .memory_estimate import (
     ANSWERS_AT_ONCE,
-    CACHE_SHARE_OF_A_GPU,
+    CPU_KV_CACHE_BYTES,
+    FILLED_SHARE,
     HALF_PRECISIONS,
+    KV_BLOCK_SIZE,
     RUNTIME_BYTES,
     MemoryEstimate,
     activation_bytes,
     cache_bytes,
     estimate_memory,
     inference_bytes,
+    kv_cache_budget,
     optimizer_bytes,
+    sampler_workspace,
     weight_bytes,
 )
 
@@ -29,7 +33,6 @@ if TYPE_CHECKING:
     from ..models.shape import ModelShape
 
 USABLE_SHARE = 0.92  # the rest is lost to the allocator's fragmentation
-_FILLED_SHARE = 0.88  # micro-batches are sized to this, which leaves room for the estimate's error
 EFFICIENT_TOKENS = range(2048, 32768)  # fewer leave a GPU idle; more gain nothing
 
 
@@ -55,7 +58,19 @@ class Workload:
     def memory(
         self, placement: Placement, tokens: int, checkpointing: bool, device_bytes: float = math.inf
     ) -> MemoryEstimate:
-        """The KV cache of a run that samples is held to a share of `device_bytes`."""
+        """The KV cache of a run that samples is held to what is free of `device_bytes`."""
+        step = self._training(placement, tokens, checkpointing)
+        if not self.train.samples_answers:
+            return step
+        sampling = self._beside_kv_cache(placement) + self._kv_cache(placement, device_bytes)
+        return replace(step, sampling=max(0, int(sampling) - step.total))
+
+    def kv_cache_limit(self, placement: Placement, device_bytes: float) -> float:
+        if placement.device == "cpu":
+            return CPU_KV_CACHE_BYTES
+        return kv_cache_budget(device_bytes, self._beside_kv_cache(placement))
+
+    def _training(self, placement: Placement, tokens: int, checkpointing: bool) -> MemoryEstimate:
         own = estimate_memory(
             self.shape,
             tokens,
@@ -67,10 +82,7 @@ class Workload:
             offload=placement.offload,
             compiled=self.hardware.compiles(placement.device),
         )
-        # While the model samples it keeps no activations, and no gradients but DDP's buckets.
-        idle = own.activations + (0 if placement.strategy == "ddp" else own.gradients)
-        sampling = max(0, int(self._sampling(placement, device_bytes)) - idle)
-        return replace(own, other_models=int(self._other_models(placement)), sampling=sampling)
+        return replace(own, other_models=int(self._other_models(placement)))
 
     def _other_models(self, placement: Placement) -> float:
         """Bytes of the teacher and the reference model, which are never sharded."""
@@ -82,16 +94,29 @@ class Workload:
             held += whole if sharded else 4 * self.shape.trainable
         return held
 
-    def _sampling(self, placement: Placement, device_bytes: float) -> float:
-        """The KV cache of a device's answers, and the gathered copy of a sharded model."""
-        if not self.train.samples_answers:
-            return 0
-        precision, kind = self.precision(placement), placement.device.partition(":")[0]
+    def _beside_kv_cache(self, placement: Placement) -> float:
+        """While the model samples it keeps no activations, and no gradients but DDP's buckets.
+        A sharded model is gathered whole."""
+        step = self._training(placement, 0, checkpointing=False)
+        held = step.total - (0 if placement.strategy == "ddp" else step.gradients)
+        gathered = weight_bytes(self.shape, self.precision(placement)) if placement.sharded else 0
+        workspace = sampler_workspace(self.shape, self._decode_rows(placement), self.max_length)
+        return held + gathered + workspace
+
+    def _kv_cache(self, placement: Placement, device_bytes: float) -> float:
+        """Every answer at its limit, and each prompt's full blocks once."""
+        block, sampling = KV_BLOCK_SIZE[placement.device.partition(":")[0]], self.train.sampling
+        rows, whole = self._decode_rows(placement), math.ceil(self.max_length / block)
+        shared = max(0, self.max_length - sampling.max_new_tokens) // block
+        blocks = math.ceil(rows / (sampling.group_size or 1)) * shared + rows * (whole - shared)
+        itemsize = 2 if self.precision(placement) in HALF_PRECISIONS else 4
+        each = block * cache_bytes(self.shape, itemsize)
+        return max(whole * each, min(blocks * each, self.kv_cache_limit(placement, device_bytes)))
+
+    def _decode_rows(self, placement: Placement) -> int:
         prompts = math.ceil((self.train.batch_size or 1) / placement.devices)
-        rows = min(prompts * (self.train.sampling.group_size or 1), ANSWERS_AT_ONCE[kind])
-        token_bytes = cache_bytes(self.shape, 2 if precision in HALF_PRECISIONS else 4)
-        cache = min(rows * self.max_length * token_bytes, CACHE_SHARE_OF_A_GPU * device_bytes)
-        return cache + (weight_bytes(self.shape, precision) if placement.sharded else 0)
+        most = ANSWERS_AT_ONCE[placement.device.partition(":")[0]]
+        return min(prompts * (self.train.sampling.group_size or 1), most)
 
     def host_memory(self, placement: Placement) -> int:
         """Peak host memory on the first node: in loading, in the export, or in the later stages."""
@@ -122,7 +147,7 @@ class Workload:
         """The tokens of a micro-batch on a GPU, and the most that fit without recomputation."""
         fixed = replace(self.memory(placement, EFFICIENT_TOKENS.start, True), sampling=0).total
         usable_bytes, precision = (
-            max(0, int(memory * _FILLED_SHARE) - fixed),
+            max(0, int(memory * FILLED_SHARE) - fixed),
             self.precision(placement),
         )
         compiled = self.hardware.compiles(placement.device)

@@ -1,1 +1,1 @@
-"""The sampler and its cache."""
+"""The sampler: continuous batching over a paged KV cache. Start reading at scheduler.py."""

@@ -1,29 +1,38 @@
-"""The way that suits any model: transformers' own cache, in batches that are padded on the left."""
+"""The fallback for any model: transformers' own cache, in batches that are padded on the left."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from ..models.shape import ModelShape
+from ..planning.memory_estimate import cache_bytes
 from .requests import Request, extend
+from .scheduler import Report
+from .trial import compute_dtype
 
 
-def write_padded(
+def complete_padded(
     model: Any,
     requests: list[Request],
     temperature: float,
-    count: int,
-    report: Callable[[list[Request]], None],
+    rows: int,
+    cache_limit: float,
+    report: Report,
 ) -> None:
     """The model's shipped settings are set aside: a repetition penalty would also count padding."""
+    for request in requests:  # an earlier attempt may have run out of memory
+        request.ids, request.entropy = [], 0.0
+    token_bytes = cache_bytes(ModelShape.of(model), compute_dtype(model).itemsize)
+    fitting = int(cache_limit / token_bytes / max(request.max_length for request in requests))
     shipped, stops = model.generation_config, requests[0].stops
     model.generation_config = GenerationConfig(
         do_sample=False, use_cache=True, eos_token_id=stops, pad_token_id=stops[0]
     )
     try:
-        for batch in _batches(requests, count):
+        for batch in _batches(requests, max(1, min(rows, fitting))):
             width = len(batch[0].prompt)
             ids = [[stops[0]] * (width - len(r.prompt)) + r.prompt for r in batch]
             mask = [[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in batch]
@@ -38,7 +47,7 @@ def write_padded(
 
 
 def _batches(requests: list[Request], count: int) -> Iterator[list[Request]]:
-    """Prompts of like length. A batch has one room, or a row would pass the context."""
+    """Prompts of similar length. A batch has one token limit, or a row would pass the context."""
     longest_first = sorted(requests, key=lambda request: -len(request.prompt))
     for _, group in groupby(longest_first, key=lambda request: len(request.draws)):
         alike = list(group)
@@ -48,9 +57,7 @@ def _batches(requests: list[Request], count: int) -> Iterator[list[Request]]:
 class _Chooser(LogitsProcessor):
     """Leaves one token possible in each row, for greedy decoding to take."""
 
-    def __init__(
-        self, batch: list[Request], temperature: float, report: Callable[[list[Request]], None]
-    ) -> None:
+    def __init__(self, batch: list[Request], temperature: float, report: Report) -> None:
         self.batch, self.temperature, self.report = batch, temperature, report
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:

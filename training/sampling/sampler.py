@@ -1,8 +1,8 @@
 """The project's one sampler. A prompt's answer does not depend on its neighbours."""
 
-import gc
+import logging
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,21 @@ import torch
 
 from ..data.store import Kind
 from ..errors import UserError
-from ..models.compiling import Compiled
+from ..forward.cpu.products import few_row_forwards
+from ..models.layers import swapped
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
 from ..models.shape import ModelShape
-from ..planning.memory_estimate import CACHE_SHARE_OF_A_GPU, cache_bytes
+from ..planning.memory_estimate import CPU_KV_CACHE_BYTES, kv_cache_budget, sampler_workspace
 from ..records import Answer
-from ..system.memory import is_out_of_memory
-from .padded import write_padded
-from .refilling import agrees, suits, write_refilling
+from ..system.memory import is_out_of_memory, usable_gpu_memory
+from .decoder import DecodePath, Decoder
+from .padded import complete_padded
 from .requests import Request
-from .rows import Rows, compile_writing
+from .scheduler import Report, Scheduler, blocks_needed
+from .trial import SamplerTrial, trial_of
 
-_CACHE_BYTES_ON_A_CPU = 2**31
+log = logging.getLogger(__name__)
 
 
 def generate(
@@ -42,17 +44,21 @@ def generate(
     `on_batch` hears how many prompts were just answered. `streamer` is transformers' kind, for a
     single prompt.
     """
+    streamed = 0
 
-    def report(moved: list[Request]) -> None:
+    def report(advanced: list[Request]) -> None:
+        nonlocal streamed
         if streamer:
-            streamer.put(torch.tensor(moved[0].ids[-1:]))
-        if on_batch and (ended := sum(request.done for request in moved)):
+            for token in advanced[0].ids[streamed:]:
+                streamer.put(torch.tensor([token]))
+            streamed = len(advanced[0].ids)
+        if on_batch and (ended := sum(request.done for request in advanced)):
             on_batch(ended)
 
     requests = requests_for(model, tokenizer, prompts, max_new_tokens, seed)
     if streamer:
         streamer.put(torch.tensor(prompts))
-    write(model, requests, temperature, batch_size, report)
+    complete(model, requests, temperature, batch_size, report)
     if streamer:
         streamer.end()
     return [answer_of(request, tokenizer) for request in requests]
@@ -65,7 +71,7 @@ def requests_for(
     max_new_tokens: int,
     seed: int | Sequence[int],
 ) -> list[Request]:
-    """Each has its own random numbers, so any of them can be written anywhere, beside any other."""
+    """Each has its own random numbers, so its answer is the same in any batch, on any rank."""
     declared = np.atleast_1d(without_adapter_shell(model).generation_config.eos_token_id).tolist()
     stops = [token for token in (tokenizer.eos_token_id, *declared) if token is not None]
     seeds = seed if isinstance(seed, Sequence) else [seed]
@@ -79,46 +85,38 @@ def requests_for(
     ]
 
 
-def write(
+def complete(
     model: Any,
     requests: list[Request],
     temperature: float,
     batch_size: int,
-    report: Callable[[list[Request]], None] = lambda moved: None,
-    compiled: Compiled | None = None,
+    report: Report = lambda advanced: None,
+    trial: SamplerTrial | None = None,
 ) -> None:
-    """Finish the requests, with the weights as they are. Out of memory, it writes fewer at once."""
+    """Finish the requests, with the weights as they are. Out of memory, it tries again with half
+    the rows and half the cache. The `trial` of another copy of this model saves running one."""
     if not requests:
         return
-    with _decoding(model) as decoder:
-        way = partial(write_refilling, compiled=compiled) if suits(decoder) else write_padded
-        most_tokens = max(request.most_tokens for request in requests)
-        count = min(batch_size, len(requests), _rows_that_fit(decoder, most_tokens))
+    with _inference(model) as causal:
+        path = (trial or trial_of(causal)).path
+        attempt = (
+            partial(_complete_paged, path, causal) if path else partial(complete_padded, causal)
+        )
+        rows, share = min(batch_size, len(requests)), 1.0
         while unfinished := [request for request in requests if not request.done]:
-            for request in unfinished:
-                request.ids, request.entropy = [], 0.0
             try:
-                way(decoder, unfinished, temperature, count, report)
+                with _spare_memory(causal, unfinished, rows) as spare:
+                    attempt(unfinished, temperature, rows, share * spare, report)
             except (RuntimeError, MemoryError) as error:
-                if count == 1 or not is_out_of_memory(error):
+                if rows == 1 or not is_out_of_memory(error):
                     raise
-                count //= 2
+                rows, share = rows // 2, share / 2
 
 
-def compile_sampler(model: Any, batch_size: int, most_tokens: int) -> Compiled | None:
-    """What `write` takes as `compiled`: tuned to these sizes, good for any, and checked.
-
-    None for a model that samples through its own cache. It fails with a RuntimeError.
-    """
-    with _decoding(model) as decoder:
-        if not suits(decoder):
-            return None
-        count, compiled = min(batch_size, _rows_that_fit(decoder, most_tokens)), compile_writing()
-        if not agrees(Rows(decoder, count, most_tokens, compiled)):
-            raise RuntimeError("its logits differ from the model's own")
-    compiled.frozen = True
-    gc.collect()  # the compiler's own cycles hold the trial's cache
-    return compiled
+def check_sampler(model: Any) -> SamplerTrial:
+    """Run the trial now that the first sampling would run, in the precision that is in force."""
+    with _inference(model) as causal:
+        return trial_of(causal)
 
 
 def answer_of(request: Request, tokenizer: Any) -> Answer:
@@ -154,30 +152,71 @@ def _room(model: Any, prompt: list[int], max_new_tokens: int) -> int:
     return min(max_new_tokens, limit - len(prompt))
 
 
-def _rows_that_fit(model: Any, most_tokens: int) -> int:
-    """By the device's size, not by what is free: a resumed run must cut its batches the same."""
-    shape, device = ModelShape.of(model), model.device
-    if device.type == "cuda":
-        room = CACHE_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
-    else:
-        room = _CACHE_BYTES_ON_A_CPU
-    mixed = torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type) if mixed else model.dtype
-    a_token = cache_bytes(shape, dtype.itemsize)
-    return max(1, int(room / a_token / most_tokens))
+def _complete_paged(
+    path: DecodePath,
+    model: Any,
+    requests: list[Request],
+    temperature: float,
+    rows: int,
+    cache_limit: float,
+    report: Report,
+) -> None:
+    size = path.block_size
+    longest = blocks_needed([max(requests, key=lambda request: request.max_length)], 1, size)
+    affordable = int(cache_limit / (size * path.layout.token_bytes))
+    blocks = max(longest, min(affordable, blocks_needed(requests, rows, size)))
+    eager_fp32 = model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    with (
+        swapped(few_row_forwards(model) if eager_fp32 else {}),
+        closing(Decoder(model, path, requests, temperature, rows, blocks)) as decoder,
+    ):
+        Scheduler(decoder, requests).run(report)
+    if decoder.graphs and (failure := decoder.graphs.failure):
+        log.debug("Some decode steps ran without a CUDA graph: %s.", failure)
 
 
 @contextmanager
-def _decoding(model: Any) -> Generator[Any]:
-    decoder, was_training = without_adapter_shell(model), model.training
-    config = decoder.config.get_text_config()
+def _spare_memory(model: Any, requests: list[Request], rows: int) -> Generator[float]:
+    """The bytes that the cache may take. A GPU gets them back afterwards, with the graphs' pool."""
+    if (device := model.device).type != "cuda":
+        yield CPU_KV_CACHE_BYTES
+        return
+    torch.cuda.empty_cache()  # a capture cannot release what the allocator has cached
+    longest = max(request.length for request in requests)
+    workspace = sampler_workspace(ModelShape.of(model), rows, longest)
+    taken = torch.cuda.memory_reserved(device) + workspace
+    try:
+        yield kv_cache_budget(usable_gpu_memory(device), taken)
+    finally:
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def _inference(model: Any) -> Generator[Any]:
+    causal, was_training = without_adapter_shell(model), model.training
+    config = causal.config.get_text_config()
     if balances := getattr(config, "output_router_logits", False):
         config.output_router_logits = False  # the experts' balancing loss cannot use a cache
     model.eval()
     try:
-        with torch.no_grad(), without_cudnn():
-            yield decoder
+        with torch.no_grad(), without_cudnn(), _token_rows_merged(causal):
+            yield causal
     finally:
         if balances:
             config.output_router_logits = True
         model.train(was_training)
+
+
+@contextmanager
+def _token_rows_merged(model: Any) -> Generator[None]:
+    """In every pass, peft uploads the indices of an adapter's trained tokens and copies the whole
+    embedding matrix to merge their rows. The upload alone would rule out a CUDA graph."""
+    layers = [layer for layer in model.modules() if hasattr(type(layer), "get_merged_weights")]
+    try:
+        for layer in layers:
+            merged = layer.get_merged_weights(layer.active_adapters)
+            vars(layer)["get_merged_weights"] = lambda _, merged=merged: merged
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("get_merged_weights", None)

@@ -10,7 +10,8 @@ from ..models.sdpa import without_cudnn
 from ..records import Inference
 from .sampler import generate
 
-_READ_TOKENS, _NEW_TOKENS, _MANY_ANSWERS = 128, 6, 16
+_READ_TOKENS, _MANY_ANSWERS = 128, 16
+_NEW_TOKENS = {"cpu": 6, "cuda": 128}  # a call on a GPU starts by capturing its graph
 _ROWS_ON_A_GPU = 16
 
 
@@ -30,8 +31,8 @@ def time_inference(load: Callable[[], Any], tokenizer: Any, text: list[int]) -> 
 
     def step_seconds(answers: int) -> float:
         """Hot enough that no answer is likely to stop."""
-        began = time.perf_counter()
-        written = generate(model, tokenizer, [text[:1]] * answers, _NEW_TOKENS, temperature=10)
+        began, tokens = time.perf_counter(), _NEW_TOKENS[model.device.type]
+        written = generate(model, tokenizer, [text[:1]] * answers, tokens, temperature=10)
         return (time.perf_counter() - began) / max(1, *(len(answer.ids) for answer in written))
 
     few, many = step_seconds(2), step_seconds(_MANY_ANSWERS)

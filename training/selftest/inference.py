@@ -11,13 +11,10 @@ import torch
 from torch import Tensor
 
 from ..data.store import Sample
-from ..models.compiling import Compiled
 from ..models.export import export_trained
 from ..models.loading import cast_weights
-from ..models.sdpa import without_cudnn
-from ..sampling.refilling import suits
 from ..sampling.requests import Request
-from ..sampling.sampler import compile_sampler, requests_for, write
+from ..sampling.sampler import check_sampler, complete, requests_for
 from ..settings.model import LoraSettings
 from .machine import CheckFailed, Machine, Mismatch, within
 from .pretrained import (
@@ -37,7 +34,7 @@ _STANDARD_ERRORS = 5  # a sound sampler passes this once in a million times
 
 
 def sampler(machine: Machine) -> str:
-    """As evaluation samples, and as training does: under autocast, and compiled on a GPU."""
+    """As evaluation samples, and as training does, under autocast."""
     folder, precision = model_folder(machine), machine.precision
     plain, cast = (
         plain_model(folder, machine),
@@ -45,9 +42,8 @@ def sampler(machine: Machine) -> str:
     )
     greedy = _answers(cast, machine, temperature=0)
     with precision.autocast():
-        compiled = compile_sampler(plain, _ROWS_ON_A_GPU, 1024) if machine.has_gpu else None
-        greedy += _answers(plain, machine, temperature=0, compiled=compiled)
-        sampled = _answers(plain, machine, temperature=1, compiled=compiled)
+        greedy += _answers(plain, machine, temperature=0)
+        sampled = _answers(plain, machine, temperature=1)
 
     # A near tie may go either way, so a greedy token need only be about as likely as the best.
     shortfalls = torch.cat([rows.amax(-1) - own for rows, own in _scored(plain, greedy)]).cpu()
@@ -87,10 +83,8 @@ INFERENCE: dict[str, Callable[[Machine], str]] = {
 }
 
 
-def _answers(
-    model: Any, machine: Machine, temperature: float, compiled: Compiled | None = None
-) -> list[Request]:
-    """More than there are rows, and of several lengths, so that rows are moved and filled again."""
+def _answers(model: Any, machine: Machine, temperature: float) -> list[Request]:
+    """More than there are rows, and of several lengths, so that blocks are shared and reused."""
     rows, lengths = (_ROWS_ON_A_GPU, chat_lengths(24)) if machine.has_gpu else (8, [40, 9, 75, 22])
     prompts = [
         chat.ids.tolist() for chat in random_chats(lengths, 6, 0, size_on(machine).vocab_size)
@@ -100,12 +94,12 @@ def _answers(
         for tokens in (24, 7, 40, 16)
         for request in requests_for(model, tokenizer_on(machine), prompts, tokens, seed=tokens)
     ]
-    with torch.no_grad(), without_cudnn():
-        if not suits(model):
-            raise CheckFailed(
-                "the sampler's own trial failed, so it would take transformers' slow path"
-            )
-    write(model, requests, temperature, rows, compiled=compiled)
+    trial = check_sampler(model)
+    if not trial.path:
+        raise CheckFailed("the sampler's own trial failed, so it would use transformers' generate")
+    if trial.fallbacks:
+        raise CheckFailed(" ".join(trial.fallbacks).rstrip("."))
+    complete(model, requests, temperature, rows)
     return requests
 
 

@@ -60,11 +60,6 @@ def dynamic_shape_compilation() -> Iterator[None]:
         yield
 
 
-def mark_dynamic(tensor: Tensor, *dimensions: int) -> None:
-    """Compile for any size in these dimensions, to avoid recompilation."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
-
-
 def before_kernel_loads(check: Callable[[str], None]) -> None:
     """Call `check` with the repository of each Hub kernel, before any library downloads it."""
     from kernels._internals import load

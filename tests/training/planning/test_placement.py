@@ -214,16 +214,17 @@ def test_idle_experts_are_sharded_with_their_layers():
     assert 16 * model.parameters / 8 < memory.total < 72 * 2**30
 
 
-def test_the_kv_cache_counts_up_to_its_share_of_the_card():
-    def need(prompts, length):
-        train = TrainSettings(rewards=["a.py:b"], batch_size=prompts, sampling={"group_size": 8})
-        work = Workload(HardwareSettings(), shape(**SMOLLM3), train, length)
-        memory = work.memory(Placement(device="cuda", strategy="ddp"), length, True, 80 * 2**30)
-        return memory.sampling + memory.activations
+def test_the_kv_cache_counts_a_prompt_once_and_takes_no_more_than_is_free():
+    def total(prompt, answer):
+        sampling = {"group_size": 8, "max_new_tokens": answer}
+        train = TrainSettings(rewards=["a.py:b"], batch_size=32, sampling=sampling)
+        work = Workload(HardwareSettings(), shape(**SMOLLM3), train, prompt + answer)
+        return work.memory(Placement(device="cuda"), 512, True, 80 * 2**30).total
 
     keys_and_values = 2 * 36 * 512 * 2
-    assert need(32, 512) == 256 * 512 * keys_and_values
-    assert need(32, 4096) == 16 * 2**30
+    assert total(512, 1024) - total(256, 1024) == 32 * 256 * keys_and_values
+    assert total(256, 1280) - total(256, 1024) == 256 * 256 * keys_and_values
+    assert total(256, 8192) == pytest.approx(0.88 * 80 * 2**30)
 
 
 def test_the_engine_gives_qlora_the_budget_of_its_4_bit_weights(tiny_model_folder):

@@ -9,7 +9,7 @@ from fournee.training.checkpoints.saver import Saver
 from fournee.training.forward import attention
 from fournee.training.loop.engine import Engine
 from fournee.training.models import export, export_check
-from fournee.training.sampling import refilling
+from fournee.training.sampling.kv_cache import KVCache
 from fournee.training.selftest.parts import PARTS, TIMINGS, run_part
 
 pytestmark = pytest.mark.slow
@@ -84,8 +84,15 @@ def test_a_wrong_reference_or_advantage_is_found(machine, monkeypatch):
     assert results(machine, "dpo", "grpo") == ["mismatch"] * 2
 
 
-def test_a_sampler_that_mixes_up_its_rows_is_found(machine, monkeypatch):
-    monkeypatch.setattr(refilling.Rows, "move", lambda *_: None)
+def test_a_sampler_that_reuses_a_block_too_soon_is_found(machine, monkeypatch):
+    def free_even_if_shared(cache, blocks):
+        if blocks and len(blocks) * cache.block_size > 64:  # longer than any in the trial
+            cache._free += blocks
+        else:
+            release(cache, blocks)
+
+    release = KVCache.release
+    monkeypatch.setattr(KVCache, "release", free_even_if_shared)
     assert results(machine, "sampler") == ["mismatch"]
 
 
