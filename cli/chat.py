@@ -18,7 +18,7 @@ def chat(
         float | None, typer.Option(min=0, help="0 is greedy. By default 0, or 0.8 for plain text.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    seed: Annotated[int, typer.Option(min=0, help="Decides the draws.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The sampling seed.")] = 0,
 ) -> None:
     """Talk to an experiment's model. Each line of input is a turn."""
     from ..tasks.commands.chat import open_conversation

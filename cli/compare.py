@@ -17,7 +17,7 @@ def compare(
     page: Annotated[
         Path | None, typer.Option(help="Where the curves go. By default, outputs/compare.html.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
 ) -> None:
     """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json

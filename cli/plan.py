@@ -14,9 +14,9 @@ def plan(
     gpu: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="CARD",
+            metavar="GPU",
             help="Plan on paper for a100-80gb, h100,price=2.5 or NAME,memory=GB,tflops=N. "
-            "Repeat it to compare cards.",
+            "Repeat it to compare GPUs.",
         ),
     ] = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="With --gpu: how many in all.")] = None,
@@ -25,7 +25,9 @@ def plan(
     ] = None,
     mfu: Annotated[
         float | None,
-        typer.Option(min=0.001, max=1, help="With --gpu: the share of their peak that they reach."),
+        typer.Option(
+            min=0.001, max=1, help="With --gpu: the model FLOPs utilization, from 0 to 1."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print plan.json.")] = False,
 ) -> None:

@@ -38,17 +38,19 @@ def preview(
     settings = preview_settings(file, model, experiment, overrides or ())
     for _, source in settings.data.sources():
         if source.place == "local":
-            list_files(source)  # a misspelt name is told before anything is loaded
+            list_files(source)  # a wrong name fails before anything is loaded
 
     from ..training.data.preview import Preview
-    from .preview_printing import print_account, print_json_lines
+    from .preview_printing import print_json_lines, print_summary
 
     tokenizer = preview_tokenizer(settings, experiment)
-    most_bytes = float("inf") if as_json else _SAMPLED_BYTES
+    max_bytes = float("inf") if as_json else _SAMPLED_BYTES
     context = preview_context(settings, tokenizer)
-    made = Preview(settings.data, tokenizer, settings.tokenizer.special_tokens, most_bytes, context)
+    sample = Preview(
+        settings.data, tokenizer, settings.tokenizer.special_tokens, max_bytes, context
+    )
     if as_json:
-        print_json_lines(made)
+        print_json_lines(sample)
     else:
-        print_account(made, rows)
-    made.refuse_outcome()
+        print_summary(sample, rows)
+    sample.refuse_outcome()

@@ -12,7 +12,7 @@ from ..training.data.store import Sample
 from ..training.data.summary import Lengths, columns_named, reasons
 from .printing import console, say
 
-_ENDS = 300  # characters shown at each end of a long piece
+_EDGE = 300  # characters shown at each end of a long piece
 _BAD_ROWS_SHOWN = 5
 _BAR = 30
 
@@ -35,7 +35,7 @@ def print_json_lines(preview: Preview) -> None:
         say(f"{label}: {text}")
 
 
-def print_account(preview: Preview, shown: int) -> None:
+def print_summary(preview: Preview, shown: int) -> None:
     kept = 0
     for kept, row in enumerate(preview.rows(), 1):
         for title, sample in zip(_titles(row), row.samples, strict=True) if kept <= shown else ():
@@ -97,7 +97,10 @@ def _lengths(lengths: np.ndarray) -> list[tuple[str, str]]:
     return [
         ("Length", f"{spread}, longest {of.longest:,}"),
         *(
-            ("", f"up to {2**power:>9,}  {count:>7,}  {'█' * -(-_BAR * count // counts.max())}")
+            (
+                "",
+                f"up to {2**power:>9,}  {count:>7,}  {'█' * -(-_BAR * count // counts.max())}",
+            )
             for power, count in enumerate(counts.tolist())
             if power >= powers.min()
         ),
@@ -106,8 +109,8 @@ def _lengths(lengths: np.ndarray) -> list[tuple[str, str]]:
 
 def _styled(piece: Piece) -> tuple[str, str]:
     text = piece.text
-    if len(text) > 3 * _ENDS:
-        text = f"{text[:_ENDS]} [... {len(text) - 2 * _ENDS:,} characters ...] {text[-_ENDS:]}"
+    if len(text) > 3 * _EDGE:
+        text = f"{text[:_EDGE]} [... {len(text) - 2 * _EDGE:,} characters ...] {text[-_EDGE:]}"
     text = printable(text)
     if not piece.is_supervised:
         return text, "dim"

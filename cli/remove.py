@@ -27,7 +27,7 @@ def remove(
         say(f"This deletes the cached results of {name}, and {decimal(plan.size)} in:{folders}")
         if plan.storage:
             say(f"It also deletes its models and checkpoints in {plan.storage}.")
-        typer.confirm("It cannot be undone. Go on?", abort=True, err=True)
+        typer.confirm("It cannot be undone. Continue?", abort=True, err=True)
     if plan.storage:  # first, while its settings are still known
         freed = remove_from_storage(name, plan.storage)
         say(f"Removed {name} from {plan.storage}, which freed {decimal(freed)}.")

@@ -16,7 +16,7 @@ def run(
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after it.")] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="CHECKPOINT", help="Train on from this one: a path, or step-N."),
+        typer.Option(metavar="CHECKPOINT", help="Resume from this one: a path, or step-N."),
     ] = None,
     as_name: Annotated[
         str | None, typer.Option("--name", help="Record the changed experiment under this name.")

@@ -6,7 +6,7 @@ import typer
 
 from .run import Overrides
 
-_USUAL_TRIALS = 10
+_DEFAULT_TRIALS = 10
 
 
 def sweep(
@@ -23,10 +23,10 @@ def sweep(
     trials: Annotated[
         int | None, typer.Option(min=1, help="How many in all. By default, the whole grid or 10.")
     ] = None,
-    stop_early: Annotated[bool, typer.Option(help="Give up trials that trail the others.")] = True,
+    stop_early: Annotated[bool, typer.Option(help="Prune trials that trail the others.")] = True,
     name: Annotated[str | None, typer.Option(help="Names the sweep and its trials.")] = None,
 ) -> None:
-    """Search for the best settings. The same command goes on with a sweep that was cut short."""
+    """Search for the best settings. The same command resumes an interrupted sweep."""
     from ..flows.sweep import Sweep, run_sweep
     from ..tasks.commands.sweep_design import design_sweep
     from ..tasks.workspace.root import enter_workspace
@@ -38,7 +38,7 @@ def sweep(
     design = design_sweep(root, experiment, vary, overrides or (), search)
     if design.search == "grid":
         trials = min(trials or design.grid_size, design.grid_size)
-    asked = Sweep(root, name or design.default_name, design, trials or _USUAL_TRIALS, stop_early)
+    asked = Sweep(root, name or design.default_name, design, trials or _DEFAULT_TRIALS, stop_early)
     results = run_sweep(asked)
 
     print(columns(results.table()))

@@ -19,7 +19,7 @@ def open_conversation(
     kind = TokenStore(layout.tokens / "test").kind
     if system is not None:
         if kind == "text":
-            raise UserError(f"{layout.name} learnt plain text, so it has no system prompt.")
+            raise UserError(f"{layout.name} was trained on plain text, so it has no system prompt.")
         data = data.model_copy(update={"system_prompt": system})
     tokenizer = load_tokenizer(layout.model)
     return Conversation(

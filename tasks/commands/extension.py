@@ -40,8 +40,8 @@ def _refuse_other_changes(name: str, before: Experiment, wanted: Experiment) -> 
     changed = {key for key in old | new if old.get(key) != new.get(key)}
     if others := sorted(changed - EXTENDABLE):
         raise UserError(
-            f"An extension can change the length and the rate's schedule, but not {others[0]}. To "
-            f"train on with other settings, start an experiment with model.experiment: {name}."
+            f"An extension can change the length and the lr schedule, but not {others[0]}. To "
+            f"continue with other settings, start an experiment with model.experiment: {name}."
         )
     if not changed & {f"train.{key}" for key in LENGTHS}:
         raise UserError(
@@ -68,6 +68,6 @@ def _require_checkpoint(job: Job, step: int) -> None:
     if damage := find_damage(last):
         why = f"is damaged ({damage})" if last.exists() else "was deleted or never saved"
         raise UserError(
-            f"The optimizer's state is in the run's last checkpoint, and {last} {why}. To train "
-            f"on from the export, start an experiment with model.experiment: {job.layout.name}."
+            f"The optimizer's state is in the run's last checkpoint, and {last} {why}. To continue "
+            f"from the export, start an experiment with model.experiment: {job.layout.name}."
         )

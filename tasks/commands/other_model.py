@@ -21,7 +21,7 @@ from ..workspace.job import Job
 
 
 class OtherMetrics(Metrics):
-    """The figures are the other model's, and those under `base` the experiment's base's."""
+    """The metrics are the other model's, and those under `base` the experiment's base's."""
 
     model: str
     tests: int

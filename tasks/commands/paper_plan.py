@@ -36,10 +36,12 @@ def paper_plans(
         origin = params.load(origin.model.experiment)
 
     start, train = origin.model, settings.train
-    found = {"name": _found(start.name, start.revision), "lora": settings.model.lora}
+    found = {"name": _resolved_name(start.name, start.revision), "lora": settings.model.lora}
     model = start.model_copy(update=found)
-    train = train.model_copy(update={"teacher": _found(train.teacher, train.teacher_revision)})
-    with _no_collection():
+    train = train.model_copy(
+        update={"teacher": _resolved_name(train.teacher, train.teacher_revision)}
+    )
+    with _gc_disabled():
         from ...training.models.shape import shape_of, teacher_shape
 
         shape = shape_of(model, _vocabulary(origin), settings.data.max_length)
@@ -48,8 +50,8 @@ def paper_plans(
     return [plan_on_paper(settings, shape, data, rental, teacher) for rental in rentals]
 
 
-def _found(name: str | None, revision: str | None) -> str | None:
-    """A folder with `~` spelt out, or a Hub id that exists."""
+def _resolved_name(name: str | None, revision: str | None) -> str | None:
+    """A folder with `~` expanded, or a Hub id that exists."""
     if not name:
         return name
     if Path(folder := expand_home(name)).is_dir():
@@ -59,8 +61,8 @@ def _found(name: str | None, revision: str | None) -> str | None:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector's search for garbage is a third of the time that torch takes to import."""
+def _gc_disabled() -> Iterator[None]:
+    """Garbage collection is a third of the time that torch takes to import."""
     gc.disable()
     try:
         yield
@@ -87,7 +89,7 @@ def _tokenizer(settings: Experiment) -> Any | None:
 
 
 def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
-    """Files on this machine are believed before a stated size, which may be a preset's."""
+    """Local files take precedence over a stated size, which may be a preset's."""
     from fournee.training.data.tokens.tokenizer import context_of
 
     from ...training.planning.data_sample import sampled_size
@@ -105,8 +107,10 @@ def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
     if data.size is None:
         return None
     rows, length = data.size.rows, data.size.tokens_per_row
-    said = f"The data has {rows:,} rows of {length:,.0f} tokens, as data.size states."
+    description = f"The data has {rows:,} rows of {length:,.0f} tokens, as data.size states."
     is_text = settings.model.from_scratch or bool(data.columns.text) or isinstance(data.format, str)
     if not is_text:
         data = data.with_max_length(max(data.max_length, math.ceil(length)))
-    return replace(DataSize.of_rows(data, rows, length, is_text, said), max_length=data.max_length)
+    return replace(
+        DataSize.of_rows(data, rows, length, is_text, description), max_length=data.max_length
+    )

@@ -29,7 +29,7 @@ def preview_settings(
             raise UserError(f"--set {override[:80]}: a preview reads data and tokenizer settings.")
     named = {"data.source": file, "model.name": model or (None if experiment else DEFAULT_MODEL)}
     given = [
-        f"{key}={json.dumps(_anchored(name) if experiment else name, ensure_ascii=False)}"
+        f"{key}={json.dumps(_absolute(name) if experiment else name, ensure_ascii=False)}"
         for key, name in named.items()
         if name
     ]
@@ -61,6 +61,6 @@ def preview_context(settings: Experiment, tokenizer: Any) -> int | None:
     return context_of(tokenizer, model.name, model.revision) if model.name else None
 
 
-def _anchored(name: str) -> str:
+def _absolute(name: str) -> str:
     """A path as typed starts at the working directory, and one in settings at the workspace."""
     return str(Path(name).absolute()) if Path(name).exists() else name

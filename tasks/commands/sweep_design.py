@@ -60,7 +60,7 @@ def design_sweep(
             dimension, [params.load(experiment, [*overrides, *first, one]) for one in tried]
         )
     validation = params.load(experiment, [*overrides, *first]).validation
-    # A loss a token means nothing across tokenizers or validation sets; bits per byte does.
+    # Loss per token means nothing across tokenizers or validation sets; bits per byte does.
     own_scale = changed & set(_DATA_STAGES) or any(key.startswith("validation") for key in keys)
     by_loss = validation.every != "never" and not own_scale and DEPTH not in keys
     if by_loss and validation.tokens is None and set(keys) & _SIZE_KEYS:
@@ -82,7 +82,7 @@ def claim(folder: Path, name: str, design: Design) -> None:
     path = folder / "design.json"
     if path.exists() and Design.read(path) != design:
         raise UserError(
-            f"The sweep {name} searches something else. Repeat its command to go on with it, or "
+            f"The sweep {name} searches something else. Repeat its command to resume it, or "
             "give this one another --name."
         )
     design.write(path)

@@ -10,19 +10,19 @@ from .params import Params
 
 
 def check_ancestry(params: Params, name: str) -> None:
-    line = [name]
+    chain = [name]
     known = [*params.names, *params.presets]
-    while parent := params.parent_of(line[-1]):
+    while parent := params.parent_of(chain[-1]):
         if parent not in known:
             raise UserError(
-                f"model.experiment of {line[-1]} is {parent}, which is no experiment or preset."
-                + did_you_mean(parent, known)
+                f"model.experiment of {chain[-1]} is {parent}, which is not an experiment or "
+                "preset." + did_you_mean(parent, known)
             )
-        if parent in line:
-            circle = " starts from ".join([*line, parent])
-            raise UserError(f"{circle}, which is a circle. Change one model.experiment.")
+        if parent in chain:
+            cycle = " starts from ".join([*chain, parent])
+            raise UserError(f"{cycle}, which is a cycle. Change one model.experiment.")
         params.load(parent)
-        line.append(parent)
+        chain.append(parent)
 
 
 def link_parents(root: Path, launched: Launched) -> None:

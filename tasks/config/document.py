@@ -10,10 +10,10 @@ import yaml
 from ...training.errors import UserError
 
 _MAX_DEPTH = 32
-_MAX_VALUES = 200_000  # anchors multiply: a few lines can spell billions of values
+_MAX_VALUES = 200_000  # anchors multiply: a few lines can expand to billions of values
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{4}-\d\d?-\d\d?([Tt]|\s+)\d\d?:\d\d:\d\d\S*(\s+\S+)?")
 _ODD_NUMBER = re.compile(r"(?=.*_)[-+.\d_][-+.\w]*|[-+]?\.[eE][-+]?\d+|[-+]?\d{4000,}")
-_USUAL_FAULTS = {  # what a line that does not parse looks like, and why it does not
+_COMMON_ERRORS = {  # what a line that does not parse looks like, and why it does not
     r"^ *\t": "is indented with a tab. Use spaces.",
     r"^```": "is a Markdown fence. Remove it, and the one at the end.",
     r"^(<{7}|={7}|>{7})": "is left from a merge conflict. Resolve it.",
@@ -61,7 +61,7 @@ def read_document(path: Path) -> Node:
 def parse_file(text: str, name: str, foreign: bool = False) -> Node:
     """DVC never reads a `foreign` file, and in one the last of two equal keys counts."""
     try:
-        return _Reader(name, in_file=True, foreign=foreign).parse(text)
+        return _YamlParser(name, in_file=True, foreign=foreign).parse(text)
     except UserError:
         if not (found := _NO_BREAK_SPACE.search(text)):
             raise
@@ -73,14 +73,14 @@ def parse_file(text: str, name: str, foreign: bool = False) -> Node:
 
 
 def parse_document(text: str, source: str) -> Node:
-    return _Reader(source, in_file=True).parse(text)
+    return _YamlParser(source, in_file=True).parse(text)
 
 
 def parse_value(text: str, where: str) -> Node:
-    return _Reader(where, in_file=False).parse(text)
+    return _YamlParser(where, in_file=False).parse(text)
 
 
-class _Reader:
+class _YamlParser:
     def __init__(self, source: str, in_file: bool, foreign: bool = False) -> None:
         self._source, self._in_file, self._foreign = source, in_file, foreign
         self._for_dvc = in_file and not foreign
@@ -115,7 +115,7 @@ class _Reader:
         mark = error.problem_mark or error.context_mark
         index = mark.line if mark else 0
         line = "".join(text.split("\n")[index : index + 1])
-        for symptom, cause in _USUAL_FAULTS.items():
+        for symptom, cause in _COMMON_ERRORS.items():
             if re.search(symptom, line):
                 return UserError(f"{self._line(index)} {cause}")
         if "escape" in str(error.problem):

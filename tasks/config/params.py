@@ -82,7 +82,9 @@ class Params:
 
     def require(self, name: str) -> None:
         if name not in self.names and name not in self.presets:
-            raise UserError(f"There is no experiment or preset called {name}.{self._offer(name)}")
+            raise UserError(
+                f"There is no experiment or preset called {name}.{self._suggestion(name)}"
+            )
 
     def tree(self, name: str, overrides: Sequence[str] = ()) -> Node:
         """`name` with all that it inherits, before any of it is checked."""
@@ -105,7 +107,7 @@ class Params:
         parent = model.entries("model").get("experiment") if model else None
         return str(parent.value) if parent and not parent.is_null else None
 
-    def _offer(self, name: str) -> str:
+    def _suggestion(self, name: str) -> str:
         known = list(dict.fromkeys([*self.names, *self.presets]))
         own = ", ".join(n for n in known if n in self.names or n not in self.built_in) or "none"
         listing = f" This workspace has {own}. `fournee presets` lists the built-in ones."
@@ -116,9 +118,9 @@ class Params:
         lineage = [self._entry(name, is_preset=name not in self.names)]
         while base := self._base_of(lineage[-1]):
             if base[:2] in (entry[:2] for entry in lineage):
-                circle = " extends ".join(entry.name for entry in (*lineage, base))
+                cycle = " extends ".join(entry.name for entry in (*lineage, base))
                 raise UserError(
-                    f"{base.node.where}: {circle}, which is a circle. Remove one `extends`."
+                    f"{base.node.where}: {cycle}, which is a cycle. Remove one `extends`."
                 )
             lineage.append(base)
         return lineage
@@ -136,11 +138,11 @@ class Params:
             return None
         base = extends.value
         if not isinstance(base, str) or (base not in self.names and base not in self.presets):
-            said = f"{base}, which" if isinstance(base, str) else "something that"
+            named = f"{base}, which" if isinstance(base, str) else "something that"
             raise UserError(
-                f"{extends.where}: {name} extends {said} is no experiment or preset."
+                f"{extends.where}: {name} extends {named} is not an experiment or preset."
                 + (
-                    self._offer(str(base))
+                    self._suggestion(str(base))
                     if entry.is_preset or name in self.experiments
                     else f" Put that back, or run `fournee remove {name}`."
                 )

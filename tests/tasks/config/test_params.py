@@ -228,7 +228,7 @@ def test_one_broken_experiment_leaves_the_others_usable(tmp_path):
     (tmp_path / "params.yaml").write_text(BASE + broken)
     params = Params.read(tmp_path)
     assert params.load("mine").train.steps == 10
-    with pytest.raises(UserError, match="a extends b extends a, which is a circle"):
+    with pytest.raises(UserError, match="a extends b extends a, which is a cycle"):
         params.load("a")
     with pytest.raises(UserError, match=r"line 11: c extends bsae.*Did you mean base"):
         params.load("c")

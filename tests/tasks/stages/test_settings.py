@@ -167,7 +167,7 @@ def test_a_child_starts_from_its_parents_export(workspace):
 
 
 @pytest.mark.parametrize(
-    ("parent", "message"), [("tini", "Did you mean tiny"), ("second", "which is a circle")]
+    ("parent", "message"), [("tini", "Did you mean tiny"), ("second", "which is a cycle")]
 )
 def test_a_parent_that_cannot_be_built_is_refused(workspace, parent, message):
     workspace.write_params(
