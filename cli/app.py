@@ -22,6 +22,7 @@ from .init import init
 from .join import join
 from .mark import mark
 from .plan import plan
+from .predict import predict
 from .presets import presets
 from .preview import preview
 from .printing import say
@@ -49,6 +50,7 @@ COMMANDS = (
     preview,
     extend,
     status,
+    predict,
     evaluate,
     chat,
     export,
@@ -78,7 +80,7 @@ def _before_any_command() -> None:
     log_to_console()
 
 
-def _spell_out(arguments: list[str]) -> list[str]:
+def _expand_overrides(arguments: list[str]) -> list[str]:
     """`--train.lr=1e-4`, which is how a W&B sweep agent passes it, is `--set train.lr=1e-4`."""
     return [re.sub(r"^--(?=\w+(\.\w+)+=)", "--set=", argument) for argument in arguments]
 
@@ -86,7 +88,7 @@ def _spell_out(arguments: list[str]) -> list[str]:
 def main() -> None:
     gc.set_threshold(50_000)  # by default, collecting takes a third of Prefect's and DVC's imports
     try:
-        app(_spell_out(sys.argv[1:]), prog_name="fournee")
+        app(_expand_overrides(sys.argv[1:]), prog_name="fournee")
     except FourneeError as error:
         say(str(error) if isinstance(error, Stopped) else f"Error: {error}")
         sys.exit(error.exit_code)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .predict import ReadingOverrides
+
 if TYPE_CHECKING:
     from ..tasks.commands.other_model import OtherMetrics
 
@@ -18,32 +20,52 @@ def evaluate(
     model: Annotated[
         str | None, typer.Option(help="Any other model, as a Hub id or a folder, to score instead.")
     ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Score on these rows in place of the held-out ones."),
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="With --data: answer only a sample of this many.")
+    ] = None,
+    overrides: ReadingOverrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
 ) -> None:
-    """Score a checkpoint, also while training goes on, or any model on the same data."""
+    """Score the model on other rows, or a checkpoint or any other model. It never trains."""
+    from contextlib import nullcontext
+
+    from ..tasks.commands.new_data import anchored
+    from ..tasks.commands.other_data import evaluate_export, with_test_rows
     from ..tasks.commands.other_model import OtherMetrics, evaluate_other
     from ..tasks.stages.evaluate import choose_checkpoint, evaluate_checkpoint
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
     from .columns import columns
-    from .printing import show
+    from .printing import say, show
 
     if checkpoint and model:
         raise UserError("Give --checkpoint or --model, not both.")
-    checkpoint, model = _found(checkpoint), _found(model)  # before the working directory changes
-    job = load_job(enter_workspace(), name)
-    if model:
-        label, metrics = Path(model).name, evaluate_other(job, model)
-    else:
-        chosen = choose_checkpoint(job, checkpoint)
-        label, metrics = chosen.name, evaluate_checkpoint(job, chosen)
+    if (rows or overrides) and data is None:
+        raise UserError("--rows and --set are about the file of --data. Name one, or remove them.")
+    # Before the working directory changes.
+    checkpoint, model, file = _found(checkpoint), _found(model), data is not None and anchored(data)
+    own = load_job(enter_workspace(), name)
+    with with_test_rows(own, file, overrides or (), rows) if file else nullcontext(own) as job:
+        if model:
+            label, metrics = Path(model).name, evaluate_other(job, model)
+        elif file and not checkpoint:
+            label, metrics = name, evaluate_export(job)
+        else:
+            chosen = choose_checkpoint(own, checkpoint)
+            label, metrics = chosen.name, evaluate_checkpoint(job, chosen)
     if as_json:
         print(metrics.model_dump_json(indent=2))
-        return
-    show(columns(metrics.table("base", label)))
-    if isinstance(metrics, OtherMetrics):
-        _print_against_trained(metrics, name)
+    else:
+        show(columns(metrics.table("base", label)))
+        if isinstance(metrics, OtherMetrics):
+            _print_against_trained(metrics, name)
+    if file:
+        say(f"The results are in {job.layout.outputs.relative_to(job.layout.root)}.")
 
 
 def _found(path: str | None) -> str | None:

@@ -1,9 +1,10 @@
 """The one CSV writer. A spreadsheet that opens its files runs no cell as a formula."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -22,7 +23,13 @@ def write_csv(
         replacing(path) as temporary,
         temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
-        csv.writer(file).writerows(map(csv_cell, row) for row in chain([header], rows))
+        file.writelines(csv_lines(header, rows))
+
+
+def csv_lines(header: Iterable[str], rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    for row in chain([header], rows):
+        csv.writer(line := io.StringIO()).writerow(map(csv_cell, row))
+        yield line.getvalue()
 
 
 def csv_cell(value: object) -> str:
