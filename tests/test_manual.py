@@ -116,7 +116,8 @@ def test_the_readme_leads_to_a_model_that_answers(user):
         question = {"messages": [{"role": "user", "content": "Bonjour"}], "max_tokens": 4}
         answer = httpx.post(f"{url}/chat/completions", json=question, trust_env=False, timeout=60)
         (example,) = (code for code in blocks("docs/serving.md", "python") if DEFAULT_URL in code)
-        exec(example.replace(DEFAULT_URL, url), {})
+        # Unbounded, a random model generates invalid UTF-8, which llama-server refuses to send.
+        exec(example.replace(DEFAULT_URL, url).replace("create(", "create(max_tokens=4, "), {})
     assert answer.json()["choices"][0]["message"]["role"] == "assistant"
 
 
