@@ -15,7 +15,7 @@ from .settings.section import Section
 from .settings.train import LENGTHS, MuonSettings, TrainSettings, ValidationSettings
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
-_FEWEST_VALIDATION_PROMPTS = 32
+_MIN_VALIDATION_PROMPTS = 32
 
 
 class Recipe(TrainSettings):
@@ -112,5 +112,5 @@ def validation_tokens(
     batches = 2 if recipe.hours or recipe.dollars else 0.04 * steps
     samples = batches * recipe.batch_size
     if recipe.samples_answers:  # a held-out prompt gets one answer, and a reward is noisy
-        samples = max(samples * (recipe.sampling.group_size or 1), _FEWEST_VALIDATION_PROMPTS)
+        samples = max(samples * (recipe.sampling.group_size or 1), _MIN_VALIDATION_PROMPTS)
     return int(min(max(samples * mean_length, 1024), 1_000_000))

@@ -44,7 +44,7 @@ def restore(run_folder: Path, storage: str, layout: Layout | None = None) -> Non
             bucket.run_while_up(reference_mirror_of(layout, bucket).pull)
         mirror.bucket.check_access()
     except TransientError as error:
-        go_on_or_stop(error, mirror.can_go_on)
+        go_on_or_stop(error, mirror.can_resume)
 
 
 def go_on_or_stop(error: TransientError, has_work_here: bool) -> None:

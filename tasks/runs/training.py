@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -21,8 +21,8 @@ from fournee.training.optim.precision import Precision
 
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
-from ...training.checkpoints.origin import FINGERPRINT, STEP_COUNT, Origin
-from ...training.checkpoints.tensors import load_weights, saved_weight_names
+from ...training.checkpoints.origin import FINGERPRINT, STEP_COUNT, Origin, recorded_trainable
+from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
 from ...training.errors import UserError
 from ...training.forward.language_model import LanguageModelWithLoss
@@ -30,8 +30,8 @@ from ...training.loop.run import Run
 from ...training.loop.setup import RunSettings, Setup
 from ...training.loop.validator import Score
 from ...training.models.export import export_trained
-from ...training.models.loading import build_skeleton, build_trainable
-from ...training.models.lora import targets_of
+from ...training.models.loading import build_skeleton, build_trainable, trainable_of
+from ...training.models.towers import tower_parameters
 from ...training.records import Placement
 from ...training.user_code import source_of
 from ..evaluation.validation_metric import validation_metric
@@ -84,11 +84,8 @@ def _starting_model(
 ) -> Any:
     """It trains the weights that `checkpoints` hold, whatever a new run would choose."""
     settings, max_length = job.settings, TokenStore(job.layout.tokens / "train").max_length
-    seed, saved = settings.train.seed, set[str]()
-    for checkpoint in checkpoints:
-        with suppress(OSError, SafetensorError, ValueError, KeyError):  # the resume tells of damage
-            saved |= saved_weight_names(checkpoint)
-    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype, saved)
+    seed, resumed = settings.train.seed, recorded_trainable(checkpoints, settings.model)
+    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype, resumed)
 
 
 class OpenRun:
@@ -134,10 +131,12 @@ class OpenRun:
             setup = replace(setup, examples=with_replay(self.job, setup.examples))
         # The main process of a sharded run sends each device its own rows.
         model = None if self.sharded and not self.world.is_main else self._starting_model()
-        targets = self.patient.broadcast(model and targets_of(model))
+        self._trainable = trainable = self.patient.broadcast(model and trainable_of(model))
         if model is None:
             sizes = len(self.tokenizer), self.store.max_length
-            model = build_skeleton(settings.model, *sizes, self.dtype, targets)
+            model = build_skeleton(settings.model, *sizes, self.dtype, trainable.adapter)
+            for parameter in tower_parameters(model) if trainable.towers else ():
+                parameter.requires_grad = True
         module = LanguageModelWithLoss(model, setup.algorithm, setup.recipe.neftune)
         engine = Engine(
             module,
@@ -156,7 +155,9 @@ class OpenRun:
         self, engine: Engine, folder: Path, callbacks: Sequence[Callback], **pacing: Any
     ) -> Run:
         """`pacing` holds `Run`'s forecast, budget and start time."""
-        origin = Origin(self._origin() | {STEP_COUNT: engine.total_steps})
+        origin = Origin(
+            self._origin() | {STEP_COUNT: engine.total_steps}, trainable=self._trainable
+        )
         return Run(
             engine,
             folder,

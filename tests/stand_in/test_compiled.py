@@ -33,7 +33,7 @@ def test_compiled_layers_launch_half_as_many_kernels():
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto"])
-def test_they_serve_the_reference_and_the_survey(objective):
+def test_they_serve_the_reference_and_the_prepass(objective):
     compiled(pretrained(), tokens("pairs"), objective=objective)
 
 

@@ -61,8 +61,10 @@ class Distill(Algorithm):
         return super().settings_error()
 
     def defaults(self, model: ModelSettings | None) -> dict[str, Any]:
-        usual = Algorithm.defaults(self, model)
-        return usual if model and model.from_scratch else usual | {"lr": post_training_lr(model)}
+        default = Algorithm.defaults(self, model)
+        return (
+            default if model and model.from_scratch else default | {"lr": post_training_lr(model)}
+        )
 
     def per_token(self, log_probs: Tensor, ref_log_probs: Tensor | None, targets: Tensor) -> Tensor:
         """The divergence at each target."""

@@ -34,8 +34,8 @@ def requested_name(train: TrainSettings) -> str | None:
 
 
 def name_for(train: TrainSettings, data_has: str) -> str:
-    usual = (name for name, kind in BUILT_IN.items() if kind.default_for == data_has)
-    return requested_name(train) or next(usual, DEFAULT)
+    default = (name for name, kind in BUILT_IN.items() if kind.default_for == data_has)
+    return requested_name(train) or next(default, DEFAULT)
 
 
 def algorithm_of(train: TrainSettings, data_has: str = "answers") -> Algorithm:

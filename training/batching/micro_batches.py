@@ -13,7 +13,7 @@ from ..forward.packing import inputs_of, overlap
 from ..sample import Sample
 
 _SAVED_SHARE = 7 / 8  # of a shared token's memory: each sample still keeps its keys and values
-_CLUSTERS_A_MICRO_BATCH = 4  # at the least, where devices or micro-batches must be balanced
+_MIN_CLUSTERS_PER_BATCH = 4  # where devices or micro-batches must be balanced
 
 
 class MicroBatchLimits(StoredRecord):
@@ -22,7 +22,7 @@ class MicroBatchLimits(StoredRecord):
     tokens: int
     samples: int | None = None
     tree_tokens: int | None = None  # for samples that are mostly one long shared prefix
-    passes: int = 1  # forward passes a step, at the least
+    passes: int = 1  # the minimum of micro-batches per step and device
     recompute_above: int | None = None  # larger micro-batches use activation checkpointing
 
     def recomputes(self, tokens: int) -> bool:
@@ -97,7 +97,7 @@ class Parts(NamedTuple):
         """Group the parts that share a long prefix."""
         total, passes = sum(self.sizes) - sum(self.savings), devices * limits.passes
         even = (
-            total if passes == 1 else common + (total - common) / passes / _CLUSTERS_A_MICRO_BATCH
+            total if passes == 1 else common + (total - common) / passes / _MIN_CLUSTERS_PER_BATCH
         )
         clusters: list[list[int]] = []
         held = 0
@@ -125,7 +125,7 @@ def cut(sizes: Sequence[int], devices: int, limits: MicroBatchLimits) -> list[li
     sharded layers must run in lockstep. So a micro-batch may be empty when there are several.
     """
     shares = _balance(range(len(sizes)), sizes, devices)
-    count = max(_fewest_passes(share, sizes, limits) for share in shares)
+    count = max(_min_micro_batches(share, sizes, limits) for share in shares)
     count = min(max(count, limits.passes), max(len(share) for share in shares))
     while True:
         plan = [_balance(share, sizes, count, limits.samples) for share in shares]
@@ -135,7 +135,7 @@ def cut(sizes: Sequence[int], devices: int, limits: MicroBatchLimits) -> list[li
         count += 1
 
 
-def _fewest_passes(share: list[int], sizes: Sequence[int], limits: MicroBatchLimits) -> int:
+def _min_micro_batches(share: list[int], sizes: Sequence[int], limits: MicroBatchLimits) -> int:
     tokens = sum(min(sizes[index], limits.tokens) for index in share)
     return max(-(-tokens // limits.tokens), -(-len(share) // (limits.samples or len(sizes))))
 

@@ -72,7 +72,7 @@ def find_damage(folder: Path) -> str | None:
     except OSError as error:
         raise TransientError(
             f"{folder} cannot be read ({error}), and is left as it is. Run the same command once "
-            "the disk answers, or move that folder away to go on from an earlier checkpoint."
+            "the disk answers, or move that folder away to resume from an earlier checkpoint."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""A copy of a run's checkpoints in S3, from which another machine can go on.
+"""A copy of a run's checkpoints in S3, from which another machine can resume.
 
 A checkpoint's manifest is uploaded last and deleted first, so a folder that has one is whole.
 """
@@ -35,12 +35,12 @@ class Mirror:
         self._unfinished_pull = run_folder / ".fetching"
 
     @property
-    def can_go_on(self) -> bool:
+    def can_resume(self) -> bool:
         """After a failed pull: whether a checkpoint is here, and none is known to be newer."""
         return bool(list_checkpoints(self.folder)) and not self._behind
 
     def pull(self) -> None:
-        """Fetch the mirror's checkpoints if it is ahead of us, and mend the newest and best."""
+        """Fetch the mirror's checkpoints if it is ahead of us, and repair the newest and best."""
         self.bucket.probe()
         self.bucket.run_while_up(self._pull)
 
@@ -57,7 +57,7 @@ class Mirror:
         mirrored = [folder for folder in reversed(local) if _send(folder, remote / folder.name)]
         if not mirrored:
             return
-        self._set_aside_likewise(remote)  # training has gone on meanwhile
+        self._set_aside_likewise(remote)  # training has continued meanwhile
         # One that is ahead of us and was never here is the work of a lost machine: it stays.
         pruned_below = 0 if self._unfinished_pull.exists() else step_of(mirrored[0])
         for name, files in _by_checkpoint(remote.names()).items():
@@ -66,7 +66,7 @@ class Mirror:
                 _delete(remote / name, files)
 
     def _pull(self) -> None:
-        """First what the run needs to go on, and then the older ones that a rollback may want."""
+        """First what the run needs to resume, and then the older ones that a rollback may want."""
         remote = self._place()
         self._set_aside_likewise(remote)
         stored = _by_checkpoint(remote.names())
@@ -141,7 +141,7 @@ class Mirror:
                 remote.download(file, draft / file)
                 flush_to_disk(draft / file)
             if damage := find_damage(draft):
-                log.warning("Passing over %s, which is damaged: %s", remote.url, damage)
+                log.warning("Skipping %s, which is damaged: %s", remote.url, damage)
                 remote.delete(MANIFEST)  # so that a good one of this step takes its place
                 return False
             if target.exists():

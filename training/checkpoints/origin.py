@@ -1,18 +1,23 @@
 """What decides a run's weights. A checkpoint of another origin is refused."""
 
 import hashlib
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from safetensors import SafetensorError
 from torch import nn
 
 from ..distributed import shards
 from ..errors import UserError
+from ..models.trainable import Trainable
 from ..records import Event
+from ..settings.model import ModelSettings
 from ..settings.train import EXTENDABLE
+from .migrations import infer_trainable
 from .state import STATE_FILE, RunState
 
 WEIGHTS, TRAINED_WEIGHTS = "the starting weights", "the starting weights beside the frozen ones"
@@ -51,6 +56,7 @@ class Origin:
     facts: Facts
     may_differ: Container[str] = ()  # the weights that a program may build at random
     canonical: Callable[[Facts], Facts] = dict  # writes out the defaults of the settings among them
+    trainable: Trainable | None = None
 
     def check(self, checkpoint: Path) -> list[Event]:
         """Refuse a checkpoint of another run. Returns what is odd about one that is accepted."""
@@ -87,6 +93,15 @@ class Origin:
             "them. If this is meant as a new run, give it a folder of its own."
         )
         return [Event(step=state.step, kind="other_weights", message=message)]
+
+
+def recorded_trainable(checkpoints: Sequence[Path], settings: ModelSettings) -> Trainable | None:
+    """By the newest checkpoint that can be read. The resume reports those that are damaged."""
+    for checkpoint in reversed(checkpoints):
+        with suppress(OSError, SafetensorError, ValueError, KeyError):
+            recorded = RunState.read(checkpoint / STATE_FILE).trainable
+            return recorded or infer_trainable(checkpoint, settings)
+    return None
 
 
 def _digests(model: nn.Module) -> StartingWeights:

@@ -1,4 +1,4 @@
-"""Writes checkpoints, in the background where memory allows, and finds one to go on from."""
+"""Writes checkpoints, in the background where memory allows, and finds one to resume from."""
 
 import math
 import shutil
@@ -49,7 +49,7 @@ class Saver:
             disk.clear_drafts(folder)
 
     def save(self, state: RunState, essential: bool) -> list[Event]:
-        """Start a save. If an `essential` one fails, training must not go on without it."""
+        """Start a save. If an `essential` one fails, training must not continue without it."""
         events = self.wait()
         contents = {
             "weights": weights_of(self.model),
@@ -81,7 +81,7 @@ class Saver:
                 found = path
                 break
             message = (
-                f"Checkpoint {path.name} is damaged ({damage}), and is passed over. It is now "
+                f"Checkpoint {path.name} is damaged ({damage}), and is skipped. It is now "
                 f"{disk.put_aside(path)}."
             )
             events.append(Event(step=step, kind="damaged_checkpoint", message=message))

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ConfigDict
 
 from ..disk.stored import Record, StoredRecord
+from ..models.trainable import Trainable
 from ..records import History
 
 STATE_FILE = "state.json"
@@ -23,6 +24,7 @@ class RunState(StoredRecord):
     model_config = ConfigDict(frozen=False)
 
     origin: dict[str, Any] = {}  # the settings and data that decide the weights
+    trainable: Trainable | None = None  # only the pipeline, which builds the model, records it
     step: int = 0
     history: History = History()
     best_step: int | None = None

@@ -59,8 +59,8 @@ def state_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Any
 def take_parts(values: dict[str, Any], rank: int, *, gather: bool, copy: bool) -> Iterator[Part]:
     """This device's share, brought to the host one part at a time.
 
-    With `gather` the leader takes all, and every device must go through to the end. With `copy`
-    training may go on.
+    With `gather` rank 0 takes all, and every device must go through to the end. With `copy`
+    training may continue.
     """
     numbers = {key: value for key, value in values.items() if not isinstance(value, Tensor)}
     part, held = Part(numbers=numbers if rank == 0 else {}), 0

@@ -61,7 +61,7 @@ class Uploader(Callback):
                 self._mirror.push()
         except (*STORAGE_ERRORS, OSError) as error:
             if not self._failure:
-                log.warning("%s Training goes on, and the mirror will catch up.", error)
+                log.warning("%s Training continues, and the mirror will catch up.", error)
             self._failure = error
         else:
             if self._failure:

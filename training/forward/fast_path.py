@@ -25,9 +25,9 @@ from .trial import Trial, TrialResult
 from .working_copies import worth_copying
 
 _TRIAL_LENGTH = 32
-_MOST_TOKENS = 8192  # more would be tuned alike
-_SHORTEST_SAMPLE = 32  # half of it is a prefix that is worth sharing
-_FEWEST_SAMPLES = 3
+_MAX_TOKENS = 8192  # more would be tuned alike
+_MIN_LENGTH = 32  # half of it is a prefix that is worth sharing
+_MIN_SAMPLES = 3
 
 
 class CompileFor(NamedTuple):
@@ -176,7 +176,7 @@ def _compile(
     """Returns the fault, if the module has to stay as it was. All devices agree on it."""
     # Replicas are tried independently, so that one device alone may run out of memory and retry.
     together = world if sharded else World(world.device)
-    tokens, fault = min(limits.tokens, _MOST_TOKENS), "its trial ran out of memory"
+    tokens, fault = min(limits.tokens, _MAX_TOKENS), "its trial ran out of memory"
     while tokens:
         try:
             batches = _micro_batches(module, data, tokens)
@@ -185,7 +185,7 @@ def _compile(
         except (RuntimeError, MemoryError) as error:
             if sharded or not is_out_of_memory(error):
                 raise
-        tokens = tokens // 2 if tokens > _FEWEST_SAMPLES * _SHORTEST_SAMPLE else 0
+        tokens = tokens // 2 if tokens > _MIN_SAMPLES * _MIN_LENGTH else 0
         gc.collect()
         torch.cuda.empty_cache()
     if fault := next(filter(None, world.gather(fault)), None):
@@ -222,12 +222,12 @@ def _micro_batches(
     lengths, a tree of them, samples of one length, and a sample alone."""
     vocabulary, draw = np.concatenate([sample.ids for sample in data]), np.random.default_rng(0)
     context = getattr(module.causal.config.get_text_config(), "max_position_embeddings", None)
-    longest = min(max(len(sample.ids) for sample in data), tokens // _FEWEST_SAMPLES)
-    longest = min(max(longest, _SHORTEST_SAMPLE), context or tokens + _SHORTEST_SAMPLE)
-    count = max(_FEWEST_SAMPLES, tokens // longest)
+    longest = min(max(len(sample.ids) for sample in data), tokens // _MIN_SAMPLES)
+    longest = min(max(longest, _MIN_LENGTH), context or tokens + _MIN_LENGTH)
+    count = max(_MIN_SAMPLES, tokens // longest)
     uneven = [draw.choice(vocabulary, longest - n % (longest // 4)) for n in range(count)]
     prefix = uneven[0][: longest // 2]
     tree = [np.concatenate([prefix, ids[len(prefix) :]]) for ids in uneven]
-    even = [ids[: len(prefix)] for ids in uneven[:_FEWEST_SAMPLES]]
+    even = [ids[: len(prefix)] for ids in uneven[:_MIN_SAMPLES]]
     forms = [uneven, *([tree] if module.kernel and module.share_prefix else []), even, even[:1]]
     return [[Sample(ids, np.ones(len(ids), bool)) for ids in form] for form in forms]

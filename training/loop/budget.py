@@ -123,8 +123,8 @@ class RunLength:
     def _seconds_for(self, steps: int, step_seconds: float) -> float:
         forecast = self.forecast
         assert forecast
-        besides = steps * forecast.upkeep_seconds + forecast.closing_seconds
-        return steps * step_seconds + besides * step_seconds / forecast.step_seconds
+        overhead = steps * forecast.upkeep_seconds + forecast.closing_seconds
+        return steps * step_seconds + overhead * step_seconds / forecast.step_seconds
 
 
 def _typical_seconds(steps: list[StepRecord]) -> float:

@@ -86,6 +86,7 @@ class Checkpointer:
             notices += self.origin.check(path)
             vars(self.state).update(self.saver.load(path))  # in place, as others hold it
             self.state.origin = self.origin.facts  # an extension's first is another run's
+            self.state.trainable = self.origin.trainable
             step, first = self.state.step, self.state.ends_dry_run and not named
             self.state.ends_dry_run = False
             if not first or len(journal.steps) > len(self.state.history.steps):

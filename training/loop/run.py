@@ -55,7 +55,7 @@ class Run:
     ) -> None:
         setup, steps = engine.setup, engine.total_steps
         self.engine, self.folder = engine, folder
-        self.state = state = RunState(origin=origin.facts)
+        self.state = state = RunState(origin=origin.facts, trainable=origin.trainable)
         steps_per_epoch = len(setup.examples) / setup.recipe.batch_size
         validating, saving = (
             Interval.parse(section.every, steps_per_epoch, steps)

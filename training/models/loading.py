@@ -1,7 +1,6 @@
 """Builds the model that a run starts from, and opens the one that it exported."""
 
 import logging
-from collections.abc import Collection
 from copy import deepcopy
 from itertools import chain
 from pathlib import Path
@@ -14,24 +13,23 @@ from transformers.utils import logging as transformers_logging
 
 from ..errors import UserError
 from ..network.hub import hub_errors
-from ..settings.model import LoraSettings, ModelSettings
+from ..settings.model import ModelSettings
 from ..tokenizer_files import read_tokenizer
 from .classes import auto_class
 from .configs import config_of
 from .generation_settings import without_contradictions
 from .hub_code import forbid_hub_code
-from .lora import add_adapter, four_bit_loading, keep_four_bit_weights_trainable
+from .lora import add_adapter, four_bit_loading, keep_four_bit_weights_trainable, targets_of
 from .merging import merge_adapter
 from .sdpa import attention_options
 from .targets import (
-    LoraTargets,
     choose_targets,
     describe_choices,
-    first_release_targets,
     log_targets,
     refuse_unmatched,
 )
 from .towers import tower_parameters
+from .trainable import LoraTargets, Trainable
 from .unlearnt_tokens import init_new_stop_token, unlearnt_tokens
 
 log = logging.getLogger(__name__)
@@ -68,16 +66,17 @@ def build_trainable(
     seed: int,
     device: torch.device,
     compute_dtype: torch.dtype,
-    saved: Collection[str] = (),
+    resumed: Trainable | None = None,
 ) -> Any:
-    """`saved` names the weights in the checkpoint that the run goes on from, if there is one.
+    """`resumed` is what the run's checkpoint records, if it has one.
 
     With LoRA, the frozen weights need no more precision than the arithmetic has.
     """
+    resumed = resumed or Trainable()
     if not (lora := settings.lora):
         model = build_model(settings, tokenizer, max_length, seed)
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad |= name in saved  # the first release did not freeze towers
+        for parameter in tower_parameters(model):
+            parameter.requires_grad = resumed.towers
         if not settings.from_scratch and tokenizer.eos_token_id is not None:
             init_new_stop_token(model, tokenizer, settings)
         return model
@@ -85,23 +84,28 @@ def build_trainable(
     base = build_model(
         settings, tokenizer, max_length, seed, dtype=compute_dtype, quantize_on=quantize_on
     )
-    if saved and _is_from_first_release(saved, base.config, lora):
-        torch.manual_seed(seed)
-        return add_adapter(base, lora, first_release_targets(lora))
-
     rows = config_of(settings, None, None).get_text_config().vocab_size
     tokens, choices = unlearnt_tokens(base, tokenizer, settings, rows), describe_choices(base)
-    targets = choose_targets(base, lora, tokens)
+    targets = resumed.adapter or choose_targets(base, lora, tokens)
     if tokenizer.eos_token_id in targets.tokens:  # so the row is in the adapter
         init_new_stop_token(base, tokenizer, settings)
     torch.manual_seed(seed)
     adapted = add_adapter(base, lora, targets)
+    if resumed.adapter:
+        return adapted
     refuse_unmatched(base, lora.targets or (), choices)
     log_targets(base)
     if tokens:
         names = " ".join(tokenizer.convert_ids_to_tokens(tokens[:8])) + " ..." * (len(tokens) > 8)
         log.info("It also trains the embeddings of what the base never learnt: %s", names)
     return adapted
+
+
+def trainable_of(model: Any) -> Trainable:
+    """Of a model from `build_trainable`."""
+    if adapter := targets_of(model):
+        return Trainable(adapter)
+    return Trainable(towers=any(parameter.requires_grad for parameter in tower_parameters(model)))
 
 
 def build_skeleton(
@@ -245,17 +249,6 @@ def _resized_for(tokenizer: Any, model: Any) -> Any:
             "template, or set data.template: plain."
         )
     return model
-
-
-def _is_from_first_release(saved: Collection[str], config: Any, lora: LoraSettings) -> bool:
-    """A run goes on with the adapter that it began with, though a new run would get another."""
-    try:
-        with torch.device("meta"):
-            model = add_adapter(_shapes_only(config), lora, first_release_targets(lora))
-    except UserError:
-        return False
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return trained == set(saved) - dict(model.named_buffers()).keys()
 
 
 def _initialise_for_muon(model: Any) -> None:

@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
 from ..settings.model import LoraSettings
-from .targets import LoraTargets, choose_targets, describe_choices, vocabulary_layers
+from .targets import choose_targets, describe_choices, vocabulary_layers
 from .towers import towers
+from .trainable import LoraTargets
 
 
 def add_adapter(model: Any, lora: LoraSettings, targets: LoraTargets | None = None) -> Any:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,18 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import UserError
 from ..settings.model import LoraSettings
 from .towers import text_modules, towers
+from .trainable import LoraTargets
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class LoraTargets:
-    """Names are matched by suffix, as peft matches them."""
-
-    modules: tuple[str, ...] | None  # None is every linear layer but the head
-    experts: tuple[str, ...] = ()  # parameters that each stack a matrix of every expert
-    tokens: tuple[int, ...] = ()  # these rows of the embeddings and the head are trained outright
-    excluded: str | None = None  # a pattern for the modules of the towers
 
 
 def choose_targets(model: Any, lora: LoraSettings, tokens: Sequence[int] = ()) -> LoraTargets:
@@ -39,11 +30,6 @@ def choose_targets(model: Any, lora: LoraSettings, tokens: Sequence[int] = ()) -
     if tokens and any(is_named(name, modules) for name in ends):  # peft wraps a layer only once
         return replace(targets, modules=(*modules, *ends), tokens=())
     return targets
-
-
-def first_release_targets(lora: LoraSettings) -> LoraTargets:
-    """What the checkpoints of Fournée's first release hold."""
-    return LoraTargets(tuple(lora.targets) if lora.targets else None)
 
 
 def refuse_unmatched(model: Any, asked: Sequence[str], choices: str) -> None:

@@ -21,7 +21,7 @@ _MUON_REFERENCE_WIDTH = 768
 
 
 class Optimizers:
-    """One or more optimizers that step together. The schedule scales each group's own peak rate."""
+    """One or more optimizers that step together. The schedule scales each group's own peak lr."""
 
     def __init__(self, members: list[Optimizer]) -> None:
         self.members = members
@@ -98,8 +98,8 @@ def _muon_with_adamw(model: Any, trained: list[nn.Parameter], recipe: Recipe) ->
     muon = recipe.muon
     # Only nanochat normalises its embeddings; on any other, their high rate would wreck the model.
     normalised = head is not None and model.config.model_type == "nanochat"
-    usual_embedding_lr = 0.3 if normalised else muon.head_lr
-    embedding_lr = usual_embedding_lr if muon.embedding_lr is None else muon.embedding_lr
+    default_embedding_lr = 0.3 if normalised else muon.head_lr
+    embedding_lr = default_embedding_lr if muon.embedding_lr is None else muon.embedding_lr
     scale = 1.0 if head is None else (_MUON_REFERENCE_WIDTH / head.shape[1]) ** 0.5
     groups = [
         *_decay_groups(embeddings, embedding_lr * scale, 0.0),

@@ -12,12 +12,12 @@ from .placement import Workload
 
 @dataclass(frozen=True)
 class ObjectiveCost:
-    """For examples of `given` tokens, on `gpus` cards. Every sampled answer runs to its limit."""
+    """For examples of `given` tokens, on `gpus` GPUs. Every sampled answer runs to its limit."""
 
     work: Workload
     given: float
     gpus: int
-    kv_cache_limit: float  # bytes on each card
+    kv_cache_limit: float  # bytes on each GPU
 
     @property
     def length(self) -> float:
@@ -34,7 +34,7 @@ class ObjectiveCost:
         return self.given + self.group_size * self._new_tokens
 
     def step_seconds(self, examples: int, speed: Inference) -> float:
-        """Beside the forward and the backward pass. `speed` is one card's."""
+        """The time apart from the forward and backward passes. `speed` is one GPU's."""
         passes = bool(self.work.train.algorithm.prepass) + self._frozen_passes
         reading = InferenceWork(round(passes * examples * self.trained_tokens / self.gpus))
         return reading.seconds(speed) + self._sampling(examples, self.group_size).seconds(speed)
@@ -52,14 +52,14 @@ class ObjectiveCost:
     def assumptions(self, speed: Inference) -> Iterator[str]:
         if self._new_tokens:
             yield (
-                f"Every answer runs to its limit of {self._new_tokens:,} tokens. A card writes "
+                f"Every answer runs to its limit of {self._new_tokens:,} tokens. A GPU decodes "
                 f"{self._at_once:,} at once, and waits {1000 * speed.step_seconds:g} ms for each "
-                "token beside the arithmetic."
+                "token on top of the arithmetic."
             )
         if self.work.train.rewards:
             yield "The time that rewards take is not counted."
         if teacher := self.work.teacher:
-            yield f"Each card holds the whole teacher, of {teacher.parameters:,} parameters."
+            yield f"Each GPU holds the whole teacher, of {teacher.parameters:,} parameters."
 
     @property
     def _new_tokens(self) -> int:
@@ -80,7 +80,7 @@ class ObjectiveCost:
         return max(1, min(ANSWERS_AT_ONCE["cuda"], fitting))
 
     def _sampling(self, prompts: float, each: int) -> InferenceWork:
-        """The busiest card's share."""
+        """The busiest GPU's share."""
         if not self._new_tokens:
             return InferenceWork()
         own = math.ceil(prompts / self.gpus)

@@ -1,4 +1,4 @@
-"""A `Trainer` goes on from its folder only with the model, code and teacher that it began with."""
+"""A `Trainer` resumes from its folder only with the model, code and teacher that it began with."""
 
 import shutil
 

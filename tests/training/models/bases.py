@@ -32,9 +32,9 @@ def publish(folder, family="llama", **changes):
     return str(folder / "base")
 
 
-def trainable(base, tokenizer=TOKENIZER, saved=(), dtype=torch.float32, **model):
+def trainable(base, tokenizer=TOKENIZER, resumed=None, dtype=torch.float32, **model):
     settings = ModelSettings(name=base, **model)
-    return build_trainable(settings, tokenizer, 64, 0, CPU, dtype, saved), settings
+    return build_trainable(settings, tokenizer, 64, 0, CPU, dtype, resumed), settings
 
 
 def trained_names(model):

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -172,20 +172,6 @@ def test_a_token_added_into_a_spare_row_is_trained_and_a_skeleton_can_follow(tmp
     skeleton = build_skeleton(settings, len(tokenizer), 64, targets=targets_of(model))
     shapes = [{n: p.shape for n, p in each.named_parameters()} for each in (model, skeleton)]
     assert shapes[0] == shapes[1]
-
-
-@pytest.mark.parametrize(
-    ("family", "targets"),
-    [("llama", None), ("gpt_oss", None), ("mixtral", None), ("phi3", ["q_proj", "o_proj"])],
-)
-def test_a_run_goes_on_with_the_adapter_that_it_began_with(family, targets, tmp_path):
-    base, tokenizer, lora = publish(tmp_path, family), grown_tokenizer(), {"targets": targets}
-    as_released = LoraConfig(task_type="CAUSAL_LM", target_modules=targets or "all-linear")
-    saved = trained_names(get_peft_model(AutoModelForCausalLM.from_pretrained(base), as_released))
-    assert trained_names(trainable(base, tokenizer, saved, lora=lora)[0]) == saved
-    if not targets:
-        fresh = trained_names(trainable(base, tokenizer, lora=lora)[0])
-        assert trained_names(trainable(base, tokenizer, fresh, lora=lora)[0]) == fresh != saved
 
 
 def test_evaluation_leaves_4_bit_weights_alone_on_a_cpu_with_bf16(

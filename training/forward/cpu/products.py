@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...models.layers import Forwards
 
 # oneDNN and PyTorch's layer over it each keep a kernel for the last 1,024 shapes. Packs seldom
-# repeat a shape, so a run would go on growing, by about 450 MB, long after its dry run.
+# repeat a shape, so a run would keep growing, by about 450 MB, long after its dry run.
 _KERNELS_KEPT = 256
 _FEW_ROWS = range(2, 65)
 _ONEDNN: Any = torch.backends.mkldnn.matmul  # pyright: ignore[reportAttributeAccessIssue]
