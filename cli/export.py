@@ -14,7 +14,7 @@ def export(
 ) -> None:
     """Make and test the files for llama.cpp and Ollama. Nothing is trained or published."""
     from ..flows.export import export_experiment
-    from ..training.exporting.results import MODELFILE
+    from ..training.exporting.results import MODELFILE, Exports
     from .printing import say
 
     layout = export_experiment(name, gguf or [])
@@ -22,5 +22,7 @@ def export(
     say(f"The files are in {folder}.")
     if (layout.export / MODELFILE).exists():
         say(f"For Ollama: ollama create {name.lower()} --file {folder / MODELFILE}")
+    elif not Exports.found_in(layout.export).gguf:
+        say(f"For llama.cpp and Ollama, add a GGUF file: fournee export {name} --gguf q8_0")
     if gguf:
         say(f"`fournee run {name}` keeps and publishes those that export.gguf names.")

@@ -75,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
         r"POST /api/validate-yaml": "validate",
         r"GET /api/models/([^/]+/[^/]+)": "info",
         r"GET /api/models/([^/]+/[^/]+)/revision/\w+": "info",
+        r"GET /api/models/([^/]+/[^/]+)/refs": "refs",
         r"GET /api/models/([^/]+/[^/]+)/tree/\w+(/.*)?": "tree",
         r"(?:GET|HEAD) /([^/]+/[^/]+)/resolve/\w+/(.+)": "download",
         r"GET /api/models/([^/]+/[^/]+)/auth-check/write": "may_write",
@@ -167,6 +168,9 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.repo(name)
         siblings = [{"rfilename": path} for path in repo.files]
         return {"id": name, "private": repo.private, "sha": repo.head, "siblings": siblings}
+
+    def refs(self, name):
+        return {"branches": [{"name": "main", "targetCommit": self.repo(name).head}]}
 
     def tree(self, name, folder):
         if folder:

@@ -46,6 +46,7 @@ def _has_llama_cpp():
 
 
 needs_llama_cpp = pytest.mark.skipif(not _has_llama_cpp(), reason="needs llama.cpp")
+needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
 
 
 def servable_workspace(tmp_path_factory):

@@ -31,7 +31,6 @@ from . import engines
 
 HERE = Path(__file__).parent
 ADDED = yaml.safe_load((HERE / "params.yaml").read_bytes())
-IMPORTER = "Ollama, importing model/"  # it lacks SmolLM2's rule for cutting text into words
 
 
 def prepare(root: Path) -> Workspace:
@@ -51,7 +50,6 @@ def trials(workspace: Workspace, name: str, old: Path) -> Iterator[tuple[str, en
     workspace.fournee("run", name, "--until", "train", timeout=None)
     workspace.fournee("export", name, timeout=None)
     yield "transformers 4.57", engines.old_transformers(layout.model, old)
-    yield IMPORTER, engines.ollama(layout.export / "Modelfile")
     yield "fournee serve, by transformers", engines.fournee_serve(workspace, name)
     others = ["--gguf=q4_k_m"] if name == "demo" else []
     workspace.fournee("export", name, "--gguf=q8_0", *others, timeout=None, check=False)
@@ -71,7 +69,7 @@ def examine(job: Job, label: str, engine: engines.Engine) -> bool:
     note = "prompts as in training" if read == lengths else f"prompts of {read}, not {lengths}"
     print(f"{job.layout.name}: {label}: {passed} of {len(marked)} pass, {note}", flush=True)
     needed = tests_needed(job.settings.gates, Generations.read(job.layout.generations))
-    return (read == lengths or label == IMPORTER) and passed >= (needed or 0)
+    return read == lengths and passed >= (needed or 0)
 
 
 def files_pass(job: Job) -> bool:

@@ -1,5 +1,6 @@
 """Puts an experiment's export behind an OpenAI-compatible endpoint on loopback."""
 
+import gc
 import json
 import logging
 import os
@@ -14,11 +15,14 @@ from tempfile import TemporaryDirectory
 from fournee.training.sampling.sampler import temperature_for
 
 from ...training.data.store import Kind, TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
-from ...training.exporting.llama_cpp import SERVER, program
+from ...training.exporting.folder import ensure_processor_loads, merge_into, served_folder
+from ...training.exporting.llama_cpp import SERVER, program, sampling_options
 from ...training.exporting.loopback import Running, running
 from ...training.exporting.results import Exports
 from ..evaluation.results import export_digest
+from ..evaluation.serving import replaced_files_of
 from ..launch.gpu_locks import one_device
 from ..workspace.job import Job
 
@@ -55,7 +59,7 @@ def _gguf_file(job: Job, quantization: str | None) -> Path | None:
 
 def _llama_cpp(job: Job, file: Path, kind: Kind, port: int) -> AbstractContextManager[Running]:
     temperature = temperature_for(kind, job.settings.generate.temperature)
-    options = ["--alias", job.layout.name, "--temp", str(temperature), "--offline"]
+    options = ["--alias", job.layout.name, *sampling_options(temperature).split(), "--offline"]
     return running([program(SERVER), "--model", file, *options], port)
 
 
@@ -67,11 +71,19 @@ def _transformers(job: Job, port: int) -> Iterator[Running]:
             "`serve` extra, or run `pip install openai fastapi`."
         )
     environment = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    name = job.layout.name
-    with TemporaryDirectory() as folder, one_device(job.settings.hardware.device) as device:
-        Path(folder, name).symlink_to(job.layout.model)  # a request names the model by its path
-        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name]
-        with running([*command, "--device", device], port, environment, Path(folder)) as server:
+    layout = job.layout
+    replaced = replaced_files_of(job, load_tokenizer(layout.tokenizer))
+    with (
+        TemporaryDirectory() as scratch,
+        served_folder(layout.model, replaced, Path(scratch)) as folder,
+        one_device(job.settings.hardware.device) as device,
+    ):
+        merge_into(folder)
+        ensure_processor_loads(folder)
+        gc.collect()  # the server needs the memory of a merge
+        Path(scratch, layout.name).symlink_to(folder)  # a request names the model by its path
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", layout.name]
+        with running([*command, "--device", device], port, environment, Path(scratch)) as server:
             yield server
 
 

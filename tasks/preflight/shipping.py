@@ -1,26 +1,31 @@
 """What would stop a later stage, found before training is paid for."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-from fournee.training.data.store import TokenStore
-from fournee.training.data.tokens.tokenizer import load_tokenizer, prompt_ids
-from fournee.training.errors import TransientError
-from fournee.training.exporting.exporter import Source
+from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.errors import TransientError, UserError
+from fournee.training.evaluation.generation.suite import GenerationSuite
+from fournee.training.exporting.exporter import ExportSource
+from fournee.training.exporting.folder import complete_template
 from fournee.training.exporting.formats import exporters
+from fournee.training.exporting.ollama.checks import refuse_unfit_modelfile
+from fournee.training.exporting.ollama.go_template import NoModelfile
+from fournee.training.exporting.ollama.server import has_ollama
+from fournee.training.models.classes import model_class
 from fournee.training.models.configs import config_of
 from fournee.training.publishing.access import check_license
 
+from ..evaluation.generation_tests import generation_suite
+from ..evaluation.serving import export_source, modelfile_of
 from ..workspace.job import Job
 from .later_stages import refuse_overlong_inputs
 from .publishable import refuse_unpublishable
 
-_QUESTION = "What's in 12 crème brûlées?\n\n1. Eggs,  2. sugar (40%)"
+log = logging.getLogger(__name__)
 
 
 def refuse_unshippable(job: Job) -> None:
@@ -31,24 +36,37 @@ def refuse_unshippable(job: Job) -> None:
     refuse_overlong_inputs(job)
     with suppress(TransientError):  # no reason to hold up training: the push asks again
         check_license(job.settings.push)
-    for exporter in exporters(job.settings.export):
-        tokenizer = load_tokenizer(job.layout.tokenizer)
-        config = config_of(job.settings.model, len(tokenizer), job.settings.data.max_length)
-        config.architectures = [cast(type, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).__name__]
-        text = config.get_text_config()
-        text.vocab_size = max(text.vocab_size, len(tokenizer))
-        with TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
-            source = source_of(job, Path(folder), tokenizer)
-            ids = prompt_ids(tokenizer, _QUESTION, job.settings.data, source.kind)
-            exporter.refuse_unfit(source, _QUESTION, ids)
+    if exporters(job.settings.export):
+        _refuse_unservable(job)
 
 
-def source_of(job: Job, folder: Path, tokenizer: Any) -> Source:
-    kind = TokenStore(job.layout.tokens / "test").kind
-    prompt = prompt_ids(load_tokenizer(job.layout.tokenizer), "a", job.settings.data, kind)
-    return Source.of(folder, tokenizer, kind, prompt)
+def _refuse_unservable(job: Job) -> None:
+    trained, served = (load_tokenizer(job.layout.tokenizer) for _ in range(2))
+    config = config_of(job.settings.model, len(trained), job.settings.data.max_length)
+    config.architectures = [model_class(config).__name__]
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, len(trained))
+    with TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        source = export_source(job, Path(folder), served, trained)
+        if source.kind == "chat":
+            complete_template(served)
+        for exporter in exporters(job.settings.export):
+            exporter.refuse_unfit(source)
+        if job.settings.export.modelfile is not False:
+            _check_modelfile(job, source, generation_suite(job, trained))
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
+def _check_modelfile(job: Job, source: ExportSource, suite: GenerationSuite) -> None:
+    try:
+        modelfile = modelfile_of(job, source, suite)
+    except NoModelfile as reason:
+        if job.settings.export.modelfile:
+            raise UserError(
+                f"No Modelfile can be written, because {reason}. Remove export.modelfile to get "
+                "the GGUF files alone."
+            ) from None
+        log.warning("There will be no Modelfile for Ollama, because %s.", reason)
+        return
+    if source.kind == "chat" and has_ollama():
+        refuse_unfit_modelfile(modelfile, source)

@@ -33,6 +33,7 @@ from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable, trainable_of
 from ...training.models.towers import tower_parameters
 from ...training.records import Placement
+from ...training.sampling.sampler import temperature_for
 from ...training.user_code import source_of
 from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
@@ -186,6 +187,7 @@ class OpenRun:
                     dtype=self.dtype,
                     device=self.world.device,
                     samples=samples,
+                    temperature=temperature_for(self.store.kind, None),
                 )
             except (OSError, SafetensorError) as error:
                 raise UserError(

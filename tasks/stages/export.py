@@ -2,35 +2,33 @@
 
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
-import numpy as np
-from transformers import GenerationConfig
-
+from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.disk.digests import file_digest
 from fournee.training.disk.files import write_atomically
 from fournee.training.display.units import number, size
 from fournee.training.evaluation.generation.results import Generations
-from fournee.training.sampling.sampler import temperature_for
+from fournee.training.evaluation.generation.suite import GenerationSuite
+from fournee.training.exporting.checks import FileChecker
+from fournee.training.exporting.exporter import Exporter, ExportSource
+from fournee.training.exporting.folder import folder_faults, is_adapter, merge_into, served_folder
+from fournee.training.exporting.formats import exporters
+from fournee.training.exporting.ollama.checks import check_modelfile
+from fournee.training.exporting.ollama.go_template import NoModelfile
+from fournee.training.exporting.ollama.server import has_ollama
+from fournee.training.exporting.reference import ReferenceLoss, good_answers, own_answers
+from fournee.training.exporting.results import CHECKS, MODELFILE, Exports
+from fournee.training.models.classes import auto_class
+from fournee.training.models.configs import config_of
+from fournee.training.models.loading import open_model
+from fournee.training.settings.model import ModelSettings
 
-from ...training.data.store import TokenStore
-from ...training.exporting.checks import Trial
-from ...training.exporting.exporter import Exporter, Source
-from ...training.exporting.formats import exporters
-from ...training.exporting.modelfile import modelfile
-from ...training.exporting.reference import Reference, good_answers, own_answers
-from ...training.exporting.results import CHECKS, MODELFILE, Exports
-from ...training.models.export import save
-from ...training.models.loading import open_model
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.results import export_digest
+from ..evaluation.serving import export_source, modelfile_of, replaced_files_of
 from ..launch.dispatch import launch_on_one_device
-from ..preflight.shipping import is_adapter, source_of
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
@@ -46,65 +44,71 @@ def run(job: Job) -> None:
 def _export(job: Job) -> None:
     layout = job.layout
     layout.export.mkdir(parents=True, exist_ok=True)
-    source = source_of(job, layout.model, load_tokenizer(layout.model))
-    exports = Exports(export=export_digest(layout))
-    if chosen := exporters(job.settings.export):
-        exports = _make_and_test(job, source, chosen, exports)
-    names = [file.name for file in exports.files]
-    if exports.gguf:
-        names += _write_modelfile(job, source, f"./{exports.gguf[0].name}")
-    elif not is_adapter(layout.model):
-        _write_modelfile(job, source, "../model")  # for this workspace, so it is not published
-    sha256 = {name: file_digest(layout.export / name) for name in names}
-    exports.model_copy(update={"sha256": sha256}).write(layout.export / CHECKS)
+    (layout.export / MODELFILE).unlink(missing_ok=True)
+    trained = load_tokenizer(layout.tokenizer)
+    replaced = replaced_files_of(job, trained)
+    with served_folder(layout.model, replaced, layout.export) as folder:
+        source = export_source(job, folder, load_tokenizer(folder), trained)
+        found: dict[str, Any] = {"replaced": replaced, "faults": folder_faults(source)}
+        found |= {"loader": _loader(job), "temperature": source.temperature}
+        if chosen := exporters(job.settings.export):
+            suite = generation_suite(job, trained)
+            found |= _make_and_test(job, source, suite, chosen)
+            if (gguf := Exports(**found).gguf) and job.settings.export.modelfile is not False:
+                found |= _make_and_test_modelfile(job, source, suite, gguf[0].name)
+    names = [*(file.name for file in found.get("files", [])), MODELFILE]
+    sha256 = {n: file_digest(layout.export / n) for n in names if (layout.export / n).exists()}
+    Exports(export=export_digest(layout), sha256=sha256, **found).write(layout.export / CHECKS)
 
 
-def _make_and_test(job: Job, source: Source, chosen: list[Exporter], exports: Exports) -> Exports:
-    with _trial(job, source) as trial:
-        files = [
-            trial.run(exporter, variant, file)
-            for exporter in chosen
-            for variant, file in exporter.write(trial.source, job.layout.export).items()
-        ]
-    reference = trial.reference
-    for file in files:
-        log.info(
-            "%s: %s, held-out loss %s (the model's: %s), %d of %d tests pass",
-            *(file.name, size(file.size), number(file.loss), number(reference.loss)),
-            *(file.passed, len(trial.suite.cases)),
-        )
-    measured = {"loss": reference.loss, "tokens": len(reference.losses), "files": files}
-    return exports.model_copy(update=measured)
+def _loader(job: Job) -> str:
+    folder = job.layout.model
+    model = job.settings.model if is_adapter(folder) else ModelSettings(name=str(folder))
+    return auto_class(config_of(model, None, None)).__name__
 
 
-@contextmanager
-def _trial(job: Job, source: Source) -> Iterator[Trial]:
-    """What the files must match. An adapter is merged for as long as the trial lasts."""
-    layout, tokenizer = job.layout, load_tokenizer(job.layout.tokenizer)
-    suite, generations = generation_suite(job, tokenizer), Generations.read(layout.generations)
+def _make_and_test(
+    job: Job, source: ExportSource, suite: GenerationSuite, chosen: list[Exporter]
+) -> dict[str, Any]:
+    layout, generations = job.layout, Generations.read(job.layout.generations)
     stores = (TokenStore(layout.tokens / split) for split in ("test", "validation", "train"))
     samples = good_answers(stores) or own_answers(suite, generations)
     model = open_model(layout.model, "cpu")
-    reference = Reference.of(model, tokenizer, samples, job.settings.export.tokens)
+    reference = ReferenceLoss.of(model, suite.tokenizer, samples, job.settings.export.tokens)
+    merge_into(source.folder, model)
+    del model
+    gc.collect()  # the converter and the server need the memory
     stopped = [
         any(check.name == "stops" and check.passed for check in test.tuned.checks)
         for test in generations.tests
     ]
-    with TemporaryDirectory(prefix=".merged-", dir=layout.export) as merged:
-        if is_adapter(layout.model):
-            save(model, source.tokenizer, Path(merged))
-            source = replace(source, folder=Path(merged))
-        del model
-        gc.collect()  # the converter and the server need the memory
-        yield Trial(source, suite, reference, stopped)
+    checker = FileChecker(source, suite, reference, stopped)
+    files = [
+        checker.run(exporter, variant, file)
+        for exporter in chosen
+        for variant, file in exporter.write(source, layout.export).items()
+    ]
+    for file in files:
+        log.info(
+            "%s: %s, held-out loss %s (the model's: %s), %d of %d tests pass",
+            *(file.name, size(file.size), number(file.loss), number(reference.loss)),
+            *(file.passed, len(suite.cases)),
+        )
+    return {"loss": reference.loss, "tokens": len(reference.losses), "files": files}
 
 
-def _write_modelfile(job: Job, source: Source, weights: str) -> list[str]:
-    """Returns its name, if the model can have one."""
-    declared = np.atleast_1d(GenerationConfig.from_pretrained(source.folder).eos_token_id or [])
-    ids = dict.fromkeys([source.tokenizer.eos_token_id, *declared.tolist()])
-    stops = [stop for stop in source.tokenizer.convert_ids_to_tokens(list(ids)) if stop]
-    temperature = temperature_for(source.kind, job.settings.generate.temperature)
-    if text := modelfile(weights, source, stops, temperature):
-        write_atomically(job.layout.export / MODELFILE, text)
-    return [MODELFILE] if text else []
+def _make_and_test_modelfile(
+    job: Job, source: ExportSource, suite: GenerationSuite, weights: str
+) -> dict[str, Any]:
+    try:
+        modelfile = modelfile_of(job, source, suite)
+    except NoModelfile as reason:
+        log.warning("No Modelfile is written, because %s.", reason)
+        return {"no_modelfile": str(reason)}
+    write_atomically(file := job.layout.export / MODELFILE, modelfile.text(f"./{weights}"))
+    if not has_ollama():
+        log.info("Ollama is not installed, so the Modelfile was not run in it.")
+        return {}
+    checked = check_modelfile(file, source, suite)
+    log.info("In Ollama, %d of %d tests pass", checked.passed, len(suite.cases))
+    return {"modelfile": checked}

@@ -39,8 +39,8 @@ def run(job: Job) -> None:
     refuse_secrets_in_model(job.settings)
     sha256, paths = _tested_files(layout, results)
     with_retries(lambda: check_license(push))
-    files = public_files(paths, layout.model, results.hub_base)
-    files["README.md"] = model_card(results, verdict, {n: sha256[n] for n in files}).encode()
+    files = public_files(paths, layout.model, results.exports.replaced, results.hub_base)
+    files["README.md"] = model_card(results, verdict, files, sha256).encode()
     message = f"Publish {layout.name}, step {results.summary.exported_step}"
     receipt = publish(files, push.repo, push.private, message)
     receipt.write(layout.receipt)
@@ -58,7 +58,7 @@ def _tested_files(layout: Layout, results: Results) -> tuple[dict[str, str], dic
     made = {name: layout.export / name for name in exports.sha256}
     sha256 = {name: file_digest(path) for name, path in (model | made).items() if path.exists()}
     tested = {results.metrics.export, results.generations.export}
-    tested |= {exports.export} if made else set()
+    tested |= {exports.export} - {None}
     changed = [name for name in made if sha256.get(name) != exports.sha256[name]]
     if changed or tested != {digest_of({name: sha256[name] for name in model})}:
         raise GateError(

@@ -71,14 +71,14 @@ STAGES = {
         rereads=("train",),
     ),
     "generate": Stage(
-        2,
+        3,
         ("train",),
         deps=(EACH.rows, EACH.tokens, EACH.model),
         outs=(EACH.generations, EACH.samples),
         rereads=("train",),
     ),
     "export": Stage(
-        1,
+        2,
         ("generate",),  # each file takes the generation tests again
         deps=(EACH.identity("generate"), EACH.rows, EACH.tokens, EACH.model, EACH.generations),
         outs=(EACH.export,),

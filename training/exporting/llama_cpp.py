@@ -39,6 +39,11 @@ def require_llama_cpp() -> None:
         )
 
 
+def sampling_options(temperature: float) -> str:
+    """The decoding of the generation tests. llama-server ignores what a file says of it."""
+    return f"--temp {temperature:g}" + " --top-k 0 --top-p 1 --min-p 0" * (temperature > 0)
+
+
 def convert(folder: Path, file: Path, *options: str) -> None:
     command = [sys.executable, program(CONVERTER), folder, "--outfile", file, *options]
     _run(command, "llama.cpp cannot convert this model")

@@ -15,14 +15,16 @@ from ..evaluation.generation.suite import GenerationSuite
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceLoss:
     samples: list[Sample]
     losses: list[float]
     """One for each target."""
 
     @classmethod
     @torch.inference_mode()
-    def of(cls, model: Any, tokenizer: Any, samples: Iterable[Sample], tokens: int) -> "Reference":
+    def of(
+        cls, model: Any, tokenizer: Any, samples: Iterable[Sample], tokens: int
+    ) -> "ReferenceLoss":
         chosen, losses = list(_first_tokens(samples, tokenizer, tokens)), []
         for sample in chosen:
             ids, targets = (torch.as_tensor(part, device=model.device) for part in sample)

@@ -35,7 +35,17 @@ class Exports(StoredRecord):
     loss: float | None = None  # the model's own, on the tokens that the files were scored on
     tokens: int = 0
     files: list[CheckedFile] = []
+    modelfile: CheckedFile | None = None  # what it did in Ollama, where that is installed
+    no_modelfile: str | None = None  # why none was written
+    faults: list[str] = []  # where the transformers folder departs from training
+    replaced: dict[str, str] = {}  # the text that is published in place of some of its files
+    temperature: float = 0  # of the generation tests, and so the default of each server
+    loader: str = "AutoModelForCausalLM"  # the class of transformers that loads the model
     sha256: dict[str, str] = {}  # of each file that is there to be published, by its name
+
+    @property
+    def checked(self) -> list[CheckedFile]:
+        return [*self.files, *filter(None, [self.modelfile])]
 
     @property
     def gguf(self) -> list[CheckedFile]:

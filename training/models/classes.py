@@ -30,6 +30,14 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
+def model_class(config: Any) -> Any:
+    """The class that `auto_class` builds, whose name the export's config will hold."""
+    is_whole = auto_class(config) is AutoModelForMultimodalLM
+    return (MODEL_FOR_MULTIMODAL_LM_MAPPING if is_whole else MODEL_FOR_CAUSAL_LM_MAPPING)[
+        type(config)
+    ]
+
+
 def refuse_unfit_family(family: str) -> None:
     for reason, families in _UNFIT.items():
         if family in families:

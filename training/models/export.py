@@ -1,5 +1,7 @@
 """Writes a model and its tokenizer as a folder that plain transformers loads."""
 
+import json
+import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +13,15 @@ from transformers.utils.hub import cached_file
 
 from ..settings.model import ModelSettings
 from .export_check import ExportCheck, MaskedIds
-from .generation_settings import agree_with_tokenizer
+from .generation_settings import GENERATION_CONFIG, agree_with_tokenizer, with_decoding
 from .loading import cast_weights
 from .lora import has_adapter, save_adapter, without_adapter_shell
 from .merging import merge_adapter
-from .portable import make_portable
+from .portable import json_text, make_portable
 from .towers import towers
+from .vllm import vllm_refusal
+
+log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -34,27 +39,42 @@ def export_trained(
     dtype: torch.dtype,
     device: torch.device,
     samples: Iterable[MaskedIds],
+    temperature: float = 0.0,
 ) -> None:
     """Writes nothing unless the files, loaded again, give `model`'s loss on the first `samples`.
 
     `dtype` and `device` are those of training. The export is in bf16 if that is all that the
     passes saw of the weights. `model` is changed for good: it is cast, and its adapter is merged
     unless `settings` say not to. The adapter itself is then kept in `folder`/adapter.
+    `temperature` becomes the default of whatever serves it.
     """
     stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
     check = ExportCheck(model, samples, dtype, device)
     lora = settings.lora
+
+    def write(model: Any, folder: Path) -> None:
+        _write(model, tokenizer, folder, settings.revision)
+        shipped = json.loads((folder / GENERATION_CONFIG).read_bytes())
+        (folder / GENERATION_CONFIG).write_text(json_text(with_decoding(shipped, temperature)))
+
     with _staged(folder) as staging:
         if lora:
             model.peft_config["default"].revision = settings.revision
+            if refusal := vllm_refusal(vars(model.peft_config["default"])):
+                remedy = (
+                    "Set model.lora.export: merged"
+                    if lora.export == "adapter"
+                    else "Use the merged model"
+                )
+                log.warning("%s %s to serve it there.", refusal, remedy)
         if lora and lora.export == "adapter":
-            _write(model, tokenizer, staging, settings.revision)
+            write(model, staging)
             check.adapter_in(staging, lora.quantize)
             return
         if lora:
-            _write(model, tokenizer, staging / "adapter", settings.revision)
+            write(model, staging / "adapter")
             model = merge_adapter(model)
-        _write(cast_weights(model, stored), tokenizer, staging, settings.revision)
+        write(cast_weights(model, stored), staging)
         check.model_in(staging)
         check.tokenizer_in(staging, tokenizer)
 

@@ -5,6 +5,13 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+GENERATION_CONFIG = "generation_config.json"
+_NOT_DECODING = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version"),
+    *("max_length", "max_new_tokens", "use_cache", "cache_implementation"),
+)
+# vLLM ignores do_sample and would sample at 1, and transformers refuses to save a temperature of 0.
+_GREEDY = 1e-5
 _MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")
 
 
@@ -19,6 +26,12 @@ def without_contradictions(shipped: Any) -> Any:
         setattr(trial, key, getattr(shipped, key))
         kept = trial if _can_be_saved(trial) else kept
     return kept
+
+
+def with_decoding(config: dict[str, Any], temperature: float) -> dict[str, Any]:
+    """The file's content with the decoding of the generation tests, and none of the base's."""
+    kept = {key: value for key, value in config.items() if key in _NOT_DECODING}
+    return kept | {"do_sample": True, "temperature": temperature or _GREEDY, "top_k": 0}
 
 
 def agree_with_tokenizer(model: Any, tokenizer: Any) -> None:

@@ -28,9 +28,13 @@ def respelled(folder: Path) -> dict[str, bytes]:
         if (folder / name).exists():
             written = json.loads((folder / name).read_bytes())
             if (portable := respell(written)) != written:
-                text = json.dumps(portable, indent=2, sort_keys=True, ensure_ascii=False)
-                changed[name] = f"{text}\n".encode()
+                changed[name] = json_text(portable).encode()
     return changed
+
+
+def json_text(config: dict[str, Any]) -> str:
+    """As transformers writes its files."""
+    return json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
 
 
 def _config(written: dict[str, Any]) -> dict[str, Any]:

@@ -3,35 +3,38 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..diagnosis.verdict import Verdict
 from ..display.units import count, duration, number, size
-from ..exporting.results import MODELFILE
 from ..reporting.results import Results
 from ..reporting.secrets import without_secrets
+from .usage import snippets
 
 _RECIPE = ("model", "data", "tokenizer", "train", "validation", "evaluate", "rounds", "gates")
 _WEIGHTS = (".safetensors", ".gguf")
 
 
-def model_card(run: Results, verdict: Verdict, sha256: Mapping[str, str]) -> str:
-    """`sha256` has the checksum of each file that is published, by its name."""
+def model_card(
+    run: Results, verdict: Verdict, files: Mapping[str, Path | bytes], sha256: Mapping[str, str]
+) -> str:
+    """`files` are those that are published, and `sha256` has the checksums of their weights."""
     repo = run.settings.push.repo or run.name
     parts = (
-        f"---\n{_yaml(_metadata(run, sha256))}---",
+        f"---\n{_yaml(_metadata(run, files))}---",
         f"# {_plain(repo.rpartition('/')[2])}",
         run.settings.push.description,
         f"{count(run.summary.method.parameters)} parameters, trained from {_plain(run.origin)} on "
         f"{count(run.summary.tokens)} tokens with Fournée.",
         "## Use",
-        *_uses(run, repo, sha256),
+        *_uses(run, repo, files),
         f"## Results\n\n{_results(run, verdict)}",
         f"## Data\n\n{_data(run)}",
         f"## Settings\n\nAll others are Fournée's defaults.\n\n{_fenced('yaml', _settings(run))}",
-        f"## Lineage\n\n{_lineage(run, sha256)}",
+        f"## Lineage\n\n{_lineage(run, {n: sha256[n] for n in files if n.endswith(_WEIGHTS)})}",
     )
     return without_secrets("\n\n".join(part for part in parts if part)) + "\n"
 
@@ -48,54 +51,17 @@ def _metadata(run: Results, files: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def _uses(run: Results, repo: str, files: Collection[str]) -> Iterator[str]:
-    prompt = '[{"role": "user", "content": "..."}]' if run.data.kind == "chat" else '"..."'
-    if run.hub_base or "adapter_config.json" not in files:
-        yield _fenced(
-            "python",
-            "from transformers import pipeline\n\n"
-            f'generate = pipeline("text-generation", model="{repo}")\n'
-            f"generate({prompt})\n",
-        )
-    if "adapter/adapter_config.json" in files:
-        yield from _adapter_use(run, f'"{repo}", subfolder="adapter"')
-    elif "adapter_config.json" in files and not run.hub_base:
-        yield from _adapter_use(run, f'"{repo}"')
-    if run.exports.gguf:
-        yield from _gguf_uses(run.exports.gguf[0].name, repo, MODELFILE in files)
+def _uses(run: Results, repo: str, files: Mapping[str, Path | bytes]) -> Iterator[str]:
+    for introduction, language, code in snippets(run, repo, files):
+        yield f"{introduction}\n\n{_fenced(language, code)}"
     if run.exports.files:
         yield f"Each file was tested in its engine. The model's loss is {number(run.exports.loss)}."
         yield _table(
             ("File", "Engine", "Size", "Loss", f"Tests passed, of {run.generations.total}"),
             (
                 (file.name, file.engine, size(file.size), number(file.loss), str(file.passed))
-                for file in run.exports.files
+                for file in run.exports.checked
             ),
-        )
-
-
-def _adapter_use(run: Results, source: str) -> Iterator[str]:
-    if run.hub_base:
-        yield "The LoRA adapter alone, on top of its base model:"
-        loader, arguments = "AutoPeftModelForCausalLM", source
-    else:
-        yield "The LoRA adapter alone. Its base model is not on the Hub, so load that as `base`:"
-        loader, arguments = "PeftModel", f"base, {source}"
-    code = f"from peft import {loader}\n\nmodel = {loader}.from_pretrained({arguments})\n"
-    yield _fenced("python", code)
-
-
-def _gguf_uses(file: str, repo: str, has_modelfile: bool) -> Iterator[str]:
-    yield "With llama.cpp:"
-    yield _fenced("sh", f"llama-server --hf-repo {repo} --hf-file {file}\n")
-    if has_modelfile:
-        name = repo.rpartition("/")[2].lower()
-        yield "With Ollama:"
-        yield _fenced(
-            "sh",
-            f"hf download {repo} {file} {MODELFILE} --local-dir {name}\n"
-            f"ollama create {name} --file {name}/{MODELFILE}\n"
-            f"ollama run {name}\n",
         )
 
 
@@ -147,7 +113,7 @@ def _lineage(run: Results, sha256: Mapping[str, str]) -> str:
         ("Weights", f"step {summary.exported_step} of {summary.steps}"),
         ("Hardware", f"{placement.devices} × {placement.device_name}, {duration(summary.seconds)}"),
         ("Software", ", ".join(f"{p} {version(p)}" for p in ("fournee", "torch", "transformers"))),
-        *((f"SHA-256 of {name}", sha256[name]) for name in sha256 if name.endswith(_WEIGHTS)),
+        *((f"SHA-256 of {name}", checksum) for name, checksum in sha256.items()),
     ]
     return _table(("Experiment", run.name), rows)
 

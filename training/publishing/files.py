@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..models.portable import respelled
 from ..reporting.secrets import without_secrets
 from ..settings.experiment import Experiment
 
@@ -45,17 +44,17 @@ def is_model_file(name: str) -> bool:
 
 
 def public_files(
-    files: Mapping[str, Path], folder: Path, hub_base: str | None
+    files: Mapping[str, Path], folder: Path, replaced: Mapping[str, str], hub_base: str | None
 ) -> dict[str, Path | bytes]:
     """`folder` is the model's, which stays as it is: another run may start from it. The files
-    outside it are those that the export stage made to be published."""
+    outside it, and the texts that are `replaced`, are those that the export stage made."""
     public: dict[str, Path | bytes] = {}
     for name, path in files.items():
         if is_model_file(name) or not path.is_relative_to(folder):
             public[name] = path
         else:
             log.warning("%s is no part of a model, and is not published.", name)
-    public |= respelled(folder)
+    public |= {name: text.encode() for name, text in replaced.items()}
     for name in [name for name in public if name.endswith("config.json")]:
         content = public[name]
         written = json.loads(content if isinstance(content, bytes) else content.read_bytes())

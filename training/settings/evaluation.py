@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, field_validator, model_validator
 
@@ -136,8 +136,30 @@ class EvaluateSettings(Section):
 class Turn(Section):
     """One message of a conversation."""
 
-    role: Literal["system", "user", "assistant"] = setting(..., "Who speaks.")
-    content: str = setting(..., "What they say.")
+    role: Literal["system", "user", "assistant", "tool"] = setting(..., "Who speaks.")
+    content: str = setting("", "What they say, or a tool's result.")
+    reasoning_content: str = setting("", "The assistant's reasoning.")
+    tool_calls: list[dict[str, Any]] = setting([], "The assistant's calls: name and arguments.")
+    tool_call_id: str | None = setting(None, "The id of the call that a result answers.")
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not (self.tool_calls or "content" in self.model_fields_set):
+            raise ValueError("a turn needs content or tool_calls")
+        return self
+
+
+class ExpectedCall(Section):
+    """A tool call that an answer must make."""
+
+    name: str = setting(..., "The tool's name.")
+    arguments: dict[str, Any] | None = setting(
+        None, "All of its arguments. By default, any will do."
+    )
+
+
+def _as_objects(value: object) -> object:
+    return [value] if isinstance(value, dict) else value
 
 
 class GenerationTest(Section):
@@ -146,6 +168,12 @@ class GenerationTest(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     prompt: str | list[Turn] = setting(..., "A user's message, a conversation, or text to go on.")
+    tools: Annotated[list[dict[str, Any]], BeforeValidator(_as_objects)] = setting(
+        [], "The tools that the model is offered, as in the data."
+    )
+    tool_calls: Annotated[list[ExpectedCall] | None, BeforeValidator(_as_objects)] = setting(
+        None, "The calls that the answer must make, in any order. An empty list allows none."
+    )
     contains: Annotated[list[str], BeforeValidator(_as_list)] = setting(
         [], "Text, or a list of texts, that the answer must hold."
     )
@@ -171,9 +199,15 @@ class GenerationTest(Section):
     @field_validator("prompt")
     @classmethod
     def _awaits_an_answer(cls, prompt: str | list[Turn]) -> str | list[Turn]:
-        if isinstance(prompt, list) and (not prompt or prompt[-1].role != "user"):
-            raise ValueError("a conversation must end with the user's turn")
+        if isinstance(prompt, list) and (not prompt or prompt[-1].role not in ("user", "tool")):
+            raise ValueError("a conversation must end with the user's turn or a tool's result")
         return prompt
+
+    @model_validator(mode="after")
+    def _offers_what_it_expects(self) -> Self:
+        if self.tool_calls and not self.tools:
+            raise ValueError("tool_calls needs tools, since a server returns no call without them")
+        return self
 
 
 def _prompt_alone(value: object) -> object:

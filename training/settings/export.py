@@ -27,6 +27,12 @@ class ExportSettings(Section):
         "GGUF files for llama.cpp and Ollama. The Modelfile and `fournee serve` take the first.",
         affects=("export", "report", "push"),
     )
+    modelfile: bool | None = setting(
+        None,
+        "Write a Modelfile for Ollama. By default, wherever Ollama can build training's prompts; "
+        "true refuses a run in which it cannot.",
+        affects=("export", "report", "push"),
+    )
     tokens: int = setting(2048, "Held-out tokens on which each file meets the model.", ge=64)
     margin: float | None = setting(
         None,
@@ -40,7 +46,7 @@ class ExportSettings(Section):
     @model_validator(mode="after")
     def _has_files_to_test(self) -> Self:
         if not self.variants and self.model_dump(exclude_defaults=True):
-            raise ValueError("margin and tokens are for testing GGUF files: set export.gguf")
+            raise ValueError("margin, modelfile and tokens are for GGUF files: set export.gguf")
         return self
 
     @property

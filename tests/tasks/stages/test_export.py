@@ -8,13 +8,11 @@ import pytest
 from openai import OpenAI
 
 from fournee.tasks.commands.serve import serving
-from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.exporting import llama_cpp
-from fournee.training.exporting.llama_server import llama_server
+from fournee.training.exporting.ollama import modelfile
 from tests.finished import ANSWER, finished_workspace, run_stages
-from tests.ollama_server import running_ollama
-from tests.servable import needs_llama_cpp, servable_workspace
+from tests.servable import needs_llama_cpp, needs_ollama, servable_workspace
 from tests.workspaces import Workspace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export")]
@@ -55,19 +53,6 @@ def test_each_file_matches_the_model_and_is_published_with_the_way_to_run_it(exp
     assert "ollama create loaf" in sent["README.md"].decode()
 
 
-@needs_llama_cpp
-def test_a_held_out_row_is_served_with_its_tools(exported_once):
-    layout, schema = exported_once.layout(), {"type": "object", "properties": {}}
-    bake = {"name": "bake", "description": "Bakes.", "parameters": schema}
-    tools = [{"type": "function", "function": bake}]
-    with llama_server(layout.export / "model-q8_0.gguf", "chat", 256) as server:
-        served = server.prompt_ids(QUESTION, tools)
-    trained = load_tokenizer(layout.tokenizer).apply_chat_template(
-        QUESTION, tools=tools, add_generation_prompt=True
-    )
-    assert served == trained["input_ids"]
-
-
 def changed(*options):
     script = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", *options]
     return lambda sound, file: subprocess.run([*script, sound, file], check=True)
@@ -84,7 +69,7 @@ def quantized(kind, **metadata):
         (quantized("q8_0", **{"llama.rope.freq_base": "float:1e4"}), "RoPE base is 10,000"),
         (changed("--force", "--remove-metadata", "tokenizer.chat_template"), "no chat .*other ids"),
         (changed("--special-token-by-id", "eos", "0"), "stop token is '<unk>'"),
-        (quantized("tq1_0"), r"held-out loss is .* within 0\.05"),
+        (quantized("tq1_0"), r"held-out loss is .* within 0\.02"),
     ],
     ids=["wrong RoPE base", "lost template", "wrong stop token", "ruinous quantization"],
 )
@@ -96,7 +81,11 @@ def test_a_planted_fault_fails_the_gate_and_stops_the_push(
     monkeypatch.setattr(llama_cpp, "convert", lambda *_: None)
     monkeypatch.setattr(llama_cpp, "quantize", lambda _, file, *__: plant(sound, file))
     with pytest.raises(GateError, match=rf"export\.q8_0: .*{finding}"):
-        run_stages(exported, ["export", "report", "push"], ONE)
+        run_stages(
+            exported,
+            ["export", "report", "push"],
+            [*ONE, "export.modelfile=false", "export.margin=0.02"],
+        )
     assert hub.requests == []
     assert "Held back" in exported.layout().report.read_text(encoding="utf-8")
 
@@ -144,18 +133,18 @@ def test_the_endpoint_streams_to_openais_client_and_takes_the_curl_line(
 
 
 @needs_llama_cpp
-@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
-def test_ollama_writes_chats_as_training_did(exported):
-    tokenizer = load_tokenizer(exported.layout().tokenizer)
-    longer = [*QUESTION, {"role": "assistant", "content": ANSWER}, *QUESTION]
-    with running_ollama() as ollama:
-        ollama.create("tiny", exported.layout().export / "Modelfile")
-        for turns in (QUESTION, [{"role": "system", "content": "Sel"}, *longer]):
-            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-            assert f"<s>{ollama.rendered('tiny', turns)}" == text
-        answered = ollama.chat("tiny", QUESTION)
-    ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    assert (answered["message"]["content"], answered["prompt_eval_count"]) == (ANSWER, len(ids))
+@needs_ollama
+def test_the_modelfile_is_tested_in_ollama_as_a_gate(exported, hub, monkeypatch):
+    checked = exported.read("outputs/tiny/export/checks.json")["modelfile"]
+    assert checked["faults"] == [] and checked["answers"][0]["text"] == ANSWER
+    sound = exported.layout().export / "model-f16.gguf"
+    (exported.layout().export / "model-q8_0.gguf").unlink()
+    monkeypatch.setattr(llama_cpp, "convert", lambda *_: None)
+    monkeypatch.setattr(llama_cpp, "quantize", lambda _, file, *__: shutil.copy(sound, file))
+    monkeypatch.setattr(modelfile, "go_template", lambda _: "{{ .Prompt }}")
+    with pytest.raises(GateError, match=r"export\.ollama: Modelfile is not the model"):
+        run_stages(exported, ["export", "report", "push"], ONE)
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize("stage", ["dry_run", "train"])
@@ -168,7 +157,7 @@ def test_without_llama_cpp_gguf_is_refused_before_training_with_the_command(
     with pytest.raises(UserError, match=r"micromamba create .* llama\.cpp=\d+"):
         run_stages(workspace, [stage], ["export.gguf=q8_0"])
     run_stages(workspace, ["export"])
-    assert (workspace.layout().export / "Modelfile").read_text().startswith("FROM ../model\n")
+    assert not (workspace.layout().export / "Modelfile").exists()
 
 
 @needs_llama_cpp
@@ -182,8 +171,8 @@ def test_a_template_that_llama_cpp_cannot_run_is_refused_at_the_dry_run(exported
     template = exported.layout().tokenizer / "chat_template.jinja"
     text = template.read_text("utf-8")
     template.unlink()
-    template.write_text("{% set _ = range(*[1, 2]) %}" + text, "utf-8")
-    with pytest.raises(UserError, match=r"cannot run this model's chat template \(.*Spread"):
+    template.write_text(text + "{% set _ = range(*[1, 2]) %}", "utf-8")
+    with pytest.raises(UserError, match=r"cannot run this model's chat template .*Spread"):
         run_stages(exported, ["dry_run"], ["export.gguf=q8_0"])
 
 

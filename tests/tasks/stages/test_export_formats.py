@@ -21,13 +21,13 @@ class Archives:
     engine = "an unpacker"
 
     def write(self, source, folder):
-        return {"f16": folder / shutil.make_archive(folder / "model", "tar", source.folder)}
+        return {"f16": folder / shutil.make_archive(folder / "model", "zip", source.folder)}
 
     def faults(self, file, source):
         return []
 
     @contextmanager
-    def serving(self, file, kind, context):
+    def serving(self, file, source, context):
         folder = file.parents[3] / "unpacked"
         shutil.unpack_archive(file, folder)
         yield Unpacked(open_model(folder, "cpu"), AutoTokenizer.from_pretrained(folder))
@@ -43,16 +43,16 @@ class Unpacked:
     def stop_token(self):
         return self.tokenizer.eos_token
 
-    def prompt_ids(self, prompt):
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    def prompt_ids(self, exchange):
+        chat = self.tokenizer.apply_chat_template(exchange.messages, add_generation_prompt=True)
+        return chat["input_ids"]
 
     def loss(self, context, token):
         return -self.model(torch.tensor([context])).logits[0, -1].log_softmax(0)[token].item()
 
-    def answer(self, case, tokens, temperature, seed):
-        prompts = [self.prompt_ids(case.prompt)]
-        return generate(self.model, self.tokenizer, prompts, tokens, temperature, seed, 1)[0]
+    def answer(self, exchange, tokens, seed):
+        prompts = [self.prompt_ids(exchange)]
+        return generate(self.model, self.tokenizer, prompts, tokens, 0, seed, 1)[0]
 
 
 @pytest.mark.parametrize("data_has_answers", [True, False])
@@ -71,6 +71,6 @@ def test_a_new_format_is_tested_reported_and_published_with_no_change_to_the_sta
     (file,) = checks["files"]
     assert file["loss"] == pytest.approx(checks["loss"], rel=1e-3)
     assert {answer["text"] for answer in file["answers"]} == {ANSWER}
-    assert "model.tar, in an unpacker" in workspace.layout().report.read_text("utf-8")
-    assert "model.tar" in sent and "Modelfile" not in sent
+    assert "model.zip, in an unpacker" in workspace.layout().report.read_text("utf-8")
+    assert "model.zip" in sent and "Modelfile" not in sent
     assert b"llama-server" not in sent["README.md"]

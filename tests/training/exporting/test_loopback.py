@@ -7,9 +7,7 @@ import psutil
 import pytest
 
 from fournee.training.errors import UserError
-from fournee.training.exporting.llama_server import refuse_unfit_template
 from fournee.training.exporting.loopback import ServerError, running
-from tests.servable import needs_llama_cpp
 
 SERVER = dedent("""
     import http.server, sys
@@ -52,15 +50,6 @@ def test_the_cause_is_quoted_however_much_follows_it():
         running(["sh", "-c", "echo error: bad magic; seq 100; exit 1"]),
     ):
         pass
-
-
-@needs_llama_cpp
-def test_a_long_template_does_not_hide_why_it_is_refused(tmp_path):
-    lines = 20 * ["{# Error: a line of the template itself #}"]
-    (tmp_path / "t.jinja").write_text("\n".join([*lines, "{% set _ = range(*[1, 2]) %}", *lines]))
-    for _ in range(10):  # the order of the server's lines varies
-        with pytest.raises(UserError, match=r"template \(cannot exec SpreadExpression\)"):
-            refuse_unfit_template(tmp_path / "t.jinja")
 
 
 def test_another_server_on_the_port_is_not_taken_for_ours():

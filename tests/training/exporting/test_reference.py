@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fournee.training.data.store import Sample, write_store
-from fournee.training.exporting.reference import Reference, good_answers
+from fournee.training.exporting.reference import ReferenceLoss, good_answers
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -14,7 +14,7 @@ def sample(prompt, answer):
 
 def test_a_prompt_longer_than_all_the_room_still_has_its_answer_scored():
     model, long = tiny_model().eval(), sample(30, 20)
-    reference = Reference.of(model, tiny_tokenizer(), [long, long], tokens=8)
+    reference = ReferenceLoss.of(model, tiny_tokenizer(), [long, long], tokens=8)
     ids = torch.as_tensor(long.ids[None, :38])
     labels = ids.masked_fill(torch.arange(38) < 30, -100)
     assert len(reference.losses) == 8

@@ -85,8 +85,8 @@ class Encoder:
         self, prompt: str | list[Message], tools: Any, system_prompt: str | None
     ) -> list[int]:
         if self._kind == "text":
-            if not isinstance(prompt, str):
-                raise RowError("a model of plain text takes text, not turns")
+            if not isinstance(prompt, str) or tools:
+                raise RowError("a model of plain text takes text, not turns or tools")
             return (self._bos or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, tools = self._escaper.hide([read_turns(turns, {}), tools])

@@ -1,18 +1,20 @@
 """The prompts that a model is tested on: the user's, or else a few of the held-out ones."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...data.shapes.turns import read_tools, read_turns
 from ...data.sources.listings import as_typed, parse_rows
+from ...data.sources.records import RowError
 from ...data.splits.rows import Row, prompt_hash, read_index, read_rows, rows_at
 from ...errors import UserError, did_you_mean
-from ...settings.evaluation import GenerateSettings, GenerationTest
+from ...settings.evaluation import GenerateSettings, GenerationTest, Turn
 from .checks import refuse_unknown_language
 from .loops import repeats_itself
 
@@ -29,11 +31,16 @@ _OFTEN = 0.05
 class Case:
     test: GenerationTest
     reference: str | None = None
-    tools: list[dict[str, Any]] | None = None
 
     @property
     def prompt(self) -> Prompt:
-        return self.test.model_dump()["prompt"]
+        if isinstance(self.test.prompt, str):
+            return self.test.prompt
+        return read_turns([turn.model_dump(exclude_defaults=True) for turn in self.test.prompt], {})
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        return read_tools(self.test.tools)
 
 
 @dataclass(frozen=True)
@@ -71,13 +78,18 @@ def spell(prompt: Prompt) -> str:
         return prompt
     if len(prompt) == 1:
         return prompt[0]["content"]
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    return "\n".join(f"{turn['role']}: {_answer_text(turn)}" for turn in prompt)
 
 
 def own_tests(settings: GenerateSettings) -> list[GenerationTest]:
     tests = settings.tests + (parse_rows(settings.file, _test) if settings.file else [])
     for language in {test.language for test in tests if test.language}:
         refuse_unknown_language(language)
+    for number, test in enumerate(tests, 1):
+        try:
+            _ = Case(test).prompt
+        except RowError as error:
+            raise UserError(f"Generation test {number} cannot be used: {error}.") from None
     return tests
 
 
@@ -92,15 +104,16 @@ def _test(row: dict[str, Any]) -> GenerationTest:
 def held_out_cases(
     folder: Path, tokenizer: Any, encode: Callable[..., list[int]], max_length: int, room: int
 ) -> list[Case]:
-    """Rows whose own answer leaves room to spare come first. With none held out, training's."""
+    """Plain answers, calls and answers to a result take turns. Within each kind, rows whose own
+    answer leaves room to spare come first. With none held out, training's rows are taken."""
 
     def cases_of(*splits: str) -> list[Case]:
         rows = chain.from_iterable(read_rows(folder, split) for split in splits)
         cases = (
-            _first_exchange(row) if row.messages else _opening(row.text, tokenizer)
+            _first_exchanges(row) if row.messages else [_opening(row.text, tokenizer)]
             for row in islice(rows, _ROWS_SEARCHED)
         )
-        return [case for case in cases if case and fits(case)]
+        return list(filter(fits, chain.from_iterable(cases)))
 
     def fits(case: Case) -> bool:
         try:
@@ -112,29 +125,42 @@ def held_out_cases(
         chat_answer = "" if isinstance(case.prompt, str) else case.reference or ""
         return len(tokenizer.encode(chat_answer, add_special_tokens=False)) > room / 2
 
-    cases = cases_of("test", "validation") or cases_of("train")
-    return sorted(cases, key=is_long)[:_HELD_OUT_CASES]
+    kinds: dict[object, list[Case]] = {}
+    for case in sorted(cases_of("test", "validation") or cases_of("train"), key=is_long):
+        after_result = not isinstance(case.prompt, str) and case.prompt[-1]["role"] == "tool"
+        kinds.setdefault((bool(case.tools), bool(case.test.tool_calls), after_result), []).append(
+            case
+        )
+    in_turns = chain.from_iterable(zip_longest(*kinds.values()))
+    return list(filter(None, in_turns))[:_HELD_OUT_CASES]
 
 
-def _first_exchange(row: Row) -> Case | None:
-    """The chat up to the first answer to its user."""
+def _first_exchanges(row: Row) -> Iterator[Case]:
+    """The chat up to the first answer to its user, and up to the first to a tool's result."""
     roles = [turn["role"] for turn in row.messages]
-    pairs = enumerate(pairwise([*roles, "assistant"]), 1)
-    place = next((place for place, pair in pairs if pair == ("user", "assistant")), None)
-    if place is None or "tool" in roles[:place]:
-        return None
-    turns = [{"role": turn["role"], "content": turn["content"]} for turn in row.messages[:place]]
-    reference = _said(row.messages[place]) if place < len(roles) else None
-    return Case(GenerationTest.model_validate({"prompt": turns}), reference, row.tools or None)
+    pairs = list(pairwise([*roles, "assistant" if roles[-1] == "user" else None]))
+    for asker in ("user", "tool"):
+        if (asker, "assistant") not in pairs:
+            continue
+        end = pairs.index((asker, "assistant")) + 1
+        turns = [
+            {k: turn[k] for k in Turn.model_fields if k in turn} for turn in row.messages[:end]
+        ]
+        test: dict[str, Any] = {"prompt": turns, "tools": row.tools or []}
+        answer = row.messages[end] if end < len(roles) else None
+        if answer and row.tools:  # other arguments may be as good, so only the names are checked
+            calls = answer.get("tool_calls", [])
+            test["tool_calls"] = [{"name": call["function"]["name"]} for call in calls]
+        yield Case(GenerationTest.model_validate(test), _answer_text(answer) if answer else None)
 
 
-def _said(turn: dict[str, Any]) -> str:
+def _answer_text(turn: dict[str, Any]) -> str:
     calls = turn.get("tool_calls")
     return turn["content"] + (json.dumps(calls, ensure_ascii=False) if calls else "")
 
 
 def _written(turn: dict[str, Any]) -> str:
-    return turn.get("reasoning_content", "") + _said(turn)
+    return turn.get("reasoning_content", "") + _answer_text(turn)
 
 
 def _opening(document: str, tokenizer: Any) -> Case:

@@ -2,15 +2,17 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from ...errors import UserError, did_you_mean
 from ...records import Answer
+from ...scoring.built_in import tool_call
 from ...scoring.parsing import is_json
 from ...scoring.response import Response
-from ...settings.evaluation import GenerationTest
+from ...settings.evaluation import ExpectedCall, GenerationTest
 from .loops import ends_in_loop, repeats_itself
 from .results import Check
 
@@ -32,6 +34,22 @@ def own_checks(test: GenerationTest, answer: str) -> Iterator[Check]:
     if test.language:
         found = _languages().classify(text)[0] if text else "nothing"
         yield _check("language", found == test.language, f"reads as {found}, not {test.language}")
+
+
+def call_check(test: GenerationTest, response: Response) -> Iterator[Check]:
+    if (wanted := test.tool_calls) is None:
+        return
+
+    def is_made(call: ExpectedCall) -> bool:
+        singles = (response.model_copy(update={"tool_calls": [one]}) for one in response.tool_calls)
+        row = {"tool_calls": [call.model_dump()]}
+        return call.arguments is None or any(tool_call(single, row) for single in singles)
+
+    has_names = Counter(c.name for c in response.tool_calls) == Counter(c.name for c in wanted)
+    passed = has_names and not response.has_broken_call and all(map(is_made, wanted))
+    calls = (f"{c.name}({'' if c.arguments is None else c.arguments})" for c in wanted)
+    problem = f"does not call just {', '.join(calls)}" if wanted else "calls a tool"
+    yield _check("tool_calls", passed, problem)
 
 
 def built_in_checks(

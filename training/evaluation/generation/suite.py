@@ -15,7 +15,7 @@ from ...scoring.response import Response
 from ...settings.evaluation import GenerateSettings
 from ..cached_model import CachedModel
 from .cases import Case
-from .checks import built_in_checks, own_checks
+from .checks import built_in_checks, call_check, own_checks
 from .results import MarkedAnswer
 
 _TOKENS_SEARCHED = 1_000_000
@@ -41,12 +41,17 @@ class GenerationSuite:
         how = (self.max_new_tokens, temperature, settings.seed, settings.batch_size)
         return self.mark(model.answers(prompts, *how))
 
-    def mark(self, answers: list[Answer]) -> list[MarkedAnswer]:
+    def mark(
+        self, answers: list[Answer], parsed: list[Response] | None = None
+    ) -> list[MarkedAnswer]:
+        """`parsed` are the answers as a server has already taken them apart."""
         marked = []
-        for case, answer in zip(self.cases, answers, strict=True):
-            response = self._read(answer.text, case)
+        for case, answer, response in zip(
+            self.cases, answers, parsed or self.read(answers), strict=True
+        ):
             checks = [
                 *own_checks(case.test, response.body),
+                *call_check(case.test, response),
                 *built_in_checks(
                     answer, response, self.kind == "chat", self.may_repeat, self.markers
                 ),
@@ -55,10 +60,13 @@ class GenerationSuite:
             marked.append(MarkedAnswer(text=answer.text, passed=passed, checks=checks))
         return marked
 
-    def _read(self, text: str, case: Case) -> Response:
+    def read(self, answers: list[Answer]) -> list[Response]:
         if self.kind == "text":
-            return Response(raw=text, body=text, text=text)
-        return read_response(text, self.tokenizer, self.prompt_ids(case))
+            return [Response(raw=one.text, body=one.text, text=one.text) for one in answers]
+        pairs = zip(self.cases, answers, strict=True)
+        return [
+            read_response(one.text, self.tokenizer, self.prompt_ids(case)) for case, one in pairs
+        ]
 
 
 def forbidden_markers(tokenizer: Any, train: TokenStore, frame: list[int]) -> list[str]:

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from fournee.training.errors import UserError
 from fournee.training.evaluation.generation import checks
-from fournee.training.evaluation.generation.cases import own_tests
+from fournee.training.evaluation.generation.cases import Case, own_tests
+from fournee.training.scoring.reader import read_response
 from fournee.training.settings.evaluation import GenerateSettings, GenerationTest
 
 
@@ -41,3 +44,34 @@ def test_a_bad_test_file_is_refused_with_the_place_and_the_cause(tmp_path, line,
     (tmp_path / "tests.jsonl").write_text('{"prompt": "fine"}\n' + line + "\n")
     with pytest.raises(UserError, match=message):
         own_tests(GenerateSettings(file=str(tmp_path / "tests.jsonl")))
+
+
+WEATHER = {"name": "weather", "arguments": {"city": "Lyon"}}
+
+
+@pytest.mark.parametrize(
+    ("expected", "made", "passes"),
+    [
+        (WEATHER, [WEATHER], True),
+        ({"name": "weather"}, [WEATHER], True),
+        (WEATHER, [WEATHER | {"arguments": {"city": "Nice"}}], False),
+        (WEATHER, [WEATHER, WEATHER], False),
+        (WEATHER, [], False),
+        ([], [], True),
+        ([], [WEATHER], False),
+    ],
+)
+def test_an_answer_must_make_just_the_expected_calls(expected, made, passes):
+    test = GenerationTest(prompt="?", tools={"name": "weather"}, tool_calls=expected)
+    answer = "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in made) or "Sunny."
+    (check,) = checks.call_check(test, read_response(answer))
+    assert check.passed is passes
+
+
+def test_a_test_may_end_with_a_tools_result():
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [WEATHER]}]
+    test = GenerationTest(
+        prompt=[*turns, {"role": "tool", "content": "12"}], tools={"name": "weather"}
+    )
+    assert Case(test).prompt[1]["tool_calls"] == [{"type": "function", "function": WEATHER}]
+    assert Case(test).tools == [{"type": "function", "function": {"name": "weather"}}]

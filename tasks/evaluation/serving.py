@@ -1,0 +1,38 @@
+"""An experiment's model as servers get it, and the data that compares them with training."""
+
+from pathlib import Path
+from typing import Any
+
+from fournee.training.data.store import Kind, TokenStore
+from fournee.training.evaluation.generation.suite import GenerationSuite
+from fournee.training.exporting.exchanges import rows_to_sample, sample_exchanges
+from fournee.training.exporting.exporter import ExportSource
+from fournee.training.exporting.folder import replaced_files
+from fournee.training.exporting.ollama.modelfile import Modelfile
+from fournee.training.sampling.sampler import temperature_for
+
+from ..workspace.job import Job
+from .cached_models import encoder
+
+
+def export_source(job: Job, folder: Path, served: Any, trained: Any) -> ExportSource:
+    """`served` is the tokenizer that is shipped, and `trained` the one that training used."""
+    store, rows = TokenStore(job.layout.tokens / "train"), rows_to_sample(job.layout.rows)
+    exchanges = sample_exchanges(rows, trained, encoder(job, trained), store.max_length)
+    return ExportSource(folder, served, store.kind, exchanges, _temperature(job, store.kind))
+
+
+def replaced_files_of(job: Job, trained: Any) -> dict[str, str]:
+    kind = TokenStore(job.layout.tokens / "test").kind
+    return replaced_files(job.layout.model, trained, kind == "chat", _temperature(job, kind))
+
+
+def modelfile_of(job: Job, source: ExportSource, suite: GenerationSuite) -> Modelfile:
+    """Raises NoModelfile."""
+    prompts = [len(suite.prompt_ids(case)) for case in suite.cases]
+    longest = max([TokenStore(job.layout.tokens / "train").max_length, *prompts])
+    return Modelfile.of(source, longest + suite.max_new_tokens)
+
+
+def _temperature(job: Job, kind: Kind) -> float:
+    return temperature_for(kind, job.settings.generate.temperature)
