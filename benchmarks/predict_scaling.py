@@ -1,6 +1,6 @@
 """The CPU time and peak memory of `fournee predict`, on some rows and on ten times as many.
 
-    python -m benchmarks.predict_scaling [--rows 5000]
+    python -m benchmarks.predict_scaling [--rows 4000]
 
 The model is tiny, so that the reading, saving and writing around it are what is measured.
 """
@@ -43,7 +43,7 @@ def measure(workspace: Workspace, count: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=5000)
+    parser.add_argument("--rows", type=int, default=4000)
     rows = parser.parse_args().rows
     with TemporaryDirectory() as folder:
         with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
