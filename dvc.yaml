@@ -1,4 +1,4 @@
-# Fournée last added to this file for f679355f, and keeps your edits.
+# Fournée last added to this file for 8888ae35, and keeps your edits.
 # The pipeline of every experiment: `dvc dag` draws it. Settings belong in params.yaml.
 # No stage depends on that file. The settings stage writes one identity file for each later stage,
 # holding only what can change that stage's result. Add stages of your own if you like.
@@ -31,6 +31,8 @@ stages:
         - .fournee/experiments/${key}/identity/download.json
       outs:
         - prepared/${key}/rows
+        - .fournee/experiments/${key}/results/download.json:
+            cache: false
   tokenizer:
     foreach: ${experiments}
     do:
@@ -40,6 +42,8 @@ stages:
         - prepared/${key}/rows
       outs:
         - prepared/${key}/tokenizer
+        - .fournee/experiments/${key}/results/tokenizer.json:
+            cache: false
   tokenize:
     foreach: ${experiments}
     do:
@@ -51,6 +55,8 @@ stages:
         - prepared/${key}/tokenizer
       outs:
         - prepared/${key}/tokens
+        - .fournee/experiments/${key}/results/tokenize.json:
+            cache: false
   dry_run:
     foreach: ${experiments}
     do:
@@ -63,6 +69,8 @@ stages:
       outs:
         - prepared/${key}/length.json
         - outputs/${key}/plan.json
+        - .fournee/experiments/${key}/results/dry_run.json:
+            cache: false
   train:
     foreach: ${experiments}
     do:
@@ -75,6 +83,8 @@ stages:
       outs:
         - outputs/${key}/model
         - outputs/${key}/history.json
+        - .fournee/experiments/${key}/results/train.json:
+            cache: false
       metrics:
         - outputs/${key}/train.json
   evaluate:
@@ -90,6 +100,8 @@ stages:
         - outputs/${key}/answers.json
         - outputs/${key}/mistakes.csv
         - outputs/${key}/suspects.csv
+        - .fournee/experiments/${key}/results/evaluate.json:
+            cache: false
       metrics:
         - outputs/${key}/metrics.json
   generate:
@@ -104,6 +116,8 @@ stages:
       outs:
         - outputs/${key}/generations.json
         - prepared/${key}/samples.jsonl
+        - .fournee/experiments/${key}/results/generate.json:
+            cache: false
   export:
     foreach: ${experiments}
     do:
@@ -117,6 +131,8 @@ stages:
         - outputs/${key}/generations.json
       outs:
         - outputs/${key}/export
+        - .fournee/experiments/${key}/results/export.json:
+            cache: false
   report:
     foreach: ${experiments}
     do:
@@ -134,6 +150,8 @@ stages:
       outs:
         - outputs/${key}/report.html
         - outputs/${key}/verdict.json
+        - .fournee/experiments/${key}/results/report.json:
+            cache: false
       plots:
         - outputs/${key}/curves.csv:
             x: step
@@ -152,4 +170,6 @@ stages:
         - outputs/${key}/verdict.json
       outs:
         - outputs/${key}/push.json:
+            cache: false
+        - .fournee/experiments/${key}/results/push.json:
             cache: false

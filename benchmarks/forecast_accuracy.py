@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
+from fournee.tasks.workspace.bookkeeping.spending import read_spending
 from fournee.tasks.workspace.layout import Layout
 from fournee.tasks.workspace.root import create_workspace
-from fournee.tasks.workspace.spending import read_spending
 from fournee.training.planning.plan import Plan
 from fournee.training.records import RunSummary
 

@@ -1,12 +1,12 @@
 """What the pipeline itself costs: `--help`, a run with nothing to do, a whole tiny run, and
-restoring that run from the cache, alone and among other experiments.
+restoring that run from the store, alone and among other experiments.
 
-    python benchmarks/overhead.py [--repeats 3] [--experiments 50]
+    python benchmarks/overhead.py [--repeats 3] [--experiments 50] [--cpu]
 
 The model is so small that its arithmetic takes no time to speak of. Every setting that is not
 about size is at its default, Trackio included. The other experiments are copies of the first
-under new names, with their outputs and their entries in dvc.lock and in DVC's run cache. The last
-line printed is JSON.
+under new names, with their outputs and their entries in dvc.lock. `--cpu` counts the CPU time of
+all processes, the Prefect server's too, for a machine that is busy. The last line printed is JSON.
 """
 
 import argparse
@@ -18,7 +18,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from fournee.flows.server import prefect_server
 from fournee.tasks.workspace.layout import Layout
@@ -39,11 +42,29 @@ experiments:
 
 
 def timed(root: Path, *arguments: str) -> float:
-    began = time.perf_counter()
-    result = subprocess.run([FOURNEE, *arguments], cwd=root, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
+    began, before = time.perf_counter(), cpu_seconds()
+    used = dict(before)
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([FOURNEE, *arguments], cwd=root, stdout=output, stderr=output)
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1 if "--cpu" in sys.argv else None)
+            used |= cpu_seconds()
+        if process.returncode:
+            output.seek(0)
+            sys.exit(output.read())
+    if "--cpu" in sys.argv:
+        return sum(used.values()) - sum(before.values())
     return time.perf_counter() - began
+
+
+def cpu_seconds() -> dict[int, float]:
+    """By process id. They are sampled, since nobody waits for a stage's fork."""
+    seconds = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
 
 
 def restoring(root: Path) -> float:
@@ -56,17 +77,12 @@ def restoring(root: Path) -> float:
 def add_copies(root: Path, count: int) -> None:
     lock, tiny = root / "dvc.lock", Layout(root, "tiny")
     entries = lock.read_text().partition("stages:\n")[2]
-    runs = {path: path.read_text() for path in root.glob(".dvc/cache/runs/*/*/*")}
     for other in (Layout(root, f"other{number}") for number in range(count)):
         with lock.open("a") as file:
             file.write(entries.replace("tiny", other.name))
         with (root / "params.yaml").open("a") as file:
             file.write(PARAMS.partition("\n")[2].replace("tiny", other.name))
-        for path, text in runs.items():
-            copy = path.parent.with_name(f"{path.parent.name}{other.name}") / path.name
-            copy.parent.mkdir()
-            copy.write_text(text.replace("tiny", other.name))
-        for folder in ("state", "outputs", "prepared", "checkpoints"):
+        for folder in ("state", "outputs", "prepared", "checkpoints", "runs"):
             shutil.copytree(getattr(tiny, folder), getattr(other, folder))
 
 
@@ -84,6 +100,7 @@ def measure(root: Path, experiments: int) -> dict[str, float]:
     return alone | {
         "nothing_stale_among_many": timed(root, "run", "tiny"),
         "restore_among_many": restoring(root),
+        "whole_run_among_many": timed(root, "run", "tiny", "--set", "data.split_seed=1"),
     }
 
 
@@ -91,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--experiments", type=int, default=50)
+    parser.add_argument("--cpu", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

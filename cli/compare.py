@@ -1,6 +1,5 @@
 """`fournee compare`"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -22,11 +21,11 @@ def compare(
     """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json
 
+    from fournee.tasks.workspace.results.history import locate
     from fournee.training.diagnosis.ranking import rank_runs
     from fournee.training.disk.files import write_atomically
 
     from ..tasks.runs.past_runs import read_run
-    from ..tasks.workspace.history import locate
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.data_differences import PreparedData, data_differences
     from ..training.errors import UserError
@@ -37,7 +36,7 @@ def compare(
     page = page and page.absolute()
     root = enter_workspace()
     layouts = {name: locate(root, name) for name in names}
-    runs = [replace(read_run(at.root, at.name), name=name) for name, at in layouts.items()]
+    runs = [read_run(root, name) for name in layouts]
     if len(runs) < 2:
         raise UserError("Name two or more experiments to compare. `fournee status` lists them.")
     first, *others = (PreparedData(name, at.rows, at.tokens) for name, at in layouts.items())

@@ -14,9 +14,9 @@ def doctor(
 ) -> None:
     """Name a run's most important problem, and the one change to try."""
     from fournee.tasks.evaluation.results import read_verdict
+    from fournee.tasks.workspace.migrations.known_faults import faults_notice
 
     from ..tasks.runs.past_runs import read_run
-    from ..tasks.workspace.mends import mends_notice
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.doctor import diagnose
@@ -27,7 +27,7 @@ def doctor(
     job = load_job(root, name)
     verdict = read_verdict(job) if run.metrics else None
     found = verdict.diagnosis if verdict else diagnose(run)
-    if notice := mends_notice(job.layout):
+    if notice := faults_notice(job.layout):
         say(notice)
     if as_json:
         print(found.model_dump_json(indent=2) if found else "null")

@@ -17,7 +17,8 @@ def mark(
     ] = None,
 ) -> None:
     """Mark a run, show its mark, or print its overrides as a preset to keep."""
-    from ..tasks.workspace.marks import as_preset, mark_of, set_mark
+    from fournee.tasks.workspace.bookkeeping.marks import as_preset, mark_of, set_mark
+
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from .printing import say

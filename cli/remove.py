@@ -15,8 +15,8 @@ def remove(
     """Delete an experiment's model, checkpoints, data and cached results from this machine."""
     from rich.filesize import decimal
 
-    from ..flows.dvc import removal
-    from ..flows.dvc.remote_removal import remove_from_storage
+    from fournee.tasks.workspace import removal
+
     from ..tasks.workspace.root import enter_workspace
     from .printing import say
 
@@ -29,7 +29,7 @@ def remove(
             say(f"It also deletes its models and checkpoints in {plan.storage}.")
         typer.confirm("It cannot be undone. Continue?", abort=True, err=True)
     if plan.storage:  # first, while its settings are still known
-        freed = remove_from_storage(name, plan.storage)
+        freed = removal.remove_from_storage(name, plan.storage)
         say(f"Removed {name} from {plan.storage}, which freed {decimal(freed)}.")
     say(f"Removed {name}, which freed {decimal(removal.remove(plan))}.")
     if plan.stays_in_params:

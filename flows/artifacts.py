@@ -17,7 +17,8 @@ from prefect.artifacts import (
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 
-from ..tasks.workspace.attempt import last_attempt
+from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
+
 from ..tasks.workspace.layout import Layout
 
 _LOG_LINE = re.compile(r"\S+ (INFO|WARNING|ERROR|CRITICAL) (.*)")

@@ -1,33 +1,27 @@
 """`fournee export`: the stages between training and the push, for a model that is finished."""
 
 import json
-import logging
 from collections.abc import Sequence
-from contextlib import suppress
 
+from fournee.tasks.stopping import stopping_at_once
+from fournee.tasks.warm import warm_process
+from fournee.tasks.workspace.layout import Layout
+from fournee.tasks.workspace.request import RunRequest, read_request
+from fournee.tasks.workspace.resolved import fingerprint
+from fournee.tasks.workspace.results.outputs import Outputs
+from fournee.tasks.workspace.root import enter_workspace
+from fournee.tasks.workspace.table import SHAPE_THE_MODEL, STAGES
+from fournee.training.errors import GateError, UserError
 from fournee.training.evaluation.generation.results import Generations
+from fournee.training.exporting.gates import export_gates
+from fournee.training.exporting.llama_cpp import require_llama_cpp
+from fournee.training.exporting.results import Exports
 
-from ..tasks.config.params import Params
-from ..tasks.stopping import stopping_at_once
-from ..tasks.warm import warm_process
-from ..tasks.workspace.layout import Layout
-from ..tasks.workspace.request import Request, read_request
-from ..tasks.workspace.root import enter_workspace
-from ..tasks.workspace.table import SHAPE_THE_MODEL, STAGES
-from ..training.errors import GateError, UserError
-from ..training.exporting.gates import export_gates
-from ..training.exporting.llama_cpp import require_llama_cpp
-from ..training.exporting.results import Exports
-from ..training.models.portable import make_portable, respelled
-from .dvc.amend import accept_outputs
-from .dvc.repro import Staleness, reproduce
 from .finish import finishing, take_part
-from .freshness import taking_turns
-
-log = logging.getLogger(__name__)
+from .stages import Execute, Launch, in_subprocess, run_stages, taking_turns
 
 
-def export_experiment(name: str, gguf: Sequence[str]) -> Layout:
+def export_experiment(name: str, gguf: Sequence[str], execute: Execute = in_subprocess) -> Layout:
     overrides = [f"export.gguf={json.dumps(list(gguf))}"] if gguf else []
     with finishing(), stopping_at_once():
         request = read_request(enter_workspace(), name, overrides)
@@ -35,11 +29,11 @@ def export_experiment(name: str, gguf: Sequence[str]) -> Layout:
         if settings.export.gguf:
             require_llama_cpp()
         take_part(request, ["export"])
-        with warm_process(), taking_turns(layout):
+        with taking_turns(layout):
             _require_model(request)
-            _respell(layout)
-            for stage in ["settings", *stages[stages.index("train") + 1 : stages.index("push")]]:
-                reproduce(layout, stage, request.overrides)
+        with warm_process():
+            after_training = stages[stages.index("train") + 1 : stages.index("push")]
+            run_stages(Launch(request, after_training), execute)
     exports, generations = Exports.found_in(layout.export), Generations.read(layout.generations)
     gates = export_gates(settings, exports, generations)
     if failures := [f"\n  {g.name}: {g.finding}" for g in gates if g.binds and not g.passed]:
@@ -48,42 +42,12 @@ def export_experiment(name: str, gguf: Sequence[str]) -> Layout:
     return layout
 
 
-def _require_model(request: Request) -> None:
+def _require_model(request: RunRequest) -> None:
     layout = request.layout
     changed = set(request.resolution.changed_stages(layout)) & set(SHAPE_THE_MODEL)
-    with Staleness(layout.root) as staleness:
-        if changed or staleness.of(layout.name, ["tokenize", "train"]):
-            raise UserError(
-                f"{layout.name} has no finished model for its present settings, and this command "
-                f"never trains. Run `fournee run {layout.name}` first."
-            )
-
-
-def _respell(layout: Layout) -> None:
-    """Bring an earlier release's export up to date, unless that would cost a training run."""
-    if not respelled(layout.model):
-        return
-    model = layout.model.relative_to(layout.root)
-    if heirs := _heirs(layout):
-        log.warning(
-            "%s stays as it is, or %s would train again, so transformers 4 and Ollama's importer "
-            "misread it. The GGUF files and the push are not affected.",
-            *(model, ", ".join(heirs)),
+    is_other_run = changed or request.resolution.run.fingerprint != fingerprint(layout)
+    if is_other_run or not all(map(Outputs(layout).is_intact, ("download", "tokenize", "train"))):
+        raise UserError(
+            f"{layout.name} has no finished model for its present settings, and this command "
+            f"never trains. Run `fournee run {layout.name}` first."
         )
-        return
-    make_portable(layout.model)
-    accept_outputs(layout, "train")
-    log.info("%s now means the same to transformers 4 and 5.", model)
-
-
-def _heirs(layout: Layout) -> list[str]:
-    """The experiments that start from this one's model, by its name or by its folder."""
-    params, heirs = Params.read(layout.root), []
-    for other in params.names:
-        with suppress(UserError):
-            folder = layout.root / (params.load(other).model.name or "")
-            if folder.resolve() == layout.model.resolve():
-                heirs.append(other)
-        if params.parent_of(other) == layout.name:
-            heirs.append(other)
-    return heirs

@@ -13,15 +13,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
+from fournee.tasks.workspace.bookkeeping.spending import read_spending
 from fournee.training.display.units import duration, money
 from fournee.training.network.retries import stage_waits, with_retries
 
 from ..tasks.config.params import Params
 from ..tasks.launch.gpu_locks import is_machine_in_use, machine_in_use
+from ..tasks.runs.storage import has_trained, is_writable, upload
 from ..tasks.stopping import stopping_at_once
-from ..tasks.workspace.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
-from ..tasks.workspace.spending import read_spending
 from ..training.errors import (
     CapReached,
     FourneeError,
@@ -32,11 +33,10 @@ from ..training.errors import (
     UserError,
 )
 from ..training.settings.experiment import Experiment
-from .dvc import remote
 from .notices import check_receivers, send_notice
 
 if TYPE_CHECKING:
-    from ..tasks.workspace.request import Request
+    from ..tasks.workspace.request import RunRequest
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _STILL_ON = "The machine is still on"
 @dataclass
 class _Command:
     locks: ExitStack = field(default_factory=ExitStack)
-    runs: dict[str, "Request"] = field(default_factory=dict)  # by name, the latest last
+    runs: dict[str, "RunRequest"] = field(default_factory=dict)  # by name, the latest last
     whole: bool = False  # whether the latest was asked for every stage
     to_store: dict[Layout, str] = field(default_factory=dict)  # each one's `storage`
 
@@ -77,7 +77,7 @@ def finishing() -> Iterator[None]:
             raise not_stored
 
 
-def take_part(request: "Request", stages: Sequence[str]) -> None:
+def take_part(request: "RunRequest", stages: Sequence[str]) -> None:
     """A run that stops short of training, as a plan does, keeps the machine on and tells nobody."""
     if not (current := _current.get(None)):
         return
@@ -111,7 +111,7 @@ def _outlives_machine(settings: Experiment) -> bool:
     return bool(settings.storage or settings.finish.disk_survives)
 
 
-def _storages(request: "Request") -> dict[Layout, str]:
+def _storages(request: "RunRequest") -> dict[Layout, str]:
     """Of the experiment and of its ancestors, which it builds first."""
     root, ancestor = request.layout.root, request.resolution.parent
     storages = {request.layout: request.resolution.settings.storage}
@@ -125,12 +125,12 @@ def _storages(request: "Request") -> dict[Layout, str]:
 def _store(current: _Command, ending: BaseException | None) -> NotStoredError | None:
     """Upload what is left. A run that failed with nothing trained keeps its own error."""
     for layout, storage in current.to_store.items():
-        if ending is not None and not remote.has_trained(layout):
+        if ending is not None and not has_trained(layout):
             continue
         try:
             with stopping_at_once():
-                waits = [] if _is_interruption(ending) else stage_waits()
-                with_retries(partial(remote.store, layout.root, layout.name, storage), waits)
+                waits = [] if is_interruption(ending) else stage_waits()
+                with_retries(partial(upload, layout, storage), waits)
         except FourneeError as error:
             causes = dict.fromkeys(str(cause) for cause in (ending, error) if cause)
             warning = (
@@ -141,7 +141,7 @@ def _store(current: _Command, ending: BaseException | None) -> NotStoredError | 
     return None
 
 
-def _is_interruption(ending: BaseException | None) -> bool:
+def is_interruption(ending: BaseException | None) -> bool:
     """A signal, as opposed to the end of a window or of the money."""
     is_planned = isinstance(ending, Paused | CapReached)
     return isinstance(ending, Stopped | KeyboardInterrupt) and not is_planned
@@ -182,7 +182,7 @@ def _event(ending: BaseException | None, name: str) -> tuple[str, str]:
     return "failed", f"`fournee status {name}` says more, and `fournee run {name}` tries again."
 
 
-def _findings(request: "Request", whole: bool) -> str:
+def _findings(request: "RunRequest", whole: bool) -> str:
     from fournee.tasks.evaluation.results import read_verdict
 
     from ..tasks.workspace.resolved import load_job
@@ -193,20 +193,20 @@ def _findings(request: "Request", whole: bool) -> str:
     return "The stages that were asked for are done."
 
 
-def _obstacle(current: _Command, request: "Request", ending: BaseException | None) -> str | None:
+def _obstacle(current: _Command, request: "RunRequest", ending: BaseException | None) -> str | None:
     """Why the machine must stay as it is."""
     layout, settings = request.layout, request.resolution.settings
     if isinstance(ending, NotStoredError):
         return "`storage` lacks some of the work"
-    if isinstance(ending, Paused) or _is_interruption(ending):
+    if isinstance(ending, Paused) or is_interruption(ending):
         return "the run is meant to go on"
     if settings.push.repo and _push_has_failed(layout, ending):
         return f"the model is not yet in {settings.push.repo}"
-    has_trained = any(remote.has_trained(run.layout) for run in current.runs.values())
-    if ending and settings.storage and not has_trained and not remote.is_writable(settings.storage):
+    holds_training = any(has_trained(run.layout) for run in current.runs.values())
+    if ending and settings.storage and not holds_training and not is_writable(settings.storage):
         return "`storage` cannot be written to"
     is_copied = _outlives_machine(settings) or (ending is None and _is_published(layout))
-    if has_trained and not is_copied:
+    if holds_training and not is_copied:
         return f"{layout.name} is not published, and this machine has the only copy of it"
     current.locks.close()  # only now, or a run that ends beside this one could cut its upload short
     return "another run is at work on this machine" if is_machine_in_use() else None

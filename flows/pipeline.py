@@ -5,15 +5,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..tasks.stopping import deferring_stop, stopping_at_once
-from ..tasks.warm import warm_process
-from ..tasks.workspace.request import find_checkpoint, read_request, recorded
-from ..tasks.workspace.root import enter_workspace
-from ..tasks.workspace.table import stages_until
-from ..training.errors import UserError
-from .finish import finishing, take_part
-from .freshness import is_up_to_date
+from fournee.tasks.stopping import deferring_stop
+from fournee.tasks.warm import warm_process
+from fournee.training.errors import UserError
+
 from .server import prefect_server
+from .stages import is_up_to_date, launching
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +31,15 @@ def run_experiment(
         )
     if resume and Path(resume).exists():
         resume = Path(resume).resolve()
-    with finishing(), stopping_at_once():
-        request = read_request(enter_workspace(), name, overrides, as_name)
-        target = request.layout.name
-        stages = stages_until(until)
-        checkpoint = find_checkpoint(request, str(resume), stages) if resume else None
-        take_part(request, stages)
-        if target != name:
-            log.info("This is the experiment %s.", target)
-        with recorded(request):
-            if not checkpoint and is_up_to_date(request, stages):
-                log.info("%s is up to date.", target)
-                return target
-            # Prefect's start must not be cut short.
-            with warm_process(), prefect_server(), deferring_stop() as stop:
-                from .experiment import run_flow
+    with launching(name, overrides, until, str(resume or ""), as_name) as launch:
+        target = launch.request.layout.name
+        if not launch.resume and is_up_to_date(launch.request, launch.stages):
+            log.info("%s is up to date.", target)
+            return target
+        # Prefect's start must not be cut short.
+        with warm_process(), prefect_server(), deferring_stop() as stop:
+            from .experiment import run_flow
 
-                run_flow(target, request.overrides, until, checkpoint)
-            stop.raise_if_requested()
+            run_flow(launch)
+        stop.raise_if_requested()
     return target

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
+from fournee.tasks.workspace.bookkeeping.spending import read_spending
 from fournee.training.display.units import duration, money
 
 from ..tasks.workspace.resolved import load_job
+from ..tasks.workspace.results.outputs import Outputs
 from ..tasks.workspace.root import enter_workspace
-from ..tasks.workspace.spending import read_spending
-from ..tasks.workspace.table import STAGES
 from ..training.planning.plan import Plan
-from .dvc.repro import Staleness
 from .pipeline import run_experiment
 
 
@@ -20,10 +19,7 @@ def plan_here(name: str, overrides: Sequence[str]) -> tuple[Plan, str]:
     """
     root = enter_workspace()
     job = load_job(root, run_experiment(name, overrides, "dry_run"))
-    stages = list(STAGES)
-    with Staleness(root) as staleness:
-        stale = staleness.of(job.layout.name, stages)
-    finished = stages[: min(map(stages.index, stale), default=len(stages))]
+    finished = Outputs(job.layout).done()
 
     from ..tasks.runs.bill import billed  # it loads the tokenizer's libraries
 

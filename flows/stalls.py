@@ -10,13 +10,13 @@ from typing import Self
 
 import psutil
 
+from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
 from fournee.training.display.progress import ProgressSnapshot
 from fournee.training.display.units import duration
 from fournee.training.system.locks import is_locked
 
-from ..tasks.workspace.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
-from ..tasks.workspace.request import Request
+from ..tasks.workspace.request import RunRequest
 from ..training.checkpoints.uploader import LAST_UPLOAD
 from ..training.errors import FourneeError, KilledError
 from ..training.planning.plan import Plan
@@ -34,7 +34,7 @@ _SLURM_JOBS = ("dry_run", "train", "evaluate", "generate", "export")
 
 
 @contextmanager
-def watching_for_stall(request: Request, stage: str) -> Iterator[None]:
+def watching_for_stall(request: RunRequest, stage: str) -> Iterator[None]:
     """If the stage stalls, whatever it then ends with becomes KilledError."""
     layout, settings = request.layout, request.resolution.settings
     # A Slurm job may be queued for hours, and has a time limit anyway.

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
+from fournee.tasks.workspace.bookkeeping.attempt import Attempt, is_running, last_attempt
+from fournee.tasks.workspace.identity.resolution import resolve
 from fournee.training.disk.stored import Record
 from fournee.training.display.progress import ProgressSnapshot
 from fournee.training.system.locks import is_locked
 
 from ..tasks.config.params import Params
-from ..tasks.workspace.attempt import Attempt, is_running, last_attempt
 from ..tasks.workspace.layout import Layout
-from ..tasks.workspace.resolution import resolve
+from ..tasks.workspace.results.outputs import Outputs
 from ..tasks.workspace.table import STAGES
 from ..training.errors import FourneeError, Paused, Stopped
-from .dvc.repro import Staleness
 
 State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]
 
@@ -31,14 +31,13 @@ def survey(root: Path, names: list[str]) -> list[Status]:
     params = Params.read(root)
     for name in names:
         params.require(name)
-    with Staleness(root) as staleness:
-        return [_status(Layout(root, name), params, staleness) for name in names or params.names]
+    return [_status(Layout(root, name), params) for name in names or params.names]
 
 
-def _status(layout: Layout, params: Params, staleness: Staleness) -> Status:
+def _status(layout: Layout, params: Params) -> Status:
     running = is_running(layout) or is_locked(layout.lock("run"))
     try:
-        stale, cause = _stale(layout, params, staleness, running), None
+        stale, cause = _stale(layout, params, running), None
     except FourneeError as error:
         stale, cause = list(STAGES), str(error)
     first = min(map(list(STAGES).index, stale), default=len(STAGES))
@@ -58,15 +57,16 @@ def _status(layout: Layout, params: Params, staleness: Staleness) -> Status:
     )
 
 
-def _stale(layout: Layout, params: Params, staleness: Staleness, running: bool) -> list[str]:
+def _stale(layout: Layout, params: Params, running: bool) -> list[str]:
     if not layout.settings.exists():
         params.load(layout.name)  # resolving it would ask the Hub
         return list(STAGES)
+    stale = list(STAGES)[len(Outputs(layout).done()) :]
     if running:  # it keeps the settings that it started with
-        return staleness.of(layout.name, list(STAGES))
+        return stale
     resolution = resolve(layout.root, params, layout.name, [])
-    stale = resolution.changed_stages(layout) + staleness.of(layout.name, list(STAGES))
-    if resolution.parent and staleness.of(layout.name, ["origin"]):
+    stale += resolution.changed_stages(layout)
+    if resolution.has_new_parent_export(layout):
         stale.append("tokenize")
     return stale
 

@@ -1,10 +1,10 @@
-"""One stage in a process of its own: its lock, its log, its signals and the record of its end."""
+"""One stage in a process of its own: its lock, its log, its signals and the record of its exit."""
 
 import errno
 import gc
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -17,16 +17,16 @@ from fournee.training.system.locks import file_lock
 from ..training.errors import FourneeError, Stopped, UserError
 from .config.params import check_name
 from .logs import log_to_console, log_to_file
+from .runs.reuse import TRAINING_STAGES, begin_run, reuse_result, settle_run
 from .stopping import deferring_stop, stopping_at_once
-from .workspace.attempt import Attempt
-from .workspace.code import running_snapshot
-from .workspace.history import keep_run
-from .workspace.inputs import unchanged_inputs
-from .workspace.job import Job
+from .workspace.bookkeeping.attempt import Attempt
+from .workspace.bookkeeping.spending import on_the_bill
+from .workspace.inputs.code import running_snapshot
+from .workspace.inputs.watching import unchanged_inputs
 from .workspace.layout import Layout
-from .workspace.outputs import link_adapter, note_what_is_left
 from .workspace.resolved import load_job
-from .workspace.spending import on_the_bill
+from .workspace.results.outputs import Outputs
+from .workspace.results.store import has_trained_model
 from .workspace.table import FLOW_VARIABLE, PREPARATIONS, STAGES
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
             _run_as_rank(stage, layout)
             return 0
         if stage == "origin":  # it can run inside the settings stage, which holds the lock
-            _run(stage, layout)
+            run_stage(stage, layout)
             return 0
         waiting = f"Waiting for an earlier stage of {name} to end."
         with file_lock(layout.lock("stage"), waiting), deferring_stop():
@@ -77,38 +77,35 @@ def _load(stage: str) -> ModuleType:
         gc.enable()
 
 
-def _run(stage: str, layout: Layout) -> None:
+def run_stage(stage: str, layout: Layout, load: Callable[[str], ModuleType] = _load) -> None:
+    """Run the stage in this process, and store its result."""
     try:
         if stage in PREPARATIONS:
-            _load(stage).run(layout)
+            load(stage).run(layout)
         else:
             job = load_job(layout.root, layout.name)
-            with on_the_bill(job, stage), _watching(stage, job), running_snapshot(layout):
-                _load(stage).run(job)
+            with on_the_bill(job, stage), _storing(stage, layout), running_snapshot(layout):
+                load(stage).run(job)
     except OSError as error:
         raise _full_disk(error, stage) from error
 
 
 @contextmanager
-def _watching(stage: str, job: Job) -> Iterator[None]:
-    """What every stage owes the workspace. Of several ranks, the first sees to it."""
-    if os.environ.get("RANK", "0") != "0":
+def _storing(stage: str, layout: Layout) -> Iterator[None]:
+    """Of several ranks, the first stores what training wrote, and their launcher all else."""
+    rank, outputs = os.environ.get("RANK"), Outputs(layout)
+    if rank is not None and (rank != "0" or stage not in TRAINING_STAGES):
         yield
         return
-    layout = job.layout
-    if stage in ("dry_run", "train") and "RANK" not in os.environ:
-        from .runs.earlier_work import account_for_earlier_work
-
-        account_for_earlier_work(job, stage)
     try:
         with unchanged_inputs(layout, stage):
             yield
-    finally:
-        note_what_is_left(layout, stage)
-        link_adapter(layout)
-        if stage in ("dry_run", "report"):  # a parent's new export can end the run at any time
-            with suppress(OSError):
-                keep_run(layout)
+    except BaseException:
+        outputs.note_failure(stage)
+        raise
+    outputs.save(stage)
+    if stage == "tokenize":
+        settle_run(layout)
 
 
 def _full_disk(error: OSError, stage: str) -> UserError:
@@ -124,18 +121,28 @@ def _full_disk(error: OSError, stage: str) -> UserError:
 def _run_as_rank(stage: str, layout: Layout) -> None:
     """One of the processes that a stage, or the user's own torchrun, has started."""
     _show_progress(Attempt(stage=stage), layout)
-    _run(stage, layout)
+    if FLOW_VARIABLE not in os.environ and stage in TRAINING_STAGES:
+        if stage == "train" and has_trained_model(layout):
+            log.info("%s has finished training. `fournee run` does the rest.", layout.name)
+            return
+        if os.environ["RANK"] == "0":
+            begin_run(layout)
+    run_stage(stage, layout)
 
 
 def _run_and_record(stage: str, layout: Layout) -> int:
     attempt = Attempt(stage=stage)
     attempt.write(layout.attempt)
     _show_progress(attempt, layout)
-    if stage in STAGES:
-        log.info("%s: running", stage)
     try:
         with stopping_at_once():  # training puts a handler of its own on top, which saves first
-            _run(stage, layout)
+            if stage in PREPARATIONS:
+                run_stage(stage, layout)
+            elif FLOW_VARIABLE not in os.environ and reuse_result(layout, stage):
+                log.info("%s: cached", stage)  # a flow has looked before it started us
+            else:
+                log.info("%s: running", stage)
+                run_stage(stage, layout)
     except FourneeError as error:
         failure = error
     except Exception as error:

@@ -1,6 +1,6 @@
 """Stages fork from one process that has torch imported, which saves each of them seconds.
 
-DVC still starts `python -m fournee.tasks STAGE NAME`. That process hands its streams and its
+The flow still starts `python -m fournee.tasks STAGE NAME`. That process hands its streams and its
 environment to a fork, and then stands in for it: it passes signals on, and ends as the fork does.
 If either is killed, so is the other. Without a warm process, a stage simply runs by itself.
 """

@@ -1,17 +1,13 @@
-"""`fournee run` with the real DVC and the real stages, but no Prefect and no other process."""
+"""`fournee run` with the real flow, stages and DVC, but no Prefect and no other process."""
 
 import os
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from importlib import import_module
-from types import SimpleNamespace
 from unittest.mock import patch
 
-from fournee.flows.dvc import repro
-from fournee.flows.freshness import is_up_to_date
-from fournee.tasks import runner
-from fournee.tasks.workspace.layout import Layout
-from fournee.tasks.workspace.request import read_request, recorded
-from fournee.tasks.workspace.table import FLOW_VARIABLE, stages_until
+from fournee.flows.stages import is_up_to_date, launching, run_stages
+from fournee.tasks.runner import run_stage
+from fournee.tasks.workspace.table import FLOW_VARIABLE, RESUME_VARIABLE
 
 WITNESS = """\
 from fournee.training.callbacks import Callback
@@ -29,36 +25,35 @@ QUICK = {
 }
 
 
-def run(workspace, name="tiny", until=None, before=lambda stage: None):
+def run(workspace, name="tiny", until=None, before=lambda stage: None, **asked):
     """Returns the stages that really ran. `before` is called ahead of each of them."""
+    with (
+        executor(workspace, before) as (execute, ran),
+        launching(name, until=until, **asked) as launch,
+    ):
+        if launch.resume or not is_up_to_date(launch.request, launch.stages):
+            run_stages(launch, execute)
+    return ran
+
+
+@contextmanager
+def executor(workspace, before=lambda stage: None):
+    """Yields what runs a stage in this process, and the list of those that it has run."""
     ran = []
 
-    def in_this_process(stage, **_):
-        kind, _, experiment = stage.name.partition("@")
-        before(kind)
-        ran.append(kind)
-        runner._run(kind, Layout(workspace.root, experiment))
+    def execute(layout, stage, resume):
+        before(stage)
+        ran.append(stage)
+        variables = {FLOW_VARIABLE: str(os.getpid()), RESUME_VARIABLE: str(resume or "")}
+        with patch.dict(os.environ, variables):
+            run_stage(stage, layout, lambda stage: import_module(f"fournee.tasks.stages.{stage}"))
 
     with (
         chdir(workspace.root),
-        patch("dvc.stage.run.cmd_run", in_this_process),
-        patch.object(runner, "_load", lambda kind: import_module(f"fournee.tasks.stages.{kind}")),
         patch("fournee.tasks.stages.dry_run.timing_seconds", lambda settings: 0),
-        patch.dict(os.environ, {FLOW_VARIABLE: str(os.getpid())}),
+        patch.dict(os.environ, {"FOURNEE_RETRY_SECONDS": ""} | workspace.env),
     ):
-        _build(workspace.root, name, stages_until(until))
-    return [stage for stage in ran if stage not in ("settings", "origin")]
-
-
-def _build(root, name, stages):
-    request = read_request(root, name)
-    with recorded(request):
-        if is_up_to_date(request, stages):
-            return
-        if parent := request.resolution.parent:
-            _build(root, parent, stages_until("train"))
-        for stage in ["settings", *(["origin"] if parent else []), *stages]:
-            repro._call_dvc(request.layout, stage, {}, False, SimpleNamespace(requested=False))
+        yield execute, ran
 
 
 def steps_trained(workspace):

@@ -16,9 +16,9 @@ import yaml
 
 from fournee.flows.sign_in import Login
 from fournee.tasks.config.params import Params
-from fournee.tasks.workspace.attempt import last_attempt
+from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
+from fournee.tasks.workspace.identity.resolution import resolve
 from fournee.tasks.workspace.layout import Layout
-from fournee.tasks.workspace.resolution import resolve
 from fournee.tasks.workspace.resolved import load_job
 from fournee.tasks.workspace.root import create_workspace
 

@@ -13,12 +13,11 @@ from fournee.tasks.workspace.table import STAGES
 
 from .scene import BUCKET, QUICK, Scene, has_ended
 
-ORDER = ["settings", *STAGES]
+ORDER = list(STAGES)
 
 # The moments of each stage that one run is killed at. Of a pair, the seed takes one.
 _AFTER = "committing|storing"
 FULL_RUN = {
-    "settings": ["anywhere"],
     "download": ["anywhere|writing", _AFTER],
     "tokenizer": ["anywhere|writing", _AFTER],
     "tokenize": ["anywhere|writing", _AFTER],

@@ -7,10 +7,10 @@ from fournee.training.disk.stored import Record
 from fournee.training.evaluation.results.metrics import Metrics
 
 from ...training.records import RunSummary
-from ..workspace.changes import changes_between
-from ..workspace.history import finished_runs
+from ..workspace.identity.changes import changes_between
 from ..workspace.layout import Layout
-from ..workspace.resolved import fingerprint
+from ..workspace.resolved import Resolved, fingerprint
+from ..workspace.results.history import finished_runs, layout_of
 
 
 class ResultLine(Record):
@@ -26,19 +26,20 @@ class ResultLine(Record):
 def result_lines(root: Path, name: str) -> list[ResultLine]:
     lines, previous = [], None
     for number, run in finished_runs(root, name).items():
-        layout, result = run.layout, run.result
-        assert result
+        layout, completion = layout_of(run), run.completion
+        assert completion
+        resolved = Resolved.read(layout.settings)
         metrics = Metrics.read(layout.metrics) if layout.metrics.exists() else Metrics()
         lines.append(
             ResultLine(
                 name=f"{name}@{number}",
-                current=run.fingerprint == fingerprint(Layout(root, name)),
-                finished=result.finished,
+                current=run.record.fingerprint == fingerprint(Layout(root, name)),
+                finished=completion.finished,
                 steps=RunSummary.read(layout.summary).steps,
                 loss=metrics.loss,
                 tasks={metric: task.value for metric, task in metrics.tasks.items()},
-                changes=changes_between(previous, layout) if previous else [],
+                changes=changes_between(previous, resolved) if previous else [],
             )
         )
-        previous = layout
+        previous = resolved
     return lines

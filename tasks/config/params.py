@@ -164,10 +164,6 @@ def from_overrides(overrides: Sequence[str]) -> Experiment:
     return validate(_overridden(Node({}, "--set"), overrides))
 
 
-def experiment_names(root: Path) -> list[str]:
-    return Params.read(root).names
-
-
 def check_name(name: str) -> None:
     """A name goes into paths and commands, and DVC has to read it as text."""
     if not _NAME.fullmatch(name) or _NOT_TEXT.fullmatch(name):

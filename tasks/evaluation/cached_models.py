@@ -14,7 +14,7 @@ from fournee.training.models.loading import build_model
 from fournee.training.network import hub
 from fournee.training.settings.model import ModelSettings
 
-from ..workspace.contents import Contents
+from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
 from .models import base_model, exported_model, inference_dtype, is_on_gpu, placed
 from .results import export_digest

@@ -9,7 +9,7 @@ from fournee.training.exporting.results import CHECKS, Exports
 from fournee.training.records import RunSummary
 from fournee.training.reporting.results import Results
 
-from ..workspace.contents import Contents
+from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 

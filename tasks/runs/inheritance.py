@@ -8,16 +8,18 @@ from ...training.checkpoints import folder as disk
 from ...training.errors import UserError
 from ...training.recipe import Recipe, span_of
 from ..workspace.job import Job
-from .kept_export import kept_export
+from ..workspace.results.store import has_trained_model
 
 log = logging.getLogger(__name__)
 
 
 def inherit(job: Job, run_folder: Path) -> None:
     """Copy it in with the best one, unless the run has come that far. Hold the run's lock."""
-    if not (after := job.settings.train.after) or kept_export(run_folder).exists():
+    if not (after := job.settings.train.after):
         return
     if any(disk.step_of(path) >= after.step for path in disk.list_checkpoints(run_folder)):
+        return
+    if has_trained_model(job.layout):
         return
     everyones = job.layout.checkpoints.parent
     copies = everyones.glob(f"*/{after.run}/step-{after.step}")

@@ -15,7 +15,8 @@ from ...training.errors import TransientError
 from ..stopping import deferring_stop
 from ..workspace.job import Job
 from ..workspace.layout import Layout
-from ..workspace.resolved import references_folder
+from ..workspace.resolved import current_run, references_folder
+from ..workspace.results.remote import RemoteStore
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ def restore(run_folder: Path, storage: str, layout: Layout | None = None) -> Non
     """Fetch the run's checkpoints, or raise if training would then repeat what is in the bucket.
 
     It also raises if the bucket would refuse the checkpoints to come.
-    Given its experiment's `layout`, it fetches the reference scores too.
+    Given its experiment's `layout`, it fetches the reference scores too, and records the run in
+    the bucket, so that any machine will know whose checkpoints these are.
     """
     bucket = Bucket.at(storage)
     mirror = mirror_of(run_folder, bucket)
@@ -43,17 +45,19 @@ def restore(run_folder: Path, storage: str, layout: Layout | None = None) -> Non
         if layout:
             bucket.run_while_up(reference_mirror_of(layout, bucket).pull)
         mirror.bucket.check_access()
+        if layout and (run := current_run(layout)).data:
+            RemoteStore(bucket, layout.name).announce([run])
     except TransientError as error:
-        go_on_or_stop(error, mirror.can_resume)
+        warn_or_stop(error, mirror.can_resume)
 
 
-def go_on_or_stop(error: TransientError, has_work_here: bool) -> None:
+def warn_or_stop(error: TransientError, has_work_here: bool) -> None:
     if not has_work_here:
         raise TransientError(
             f"{error} The bucket may hold training that is paid for, so the run does not start "
             "over. To train without it, add --set storage=null."
         ) from error
-    log.warning("%s Going on from what this machine has.", error)
+    log.warning("%s Continuing with what this machine has.", error)
 
 
 @contextmanager

@@ -11,17 +11,19 @@ from ...training.diagnosis.past_run import PastRun
 from ...training.errors import UserError
 from ...training.records import History, Profile, RunSummary
 from ..evaluation.results import export_digest
+from ..workspace.bookkeeping.marks import mark_of
 from ..workspace.layout import Layout
-from ..workspace.marks import mark_of
-from ..workspace.resolved import load_job, stage_identity
+from ..workspace.resolved import fingerprint, job_at
+from ..workspace.results.history import locate
 
 
 def run_folder(layout: Layout) -> Path:
-    return layout.checkpoints / stage_identity(layout, "train")[:12]
+    return layout.checkpoints / fingerprint(layout)
 
 
 def read_run(root: Path, name: str) -> PastRun:
-    job = load_job(root, name)
+    """`name` is an experiment's, or NAME@K for one of its earlier runs."""
+    job = job_at(locate(root, name))
     layout = job.layout
     folder = run_folder(layout)
     live = read_journal(folder)

@@ -37,7 +37,7 @@ from ...training.sampling.sampler import temperature_for
 from ...training.user_code import source_of
 from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
-from ..workspace.resolved import Identity, is_of_earlier_edition, references_folder
+from ..workspace.resolved import current_run, references_folder
 from .inheritance import inherit
 from .mirror import mirrored
 from .past_runs import run_folder
@@ -77,7 +77,7 @@ def setup_of(job: Job) -> Setup:
 
 def _drops_rejected(job: Job) -> bool:
     """The earlier edition gave a user's objective the chosen answers alone. Its runs go on so."""
-    return bool(source_of(job.settings.train.objective or "")) and is_of_earlier_edition(job.layout)
+    return bool(source_of(job.settings.train.objective or "")) and job.settings.edition == 2
 
 
 def _starting_model(
@@ -120,7 +120,7 @@ class OpenRun:
     def _lengths(self) -> tuple[Path, Path]:
         """The second outlives the checkpoints, which a user may delete once the run is finished."""
         layout = self.job.layout
-        return self.folder / layout.length.name, layout.state / f"length-{self.folder.name}.json"
+        return self.folder / layout.length.name, layout.runs / self.folder.name / layout.length.name
 
     def engine(self, steps: int | None, *, extends: bool = True) -> Engine:
         """By default `steps` follows from the settings. The dry run's steps are a run's first ones,
@@ -198,7 +198,7 @@ class OpenRun:
 
     def _origin(self) -> dict[str, Any]:
         """From the stage's identity, which stays the same through edits that change nothing."""
-        identity = Identity.read(self.job.layout.identity("train")).settings
+        identity = current_run(self.job.layout).identities["train"].settings
         origin = {
             f"{part}.{key}": value for part in identity for key, value in identity[part].items()
         }

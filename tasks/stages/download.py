@@ -10,7 +10,7 @@ from fournee.training.data.splits.rows import SKIPPED, read_summary
 
 from ...training.data.summary import columns_named, reasons
 from ..workspace.job import Job
-from ..workspace.sharing import build_once
+from ..workspace.results.prepared_data import build_once
 
 log = logging.getLogger(__name__)
 

@@ -36,11 +36,11 @@ from ..preflight.later_stages import refuse_too_large, try_export
 from ..preflight.shipping import refuse_unshippable
 from ..runs.bill import billed
 from ..runs.inheritance import refuse_nothing_added, tell_schedule
-from ..runs.kept_export import kept_export
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import deferring_stop
+from ..workspace.bookkeeping.spending import read_spending
 from ..workspace.job import Job
-from ..workspace.spending import read_spending
+from ..workspace.results.store import has_trained_model
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _measure(opened: OpenRun, import_seconds: float) -> Profile:
 
     # These steps are the run's own first ones, unless its schedule is not known yet, it has
     # started already, or the user's callbacks would miss them.
-    begun = list_checkpoints(opened.folder) or kept_export(opened.folder).exists()
+    begun = list_checkpoints(opened.folder) or has_trained_model(opened.job.layout)
     kept = not (budgeted or recipe.callbacks or begun)
     if opened.world.is_main:
         _clear(scratch)

@@ -23,7 +23,7 @@ from ..launch.dispatch import launch_on_one_device
 from ..launch.rank import is_launched_rank
 from ..runs.past_runs import run_folder
 from ..runs.training import model_at
-from ..workspace.contents import Contents
+from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)

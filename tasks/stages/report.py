@@ -16,8 +16,8 @@ from ...training.tracking.messages import EvaluationScores
 from ...training.tracking.trackers import sending_scores
 from ..evaluation.results import grounds_of, read_results
 from ..runs.past_runs import read_answers, run_folder
+from ..workspace.bookkeeping.spending import read_spending
 from ..workspace.job import Job
-from ..workspace.spending import read_spending
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from fournee.training.data.tokens.tokenizing import tokenize_rows
 from ...training.data.summary import DataSummary, reasons
 from ..workspace.job import Job
 from ..workspace.layout import Layout
-from ..workspace.sharing import build_once
+from ..workspace.results.prepared_data import build_once
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from fournee.training.data.tokens.tokenizer import save_tokenizer
 from fournee.training.disk.files import write_atomically
 
 from ..workspace.job import Job
-from ..workspace.sharing import build_once
+from ..workspace.results.prepared_data import build_once
 
 log = logging.getLogger(__name__)
 

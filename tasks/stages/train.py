@@ -19,11 +19,11 @@ from ...training.settings.experiment import Experiment
 from ...training.tracking.trackers import trackers
 from ..launch.dispatch import launch
 from ..preflight.shipping import refuse_unshippable
-from ..runs.kept_export import keep, restore
 from ..runs.pacing import budget_of, forecast_of
 from ..runs.training import Length, OpenRun, open_run
 from ..stopping import StopRequest, deferring_stop
 from ..workspace.job import Job
+from ..workspace.results.outputs import Outputs
 from .evaluate import evaluate_checkpoint
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,6 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
     with open_run(job, placement) as opened:
         started = time.monotonic() - import_seconds
         folder, callbacks = opened.folder, []
-        if opened.patient.broadcast(
-            opened.world.is_main and not job.resume and restore(folder, layout)
-        ):
-            log.info("This run is finished. Its export was still in %s.", folder)
-            return
         length = opened.world.broadcast(opened.fixed_length() or Length.read(layout.length))
         if opened.world.is_main:
             opened.fix_length(length)
@@ -85,24 +80,21 @@ def _should_stop(settings: Experiment, stop: StopRequest, run: Run) -> Stopped |
 
 def _export(opened: OpenRun, run: Run, summary: RunSummary) -> None:
     settings, layout, began = opened.job.settings, opened.job.layout, time.monotonic()
-    unsaved = settings.checkpoint.every == "never"
-    outputs = opened.folder / ".draft-export" if unsaved else layout.model.parent
-    opened.export(run.engine, outputs / layout.model.name)
+    opened.export(run.engine, layout.model)
     if not opened.world.is_main:
         return
     seconds = summary.seconds + time.monotonic() - began
-    on_disk = size_on_disk(opened.folder) + (0 if unsaved else size_on_disk(layout.model))
+    on_disk = size_on_disk(opened.folder) + size_on_disk(layout.model)
     with_export = {
         "seconds": seconds,
         "dollars": summary.dollars + settings.cost.dollars(seconds),
         "disk_bytes": max(summary.disk_bytes, on_disk),
         "peak_memory_bytes": max(summary.peak_memory_bytes, peak_memory(opened.world.device)),
     }
-    run.state.history.write(outputs / layout.history.name)
-    summary.model_copy(update=with_export).write(outputs / layout.summary.name)
-    if unsaved:
-        keep(outputs, summary.steps)
-        restore(opened.folder, layout)
+    run.state.history.write(layout.history)
+    summary.model_copy(update=with_export).write(layout.summary)
+    if settings.checkpoint.every == "never":
+        Outputs(layout).save("train")  # before the only other copy goes
         for checkpoint in list_checkpoints(opened.folder):
             discard(checkpoint)
     log.info(

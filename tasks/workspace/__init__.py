@@ -1,1 +1,1 @@
-"""A workspace: its paths, the table of stages, and what makes each stage stale."""
+"""A workspace: its layout, its stages, and the identities and results of its experiments."""

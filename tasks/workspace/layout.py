@@ -25,17 +25,21 @@ class Layout:
 
     state = _At(_STATE)
     settings = _At(f"{_STATE}/settings.json")
-    """Every setting, as resolved. No stage depends on this file, though all read it."""
+    """Every setting as resolved, each stage's identity, and the run that they mean."""
     identities = _At(f"{_STATE}/identity")
     origin = _At(f"{_STATE}/origin.json")
     """The content of the export that this experiment starts from, if there is one."""
     attempt = _At(f"{_STATE}/attempt.json")
     """The stage that ran last: how far it has come, or how it ended."""
-    aliases = _At(f"{_STATE}/aliases.json")
-    """The identities that it has had, each with its meaning."""
-    runs = _At(f"{_STATE}/runs")
-    """The settings and results of each fingerprint that was trained under this name."""
+    manifests = _At(f"{_STATE}/results")
+    committed = _At(f"{_STATE}/committed")
+    """Exists while dvc.lock and DVC's cache have the outputs as they are."""
     log = _At(f"{_STATE}/stages.log")
+
+    store = _At(".fournee/store")
+    shared_data = _At(".fournee/store/data")
+    runs = _At(".fournee/store/runs/{name}")
+    """The record and the results of each fingerprint that was trained under this name."""
 
     prepared = _At("prepared/{name}")
     rows = _At("prepared/{name}/rows")
@@ -84,15 +88,25 @@ class Layout:
     shared_references = _At(".fournee/references")
 
     def identity(self, stage: str) -> Path:
-        """What can change the result of `stage`. DVC compares this file."""
+        """A copy of the stage's identity, for DVC to compare."""
         return self.identities / f"{stage}.json"
+
+    def manifest(self, stage: str) -> Path:
+        """Which result the stage's outputs are. Git tracks it, so that a clone knows too."""
+        return self.manifests / f"{stage}.json"
 
     def lock(self, purpose: str) -> Path:
         """Outside `state`, since a lock has to outlive the removal that it guards."""
         return self.root / ".fournee" / "locks" / f"{self.name}.{purpose}"
 
 
+def experiments_in(root: Path) -> list[Layout]:
+    """All that have run in this workspace."""
+    states = (root / _STATE).parent.glob("*/")
+    return [Layout(root, name) for name in sorted(state.name for state in states)]
+
+
 def former_experiments(layout: Layout, present: Container[str]) -> list[Layout]:
     """Those that have run in this workspace, and that its settings no longer name."""
-    names = sorted(state.name for state in layout.state.parent.glob("*/"))
-    return [Layout(layout.root, n) for n in names if n not in present and n != layout.name]
+    others = (other for other in experiments_in(layout.root) if other.name != layout.name)
+    return [other for other in others if other.name not in present]

@@ -12,15 +12,15 @@ from ...training.errors import UserError
 from ..config.ancestry import link_parents
 from ..config.launched import Variant, editing_launched
 from ..config.params import Params, check_name
-from .attempt import last_attempt
-from .changes import shaping_settings
+from .bookkeeping.attempt import last_attempt
+from .identity.changes import shaping_settings
+from .identity.resolution import Resolution, remember, resolve
 from .layout import Layout
-from .resolution import Resolution, remember, resolve
 from .table import STAGES
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     layout: Layout
     overrides: list[str]
     """Those that hold for this launch only."""
@@ -31,7 +31,7 @@ class Request:
 
 def read_request(
     root: Path, name: str, overrides: Sequence[str] = (), as_name: str | None = None
-) -> Request:
+) -> RunRequest:
     """Overrides that give other weights make a new experiment, so that none is overwritten."""
     params = Params.read(root)
     wanted = params.load(name, overrides)
@@ -48,11 +48,13 @@ def read_request(
         _check_free(params, target, variant)
     if variant:
         params = replace(params, launched=params.launched | {target: variant})
-    return Request(Layout(root, target), passing, variant, resolve(root, params, target, passing))
+    return RunRequest(
+        Layout(root, target), passing, variant, resolve(root, params, target, passing)
+    )
 
 
 @contextmanager
-def recorded(request: Request) -> Iterator[None]:
+def recorded(request: RunRequest) -> Iterator[None]:
     """Make the experiment known to DVC. If it is refused before it trains, take that back."""
     root, name = request.layout.root, request.layout.name
     with editing_launched(root) as launched:
@@ -73,7 +75,7 @@ def recorded(request: Request) -> Iterator[None]:
         raise
 
 
-def find_checkpoint(request: Request, named: str, stages: Sequence[str]) -> Path:
+def find_checkpoint(request: RunRequest, named: str, stages: Sequence[str]) -> Path:
     """A checkpoint by its path, or by its step: `step-20` or `20`."""
     if "train" not in stages:
         raise UserError("--resume is for the train stage, and --until stops before it.")
@@ -81,10 +83,10 @@ def find_checkpoint(request: Request, named: str, stages: Sequence[str]) -> Path
         return Path(named).resolve()
     # A name stands for the last of these: the one of the present settings, or else the newest.
     layout = request.layout
-    own = request.resolution.fingerprint(layout)
+    own = request.resolution.run.fingerprint
     saved = sorted(
         layout.checkpoints.glob("*/step-*"),
-        key=lambda path: (own.startswith(path.parent.name), path.stat().st_mtime),
+        key=lambda path: (path.parent.name == own, path.stat().st_mtime),
     )
     by_name = {path.name: path for path in saved}
     if found := by_name.get(named) or by_name.get(f"step-{named}"):

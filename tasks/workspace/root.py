@@ -12,7 +12,8 @@ from fournee.training.disk.files import write_atomically
 from ...training.errors import UserError
 from ..config.launched import FILE, Launched
 from ..config.schema import SCHEMA_FILE, schema_text
-from .upgrade import SHIPPED, pipeline_text, upgrade
+from .migrations.experiments import migrate_experiments
+from .migrations.pipeline_files import SHIPPED, pipeline_text, upgrade_pipeline_files
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,9 @@ _TRACKED = f"""\
 /.fournee/*
 !/.fournee/experiments/
 /.fournee/experiments/*/*
-!/.fournee/experiments/*/aliases.json
 !/.fournee/experiments/*/identity/
 !/.fournee/experiments/*/origin.json
+!/.fournee/experiments/*/results/
 !/.fournee/experiments/*/settings.json
 !/outputs/
 /outputs/*
@@ -48,10 +49,15 @@ def enter_workspace() -> Path:
         if not (root / needed).is_file():
             raise UserError(f"{root} has params.yaml but no {needed}. `fournee init` adds it.")
     os.chdir(root)
-    upgrade(root)
-    with suppress(OSError):  # a workspace that may only be read can still be looked at
-        _track_state(root / ".gitignore")
+    upgrade_workspace(root)
     return root
+
+
+def upgrade_workspace(root: Path) -> None:
+    upgrade_pipeline_files(root)
+    with suppress(OSError):  # a read-only workspace can still be looked at
+        _track_state(root / ".gitignore")
+    migrate_experiments(root)
 
 
 def create_workspace(root: Path, with_git: bool = False) -> tuple[list[str], list[str]]:
@@ -70,7 +76,7 @@ def create_workspace(root: Path, with_git: bool = False) -> tuple[list[str], lis
             write_atomically(root / place, files[place])
         ignore_in_git(root, _UNTRACKED.split())
         _track_state(root / ".gitignore")
-        upgrade(root)
+        upgrade_pipeline_files(root)
     except OSError as error:
         raise UserError(f"{root} cannot hold a workspace: {error.strerror}.") from None
     return written, kept
@@ -111,6 +117,8 @@ def _track_state(path: Path) -> None:
     present = path.read_bytes() if path.exists() else b""
     if b"/.fournee/" in present.split() and _TRACKED_HEADING.encode() not in present:
         _append(path, _TRACKED)
+    elif b"!/.fournee/experiments/*/identity/" in present.split():
+        ignore_in_git(path.parent, ["!/.fournee/experiments/*/results/"])
 
 
 def _append(path: Path, lines: str) -> None:

@@ -11,10 +11,8 @@ from .layout import Layout
 @dataclass(frozen=True)
 class Stage:
     version: int
-    """Raise it when the stage's result changes meaning. Nothing else about the code is compared,
-    so an upgrade never repeats a finished run by accident."""
-    after: tuple[str, ...] = ()
-    """The stages whose results it is made from."""
+    """Raise it when the stage's result changes meaning. Nothing else about the code is compared.
+    For a stage that shapes the model, use an edition instead (training/settings/editions.py)."""
     deps: tuple[Path, ...] = ()
     """What it reads, beside its own identity."""
     outs: tuple[Path, ...] = ()
@@ -25,46 +23,42 @@ class Stage:
     rereads: tuple[str, ...] = ()
     """The earlier stages whose local files it opens again, such as the starting model."""
 
-    def cached_outputs(self, layout: Layout) -> list[Path]:
-        """The files and folders of one experiment that DVC keeps in its cache."""
-        return [
-            layout.root / str(path).replace(EACH.name, layout.name)
-            for path in (*self.outs, *self.metrics, *self.plots)
-            if self.options.get(path, {}).get("cache", True)
-        ]
+    def outputs(self, layout: Layout) -> list[Path]:
+        """One experiment's files and folders. No two of any stage have the same last name."""
+        paths = (*self.outs, *self.metrics, *self.plots)
+        return [layout.root / str(path).replace(EACH.name, layout.name) for path in paths]
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether an earlier result can be restored in place of running it."""
+        return all(options.get("cache", True) for options in self.options.values())
 
 
 EACH = Layout(Path(), "${key}")
 """The paths of every experiment, as dvc.yaml spells them."""
 
-# DVC finds a cached result by the stage's command and paths. So those of the stages up to train
-# can never change: finished runs would be trained again, and buckets would not be found.
 STAGES = {
     "download": Stage(1, outs=(EACH.rows,)),
-    "tokenizer": Stage(1, ("download",), deps=(EACH.rows,), outs=(EACH.trained_tokenizer,)),
+    "tokenizer": Stage(1, deps=(EACH.rows,), outs=(EACH.trained_tokenizer,)),
     "tokenize": Stage(
         1,
-        ("tokenizer",),
         deps=(EACH.origin, EACH.rows, EACH.trained_tokenizer),
         outs=(EACH.tokens,),
     ),
     "dry_run": Stage(
         1,
-        ("train",),  # it takes training's first steps
         deps=(EACH.identity("train"), EACH.origin, EACH.tokens),
         outs=(EACH.length, EACH.plan),
         rereads=("train",),
     ),
     "train": Stage(
         1,
-        ("tokenize",),
         deps=(EACH.origin, EACH.tokens, EACH.length),  # not the plan: a forecast never retrains
         outs=(EACH.model, EACH.history),
         metrics=(EACH.summary,),
     ),
     "evaluate": Stage(
         4,
-        ("train",),
         deps=(EACH.rows, EACH.tokens, EACH.model),
         outs=(EACH.answers, EACH.mistakes, EACH.suspects),
         metrics=(EACH.metrics,),
@@ -72,21 +66,18 @@ STAGES = {
     ),
     "generate": Stage(
         3,
-        ("train",),
         deps=(EACH.rows, EACH.tokens, EACH.model),
         outs=(EACH.generations, EACH.samples),
         rereads=("train",),
     ),
     "export": Stage(
         2,
-        ("generate",),  # each file takes the generation tests again
         deps=(EACH.identity("generate"), EACH.rows, EACH.tokens, EACH.model, EACH.generations),
         outs=(EACH.export,),
         rereads=("generate",),
     ),
     "report": Stage(
         4,
-        ("dry_run", "evaluate", "generate", "export"),
         deps=(
             EACH.identities,
             EACH.tokens / "summary.json",
@@ -104,7 +95,6 @@ STAGES = {
     ),
     "push": Stage(
         2,
-        ("report",),
         deps=(EACH.model, EACH.metrics, EACH.generations, EACH.export, EACH.report, EACH.verdict),
         outs=(EACH.receipt,),
         options={EACH.receipt: {"cache": False}},  # going back to an earlier model publishes it
@@ -123,12 +113,13 @@ PREPARATIONS = {  # these write the identities of the stages above
     ),
 }
 
-SHAPE_THE_MODEL = ("download", "tokenizer", "tokenize", "train")
+DATA_STAGES = ("download", "tokenizer", "tokenize")
+"""Experiments share the results of these."""
+SHAPE_THE_MODEL = (*DATA_STAGES, "train")
 """Settings that reach one of these give other weights."""
 
-# What the flow tells a stage. It cannot go in the command, which DVC compares.
+# What the flow tells a stage's process, and through it every rank.
 FLOW_VARIABLE = "FOURNEE_FLOW_PID"
-OVERRIDES_VARIABLE = "FOURNEE_OVERRIDES"
 RESUME_VARIABLE = "FOURNEE_RESUME"
 
 

@@ -1,21 +1,28 @@
-import json
 import shutil
 
 import pytest
 
-from fournee.flows.dvc.amend import accept_outputs
-from fournee.flows.dvc.repro import Staleness
+from fournee.flows.export import export_experiment
+from fournee.training.errors import UserError
+from tests.in_process import executor, run
 from tests.servable import SETTINGS, make_servable_workspace, needs_llama_cpp
 from tests.workspaces import Workspace, merged
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export flow")]
 
 
+def export(workspace):
+    with executor(workspace) as (execute, ran):
+        export_experiment("tiny", [], execute)
+    return ran
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     workspace = make_servable_workspace(tmp_path_factory.mktemp("export").resolve())
-    assert "never trains" in workspace.fournee("export", "tiny", check=False).stderr
-    workspace.fournee("run", "tiny")
+    with pytest.raises(UserError, match="never trains"):
+        export(workspace)
+    run(workspace)
     return workspace
 
 
@@ -27,25 +34,13 @@ def workspace(finished, tmp_path):
 @needs_llama_cpp
 def test_adding_gguf_to_a_finished_experiment_runs_only_the_stages_after_training(workspace):
     workspace.write_params(tiny=merged(SETTINGS, {"export": {"gguf": ["q8_0"]}}))
-    with workspace.counting_stages() as ran:
-        workspace.fournee("run", "tiny")
-    assert ran == ["export", "report", "push"]
+    assert run(workspace) == ["export", "report", "push"]
     assert (workspace.layout().export / "model-q8_0.gguf").exists()
 
 
-def test_an_earlier_export_is_rewritten_unless_another_run_starts_from_it(workspace):
-    layout = workspace.layout()
-    config = workspace.read("outputs/tiny/model/config.json")
-    (layout.model / "config.json").unlink()
-    (layout.model / "config.json").write_text(json.dumps(config | {"rope_theta": None}))
-    accept_outputs(layout, "train")
-
-    workspace.write_params(tiny=SETTINGS, heir={"model": {"name": None, "experiment": "tiny"}})
-    assert "heir would train again" in workspace.fournee("export", "tiny").stderr
-    assert workspace.read("outputs/tiny/model/config.json") != config
-
-    workspace.write_params(tiny=SETTINGS)
-    workspace.fournee("export", "tiny")
-    assert workspace.read("outputs/tiny/model/config.json") == config
-    with Staleness(workspace.root) as staleness:
-        assert staleness.of("tiny", ["dry_run", "train", "generate", "export"]) == []
+def test_export_runs_only_the_stages_between_training_and_the_push(workspace):
+    workspace.write_params(tiny=merged(SETTINGS, {"generate": {"seed": 1}}))
+    assert export(workspace) == ["generate", "export", "report"]
+    workspace.write_params(tiny=merged(SETTINGS, {"train": {"seed": 1}}))
+    with pytest.raises(UserError, match="never trains"):
+        export(workspace)

@@ -9,9 +9,9 @@ import pytest
 
 from fournee.flows.finish import finishing, take_part
 from fournee.tasks.launch.gpu_locks import machine_in_use
-from fournee.tasks.workspace.attempt import Attempt
+from fournee.tasks.workspace.bookkeeping.attempt import Attempt
+from fournee.tasks.workspace.bookkeeping.spending import read_spending
 from fournee.tasks.workspace.request import read_request
-from fournee.tasks.workspace.spending import read_spending
 from fournee.tasks.workspace.table import stages_until
 from fournee.training.errors import (
     CapReached,

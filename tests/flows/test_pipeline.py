@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from fournee.tasks.config.launched import read_launched
-from fournee.tasks.workspace.attempt import is_running, last_attempt
+from fournee.tasks.workspace.bookkeeping.attempt import is_running, last_attempt
 from fournee.tasks.workspace.table import STAGES
+from tests import in_process
 from tests.workspaces import Workspace, ask, ending, make_workspace, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
@@ -32,19 +33,18 @@ class Dawdle(Callback):
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory, tiny_model_folder, chats_file, prefect_server):
-    root = tmp_path_factory.mktemp("built") / "a space"
+def built(tmp_path_factory, tiny_model_folder, chats_file):
+    root = tmp_path_factory.mktemp("built")
     workspace = make_workspace(root, tiny_model_folder, chats_file, tiny=TINY)
-    with workspace.counting_stages() as ran:
-        workspace.fournee("run", "tiny")
-    assert ran == list(STAGES)
+    assert in_process.run(workspace) == list(STAGES)
+    workspace.layout().log.touch()
     return workspace
 
 
 @pytest.fixture
-def workspace(built, tmp_path):
+def workspace(built, tmp_path, prefect_server):
     """The finished workspace, moved to another folder."""
-    return Workspace(shutil.copytree(built.root, tmp_path / "moved"))
+    return Workspace(shutil.copytree(built.root, tmp_path / "a space"))
 
 
 def last_run(login, name):
@@ -85,9 +85,7 @@ def test_a_new_rate_only_retrains_and_going_back_restores_from_the_cache(workspa
 
     workspace.write_params(tiny=TINY)
     workspace.layout().report.unlink()
-    with workspace.counting_stages() as ran:
-        workspace.fournee("run", "tiny")
-    assert ran == []
+    assert in_process.run(workspace) == []
     assert workspace.weights() == built.weights()
     assert workspace.layout().report.read_bytes() == built.layout().report.read_bytes()
 
@@ -112,7 +110,7 @@ def test_a_new_prompt_does_not_retrain_and_its_failed_gate_leaves_the_report(
     assert "min_tests" in workspace.fournee("status").stdout
 
     run = last_run(prefect_server, "tiny")
-    states = task_states(prefect_server, run, 2 + len(STAGES))
+    states = task_states(prefect_server, run, 1 + len(STAGES))
     assert run["state_name"] == states["push@tiny"] == "Failed"
     assert (states["train@tiny"], states["generate@tiny"]) == ("Cached", "Completed")
     logs = ask(prefect_server, "logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
@@ -148,13 +146,22 @@ def has_ended(process):
         return True
 
 
-def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
-    workspace, prefect_server
-):
+@pytest.fixture
+def again(workspace):
+    """The layout of a slow twin of `tiny`, and the command that runs it."""
     (workspace.root / "dawdle.py").write_text(DAWDLE)
     workspace.write_params(tiny=TINY, again={"train": {"callbacks": ["dawdle.py:Dawdle"]}})
-    layout, run = workspace.layout("again"), ("fournee", "run", "again")
+    in_process.run(workspace, "again", "dry_run")
+    return workspace.layout("again"), ("fournee", "run", "again")
 
+
+def assert_ends_with_the_same_weights(workspace):
+    ran = in_process.run(workspace, "again", "train", overrides=["train.callbacks=[]"])
+    assert (ran, workspace.weights("again")) == (["train"], workspace.weights("tiny"))
+
+
+def test_a_pause_a_killed_stage_and_a_stop_lose_nothing(workspace, again, prefect_server):
+    layout, run = again
     paused = workspace.run(*run, "--set", "window.hours=1e-4")
     assert "The window ended" in paused.stderr
     ended = last_run(prefect_server, "again")
@@ -174,7 +181,12 @@ def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
     assert "The train stage was killed" in said
     assert "which is saved" in said
     assert last_run(prefect_server, "again")["state_name"] == "Cancelled"
+    assert_ends_with_the_same_weights(workspace)
 
+
+@pytest.mark.drill
+def test_a_killed_launcher_loses_nothing(workspace, again):
+    layout, run = again
     for command in (run, ("dvc", "repro", "train@again")):  # only the launcher is killed
         with training(workspace, *command) as (launcher, stage):
             launcher.kill()
@@ -185,18 +197,7 @@ def test_however_a_run_is_cut_short_the_same_command_ends_with_the_same_weights(
         os.killpg(flow.pid, signal.SIGKILL)
         wait_until(lambda: not is_running(layout))
         (workspace.root / "dvc.lock").write_text("schema: '2.0'\nstages:\n  train@again:\n    cm")
-        with workspace.counting_stages(
-            "again"
-        ) as ran:  # the flow is a zombie that holds DVC's lock
-            workspace.run(*run, "--until", "train", "--set", "train.callbacks=[]")
-    assert ran == ["train"]
-    assert workspace.weights("again") == workspace.weights("tiny")
-
-
-def test_resume_trains_on_from_the_named_checkpoint(workspace, built):
-    result = workspace.fournee("run", "tiny", "--resume", f"step-{STEPS - 3}", "--until", "train")
-    assert f"step {STEPS - 3}" in result.stderr.replace("step-", "step ")
-    assert workspace.weights() == built.weights()
+    assert_ends_with_the_same_weights(workspace)
 
 
 def test_a_model_that_is_written_over_in_place_is_not_restored_from_its_damaged_copy(
@@ -221,14 +222,10 @@ def test_dvc_builds_a_hand_added_child_after_its_parent(workspace):
     workspace.dvc("repro", "train@child")
     assert workspace.weights("child") != workspace.weights("tiny")
     assert '"train@tiny" -> "origin@child"' in workspace.dvc("dag", "--dot").stdout
-    with workspace.counting_stages("child") as ran:
-        assert "up to date" in workspace.fournee("run", "child", "--until", "train").stderr
-    assert ran == []
-    refusal = workspace.fournee("remove", "tiny", "--yes", check=False)
-    assert "needed by child" in refusal.stderr
+    assert in_process.run(workspace, "child", "train") == []
 
 
-def test_two_runs_at_once_both_finish_and_remove_frees_only_one(workspace, built):
+def test_two_runs_at_once_both_finish_and_remove_frees_only_one(workspace):
     command = ("fournee", "run", "tiny", "--until", "download")
     with (
         ending(workspace.start(*command, "--set", "data.split_seed=1", "--name", "a")) as first,
@@ -238,27 +235,8 @@ def test_two_runs_at_once_both_finish_and_remove_frees_only_one(workspace, built
     assert (first.returncode, second.returncode) == (0, 0), said
     assert "Traceback" not in said
     assert set(read_launched(workspace.root).launched) == {"a", "b"}
-
-    def cached():
-        return set((workspace.root / ".dvc/cache/files").rglob("*/*/*"))
-
-    before = cached()
     assert workspace.fournee("remove", "a", check=False).returncode == 1  # it asks, and gets no yes
     assert workspace.layout("a").rows.exists()
     workspace.fournee("remove", "a", "--yes")
-    assert cached() < before
     assert not workspace.layout("a").prepared.exists()
-    assert "@a:" not in (workspace.root / "dvc.lock").read_text()
-    assert "tiny: up to date" in workspace.fournee("status").stdout
-    assert "up to date" in workspace.fournee("run", "b", "--until", "download").stderr
-
-
-def test_data_that_a_stage_refuses_is_not_tried_again_or_recorded(workspace):
-    (workspace.root / "bad.jsonl").write_text('{"messages": [\n')
-    with workspace.counting_stages("bad") as ran:
-        overrides = ("--set", "data.source=bad.jsonl", "--name", "bad")
-        result = workspace.fournee("run", "tiny", *overrides, check=False)
-    assert (result.returncode, ran) == (1, ["download"])
-    assert result.stderr.count("Error: ") == 1
-    assert "Traceback" not in result.stderr
-    assert read_launched(workspace.root).launched == {}
+    assert in_process.run(workspace, "b", "download") == []

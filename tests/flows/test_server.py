@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -8,7 +7,6 @@ import httpx
 import psutil
 import pytest
 
-from fournee.flows.dvc.debris import clear_debris
 from fournee.flows.server import server_folder
 from fournee.flows.sign_in import Login, signing_in
 from fournee.training.system.locks import is_locked
@@ -64,17 +62,3 @@ def test_a_users_own_prefect_toml_is_left_alone(tmp_path):
     with signing_in(tmp_path, tmp_path / "server"):
         pass
     assert (tmp_path / "prefect.toml").read_text() == "# mine"
-
-
-def test_a_claim_is_released_if_its_process_id_now_belongs_to_another(tmp_path):
-    claims = tmp_path / ".dvc/tmp/rwlock"
-    claims.parent.mkdir(parents=True)
-    ours = {"pid": os.getpid(), "cmd": "dvc repro"}
-    claims.write_text(json.dumps({"write": {"model": ours}, "read": {"tokens": [ours]}}))
-    assert not clear_debris(tmp_path)
-    os.utime(claims, (1e9, 1e9))  # before this process began, as after a reboot
-    assert clear_debris(tmp_path)
-    assert json.loads(claims.read_text()) == {"write": {}, "read": {"tokens": []}}
-    claims.write_text('{"write": {"mo')
-    assert clear_debris(tmp_path)
-    assert not claims.exists()

@@ -20,7 +20,7 @@ IDLE, COMPUTING, DOWNLOADING = (0.002, 100), (1, 0), (0.01, 200_000)  # cores, b
 STAGE = """\
 import sys, time
 from pathlib import Path
-from fournee.tasks.workspace.attempt import Attempt
+from fournee.tasks.workspace.bookkeeping.attempt import Attempt
 from fournee.tasks.workspace.layout import Layout
 from fournee.training.system.locks import holding
 from fournee.training.display.progress import Snapshot

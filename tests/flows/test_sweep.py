@@ -6,12 +6,10 @@ from contextlib import chdir
 
 import pytest
 
-from fournee.flows.pipeline import stages_until
 from fournee.flows.sweep import Sweep, run_sweep
 from fournee.tasks.commands.sweep_design import design_sweep
-from fournee.tasks.workspace.request import read_request, recorded
 from fournee.training.errors import UserError
-from tests.finished import run_stages
+from tests import in_process
 from tests.workspaces import ending, make_workspace, wait_until
 
 pytestmark = pytest.mark.slow
@@ -25,7 +23,8 @@ def workspace(tmp_path, tiny_model_folder, chats_file):
     return make_workspace(tmp_path, tiny_model_folder, chats_file, tiny=TINY)
 
 
-def test_a_killed_sweep_goes_on_and_gives_up_a_hopeless_trial(workspace, prefect_server):
+@pytest.mark.drill
+def test_a_killed_sweep_resumes_and_gives_up_a_hopeless_trial(workspace, prefect_server):
     command = ("sweep", "tiny", "--vary", "train.lr=1e-2,3e-3,1e-7", "--name", "rates")
     with ending(workspace.start("fournee", *command)) as killed:
         wait_until(lambda: workspace.is_at("dry_run", "rates-2") or killed.poll(), seconds=900)
@@ -47,22 +46,28 @@ def test_a_killed_sweep_goes_on_and_gives_up_a_hopeless_trial(workspace, prefect
 
 @pytest.fixture
 def sweep(workspace, monkeypatch):
-    """Runs a sweep's stages in this process, with no DVC or Prefect between."""
+    """Runs a sweep's stages in this process, with no Prefect."""
 
     def run_experiment(name, overrides, until, as_name):
-        request = read_request(workspace.root, name, overrides, as_name)
-        with recorded(request):
-            run_stages(workspace, stages_until(until), request.overrides, as_name)
+        in_process.run(workspace, name, until, overrides=overrides, as_name=as_name)
 
     monkeypatch.setattr("fournee.flows.sweep.run_experiment", run_experiment)
     monkeypatch.setattr("fournee.flows.sweep._as_flow", lambda name, work: work())
 
-    def run(*vary, overrides=()):
+    def run(*vary, overrides=(), stop_early=False):
         design = design_sweep(workspace.root, "tiny", vary, overrides, None)
         with chdir(workspace.root):
-            return run_sweep(Sweep(workspace.root, "s", design, design.grid_size, False))
+            return run_sweep(Sweep(workspace.root, "s", design, design.grid_size, stop_early))
 
     return run
+
+
+def test_a_hopeless_trial_is_given_up(sweep):
+    trials = sweep("train.lr=1e-2,3e-3,1e-7", stop_early=True).trials
+    assert [(trial.state, trial.steps) for trial in trials][1:] == [
+        ("finished", 20),
+        ("stopped early", 8),
+    ]
 
 
 def test_a_trial_that_diverges_or_is_refused_does_not_end_the_sweep(sweep):

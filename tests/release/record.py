@@ -2,6 +2,8 @@
 
 Run `python -m tests.release.record` once, with the release's own code: the tests are there to show
 that later code opens what it wrote. 0.1 is commit 4f16486, and 0.2 is commit bc09a75.
+0.3.dev0 is commit f4ca6db, the last before the store: there `tiny` has an earlier run of two steps,
+and `short` is the only other experiment.
 """
 
 import io

@@ -10,9 +10,11 @@ import yaml
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from fournee.tasks.workspace.root import create_workspace
+from tests.in_process import run, steps_trained
 from tests.release import programs
 from tests.s3_server import running_s3
-from tests.workspaces import Workspace, shared_prefect_server
+from tests.workspaces import Workspace
 
 pytestmark = [pytest.mark.slow, pytest.mark.drill, pytest.mark.xdist_group("release")]
 
@@ -20,26 +22,16 @@ STORED = Path(__file__).parent / "stored"
 each_release = pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
 
 
-@pytest.fixture(scope="module")
-def prefect_server():
-    with shared_prefect_server():
-        yield
+def unpacked(release, name, folder):
+    with tarfile.open(STORED / release / f"{name}.tar.xz") as archive:
+        archive.extractall(folder / name, filter="tar")
+    (folder / name / "steps.txt").unlink(missing_ok=True)
+    return (folder / name).resolve()
 
 
 @pytest.fixture
 def unpack(release, tmp_path):
-    def unpacked(name):
-        with tarfile.open(STORED / release / f"{name}.tar.xz") as archive:
-            archive.extractall(tmp_path / name, filter="tar")
-        (tmp_path / name / "steps.txt").unlink(missing_ok=True)
-        return (tmp_path / name).resolve()
-
-    return unpacked
-
-
-def steps_trained(root):
-    path = root / "steps.txt"
-    return [int(step) for step in path.read_text().split()] if path.exists() else []
+    return lambda name: unpacked(release, name, tmp_path)
 
 
 def assert_same_weights(folder, unbroken):
@@ -48,15 +40,15 @@ def assert_same_weights(folder, unbroken):
     assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-def assert_went_on_from_step_4(root, finished):
-    assert steps_trained(root) == [5, 6, 7, 8]
+def assert_resumed_from_step_4(root, finished):
+    assert steps_trained(Workspace(root)) == [5, 6, 7, 8]
     assert_same_weights(root / "outputs/tiny/model", finished / "outputs/tiny/model")
     history = json.loads((root / "outputs/tiny/history.json").read_bytes())
     assert [step["step"] for step in history["steps"]] == list(range(1, 9))
 
 
 @each_release
-def test_no_finished_run_is_trained_again(unpack, prefect_server):
+def test_no_finished_run_is_trained_again(unpack):
     """Among them are a launched LoRA run on tiny's export and, from 0.2, other objectives."""
     workspace = Workspace(unpack("finished"))
     shutil.rmtree(workspace.root / "checkpoints")  # or training again would have nothing to do
@@ -66,40 +58,42 @@ def test_no_finished_run_is_trained_again(unpack, prefect_server):
     names = [path.parent.name for path in trained]
     assert {"tiny", "short"} <= set(names)
     for name in names:
-        assert name in workspace.fournee("status", name).stdout
-        workspace.fournee("run", name, *([] if name == "tiny" else ["--until", "train"]))
-    assert steps_trained(workspace.root) == []
+        assert run(workspace, name, "train") == []
+    for name in ("tiny", "short"):
+        run(workspace, name, "report")
+    assert not (workspace.root / "set-aside").exists()
+    assert steps_trained(workspace) == []
     assert [path.read_bytes() for path in results] == before
     for name in ("tiny", "short"):
         assert (workspace.root / "outputs" / name / "report.html").stat().st_size
 
 
 @each_release
-def test_a_killed_run_goes_on_to_the_weights_of_an_unbroken_one(unpack, prefect_server):
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(unpack):
     root = unpack("killed")
     params = yaml.safe_load((root / "params.yaml").read_bytes())
     del params["experiments"]["tiny"]["storage"]
     (root / "params.yaml").write_text(yaml.safe_dump(params))
-    Workspace(root).fournee("run", "tiny", "--until", "train")
-    assert_went_on_from_step_4(root, unpack("finished"))
+    run(Workspace(root), until="train")
+    assert_resumed_from_step_4(root, unpack("finished"))
 
 
 @each_release
-def test_a_new_machine_goes_on_from_the_bucket(unpack, prefect_server, tmp_path):
+def test_a_new_machine_resumes_from_the_bucket(unpack, tmp_path):
     lost, root = unpack("killed"), tmp_path.resolve() / "new"
-    Workspace(tmp_path).fournee("init", root)
+    create_workspace(root)
     shutil.copytree(lost / "model", root / "model")
     for path in (lost / "params.yaml", lost / "watch.py", *lost.glob("*.jsonl")):
         shutil.copyfile(path, root / path.name)
     with running_s3(tmp_path / "s3") as server:
         server.files().mkdir("release")
         server.files().put(str(unpack("bucket")), "release/lab", recursive=True)
-        Workspace(root).fournee("run", "tiny", "--until", "train")
-    assert_went_on_from_step_4(root, unpack("finished"))
+        run(Workspace(root), until="train")
+    assert_resumed_from_step_4(root, unpack("finished"))
 
 
 @each_release
-def test_a_trainer_goes_on_from_its_folder(unpack):
+def test_a_trainer_resumes_from_its_folder(unpack):
     root, witness = unpack("library"), programs.Witness()
     programs.fine_tune(root, witness)
     assert witness.steps == [5, 6, 7, 8]
@@ -107,7 +101,16 @@ def test_a_trainer_goes_on_from_its_folder(unpack):
 
 
 @each_release
-def test_a_machine_that_joins_a_finished_run_does_not_wait(unpack, prefect_server):
+def test_the_commands_find_a_finished_run_as_it_is(unpack):
     workspace = Workspace(unpack("finished"))
-    workspace.fournee("run", "tiny", "--until", "train")
     assert "nothing to join" in workspace.fournee("join", "tiny", timeout=120).stderr
+    assert "tiny@1" in workspace.fournee("history", "tiny").stdout
+
+
+@each_release
+def test_dvc_repro_trains_nothing_even_as_the_first_command(unpack):
+    workspace = Workspace(unpack("finished"))
+    shutil.rmtree(workspace.root / "checkpoints")
+    weights = workspace.weights("short")
+    workspace.dvc("repro", "train@short")
+    assert (workspace.weights("short"), steps_trained(workspace)) == (weights, [])

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fournee.tasks.stages import download, tokenize, tokenizer
-from fournee.tasks.workspace.sharing import STORE, build_once, sweep_store
+from fournee.tasks.workspace.results.prepared_data import build_once, delete_unused_data
 from fournee.training.data.splits.rows import read_rows, read_summary
 from fournee.training.data.store import TokenStore
 from fournee.training.data.tokens.tokenizer import load_tokenizer
@@ -25,7 +25,8 @@ from tests.workspaces import make_workspace
 # A stage's own command, with every batch a shard, which kills itself in the third.
 KILLED = """
 import itertools, os, runpy
-from fournee.training.data import shards, tokenizing
+from fournee.training.data import shards
+from fournee.training.data.tokens import tokenizing
 
 shards.SHARD_BYTES, tokenizing._BATCH_BYTES = 1, 30_000
 calls, note = itertools.count(1), shards.ShardLog.note
@@ -109,10 +110,10 @@ def test_a_file_edited_during_the_run_is_not_cached_as_the_old_one(workspace):
         write(workspace.root / "chats.jsonl", numbered(9))
         with pytest.raises(UserError, match=r"chats\.jsonl changed during the run"):
             download.run(job)
-    assert not list((workspace.root / STORE).glob("*/"))
+    assert not list(job.layout.shared_data.glob("*/"))
 
 
-def test_a_sweep_spares_what_is_used_or_can_be_resumed(workspace):
+def test_of_data_that_no_run_has_only_what_can_be_resumed_is_kept(workspace):
     def interrupted(folder):
         (folder / "shard").touch()
         raise KeyboardInterrupt
@@ -122,10 +123,9 @@ def test_a_sweep_spares_what_is_used_or_can_be_resumed(workspace):
         with chdir(workspace.root), pytest.raises(KeyboardInterrupt):
             workspace.job(overrides=[f"data.split_seed={seed}"])
             build_once(layout, "download", layout.rows, interrupted)
-    shutil.rmtree(layout.tokens)
-    sweep_store(workspace.root)
-    left = [path.name for path in (workspace.root / STORE).glob("*/files/*")]
-    assert (left.count("rows.jsonl"), left.count("shard"), left.count("train")) == (1, 1, 0)
+    delete_unused_data(layout)
+    (left,) = layout.shared_data.glob("*/")
+    assert (left / "rows/shard").exists()
 
 
 def test_a_new_model_gets_a_tokenizer_that_is_trained_once(workspace):

@@ -171,8 +171,8 @@ def test_a_compute_node_does_not_ask_the_hub(hub, workspace, monkeypatch, stage)
 
 
 def test_weights_changed_in_place_are_found_whatever_their_times_say(hub, workspace, monkeypatch):
-    monkeypatch.setattr("fournee.tasks.workspace.hashing._stamp", lambda path: "unchanged")
-    monkeypatch.setattr("fournee.tasks.workspace.hashing._SETTLED_SECONDS", -1)
+    monkeypatch.setattr("fournee.tasks.workspace.inputs.hashing._stamp", lambda path: "unchanged")
+    monkeypatch.setattr("fournee.tasks.workspace.inputs.hashing._SETTLED_SECONDS", -1)
     run_stages(workspace, ["evaluate"])
     with (workspace.layout().model / "model.safetensors").open("r+b") as file:
         file.seek(-4, os.SEEK_END)

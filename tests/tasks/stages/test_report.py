@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from fournee.tasks.workspace.spending import Spending
+from fournee.tasks.workspace.bookkeeping.spending import Spending
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.planning.plan import Plan
 from fournee.training.records import Event, History

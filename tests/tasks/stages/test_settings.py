@@ -8,8 +8,9 @@ from fournee.tasks.config.launched import read_launched
 from fournee.tasks.config.params import Params
 from fournee.tasks.stages import download, tokenize
 from fournee.tasks.stages import settings as settings_stage
-from fournee.tasks.workspace import contents, hashing
-from fournee.tasks.workspace.resolved import Identity, load_job, stage_identity
+from fournee.tasks.workspace.inputs import contents, hashing
+from fournee.tasks.workspace.resolved import Identity, fingerprint, load_job
+from fournee.tasks.workspace.results.outputs import Outputs
 from fournee.tasks.workspace.table import STAGES
 from fournee.training.data.store import TokenStore
 from fournee.training.errors import UserError
@@ -92,7 +93,7 @@ def test_an_identity_covers_earlier_stages_and_not_the_name(workspace):
     workspace.write_params(twin={}, faster={"train": {"lr": 1}}, other={"data": {"split_seed": 1}})
     names = ("tiny", "twin", "faster", "other")
     layouts = [workspace.job(name).layout for name in names]
-    tokens, runs = ([stage_identity(one, of) for one in layouts] for of in ("tokenize", "train"))
+    tokens, runs = [Outputs(one).key("tokenize") for one in layouts], [*map(fingerprint, layouts)]
     assert tokens[0] == tokens[1] == tokens[2] != tokens[3]
     assert runs[0] == runs[1]
     assert len(set(runs)) == 3

@@ -16,7 +16,6 @@ from fournee.training.checkpoints.folder import list_checkpoints, step_of
 from fournee.training.errors import Paused, Stopped
 from fournee.training.loop.forward_only import ForwardOnly
 from fournee.training.loop.journal import read_journal
-from fournee.training.loop.run import Run
 from fournee.training.models import merging
 from fournee.training.records import History, Profile
 from tests.s3_server import running_s3
@@ -128,23 +127,6 @@ def test_with_saves_turned_off_no_checkpoint_is_left(workspace):
     train.run(job)
     assert saved(job) == []
     assert workspace.weights("unsaved") == unbroken(workspace)
-
-
-def test_with_saves_turned_off_a_kill_after_the_export_repeats_no_step(workspace, monkeypatch):
-    job = after_dry_run(workspace, "unsaved", checkpoint={"every": "never"})
-    train.run(job)
-    weights, summary = workspace.weights("unsaved"), job.layout.summary.read_bytes()
-    shutil.rmtree(job.layout.model.parent)  # as DVC does, before it runs a stage that it missed
-    with monkeypatch.context() as patched:
-        patched.setattr(Run, "train", lambda *_, **__: pytest.fail("It trained again."))
-        train.run(job)
-    assert (workspace.weights("unsaved"), job.layout.summary.read_bytes()) == (weights, summary)
-
-    with (job.layout.model / "model.safetensors").open("r+b") as file:
-        file.write(b"changed in place")
-    shutil.rmtree(job.layout.model.parent)
-    train.run(job)
-    assert workspace.weights("unsaved") == weights
 
 
 def test_a_budgeted_run_keeps_its_length_through_new_prices(workspace, monkeypatch):

@@ -20,7 +20,7 @@ def _trained_once(tmp_path_factory, tiny_model_folder, chats_file):
 
 @pytest.fixture
 def trained(_trained_once, tmp_path, caplog, monkeypatch):
-    """A workspace in which DVC has run every stage of `tiny`. The copy keeps its hard links."""
+    """A workspace in which every stage of `tiny` has run. The copy keeps its hard links."""
     subprocess.run(["cp", "-a", _trained_once.root, tmp_path / "copy"], check=True)
     monkeypatch.chdir(tmp_path / "copy")
     caplog.set_level(logging.INFO)

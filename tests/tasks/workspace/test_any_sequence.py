@@ -28,8 +28,9 @@ MOVES = ("edit", "undo", "rename", "harmless", "own file")
 EDITED_TOGETHER = (["lr", "word", "margin", "beta", "beta"], ["prompt", "bonus"])
 CHANGES_TO_DISK = ("os.rename", "os.link", "os.remove", "os.chmod")
 CACHES = (
-    ".fournee/store/*/files/**/*",
-    ".fournee/store/*/contents.json",
+    ".fournee/store/data/*/**/*",
+    ".fournee/store/runs/*/*/*/**/*",
+    ".fournee/experiments/*/results/*",
     ".fournee/references/*/*.f32",
     ".fournee/answers/**/*.json",
     ".fournee/experiments/*/answers/**/*.json",
@@ -37,7 +38,6 @@ CACHES = (
     ".fournee/experiments/*/verified.json",
     ".fournee/experiments/*/code.json",
     ".dvc/cache/files/**/*",
-    ".dvc/cache/runs/**/*",
 )
 OBJECTIVE = """\
 import torch

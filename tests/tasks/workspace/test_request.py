@@ -1,10 +1,11 @@
 import pytest
 
 from fournee.tasks.config.launched import read_launched
-from fournee.tasks.config.params import experiment_names, load_experiment
+from fournee.tasks.config.params import Params, load_experiment
 from fournee.tasks.workspace.request import read_request, recorded
 from fournee.training.errors import UserError
-from tests.workspaces import make_workspace
+from tests.in_process import run
+from tests.workspaces import Workspace, make_workspace
 
 PRESETS = "presets:\n  quick: {extends: tiny, train: {steps: 2}}\n  bare: {model: {name: model}}\n"
 
@@ -28,7 +29,7 @@ def test_an_override_that_changes_the_weights_records_a_new_experiment(root):
     before = (root / "params.yaml").read_bytes()
     name = launch(root, "tiny", "train.lr=1e-4", "data.system_prompt=007", "window.hours=1")
     recorded_as = load_experiment(root, name)
-    assert experiment_names(root) == ["tiny", name]
+    assert Params.read(root).names == ["tiny", name]
     assert (recorded_as.train.lr, recorded_as.data.system_prompt) == (1e-4, "007")
     assert recorded_as.window.hours is None
     assert (root / "params.yaml").read_bytes() == before
@@ -49,10 +50,17 @@ def test_any_other_override_holds_for_one_launch_of_the_same_experiment(root, ov
     assert (request.layout.name, request.overrides, request.variant) == ("tiny", [override], None)
 
 
+def test_data_that_a_stage_refuses_is_not_recorded(root):
+    (root / "bad.jsonl").write_text('{"messages": [\n')
+    with pytest.raises(UserError, match=r"bad\.jsonl"):
+        run(Workspace(root), overrides=["data.source=bad.jsonl"], as_name="bad")
+    assert read_launched(root).launched == {}
+
+
 def test_a_preset_becomes_an_experiment_when_it_is_launched(root):
-    assert experiment_names(root) == ["tiny"]
+    assert Params.read(root).names == ["tiny"]
     assert launch(root, "quick") == "quick"
-    assert experiment_names(root) == ["tiny", "quick"]
+    assert Params.read(root).names == ["tiny", "quick"]
     assert load_experiment(root, "quick").train.steps == 2
 
 
@@ -60,7 +68,7 @@ def test_an_override_can_complete_a_preset(root):
     with pytest.raises(UserError, match="data is missing"):
         launch(root, "bare")
     assert launch(root, "bare", "data.source=chats.jsonl", as_name="mine") == "mine"
-    assert experiment_names(root) == ["tiny", "mine"]
+    assert Params.read(root).names == ["tiny", "mine"]
 
 
 def test_a_name_replaces_its_earlier_record_but_never_the_users_experiment(root):
@@ -84,7 +92,7 @@ def test_a_refused_experiment_is_not_recorded(root):
 def test_a_parent_is_linked_for_dvc_even_if_it_is_a_preset(root):
     launch(root, "tiny", "model.experiment=quick", as_name="child")
     assert read_launched(root).parents == {"child": "quick"}
-    assert set(experiment_names(root)) == {"tiny", "child", "quick"}
+    assert set(Params.read(root).names) == {"tiny", "child", "quick"}
 
 
 def test_a_launched_experiment_whose_base_is_gone_says_how_to_forget_it(root):

@@ -1,0 +1,1 @@
+"""From settings to each stage's identity, and to the run that they mean."""

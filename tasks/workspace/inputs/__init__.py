@@ -1,0 +1,1 @@
+"""The local files and code that settings name, by their content."""
