@@ -7,8 +7,8 @@ from fournee.training.data.shapes.cleaning import refuse_too_many
 from fournee.training.data.splits.classes import read_labels
 from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.splits.rows import SKIPPED, read_summary
+from fournee.training.data.summary import columns_named, reasons
 
-from ...training.data.summary import columns_named, reasons
 from ..workspace.job import Job
 from ..workspace.results.prepared_data import build_once
 

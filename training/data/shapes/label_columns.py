@@ -120,8 +120,9 @@ def _sample(
             head.append(record)
         record, position = head[position], position + 1
         characters += len(str(record))
-        for column in columns if isinstance(record, RawRecord) else ():
-            if not is_blank(value := record.fields.get(column)):
+        fields = record.fields if isinstance(record, RawRecord) else {}
+        for column in columns:
+            if not is_blank(value := fields.get(column)):
                 values[column].append(value)
                 if value != values[column][0]:
                     constant.discard(column)

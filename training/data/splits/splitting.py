@@ -19,7 +19,7 @@ TextOf = Callable[[np.ndarray], str]
 
 
 class Deduplicated(NamedTuple):
-    index: np.ndarray
+    entries: np.ndarray
     dropped: Counter[str]
     shared_prompts: dict[str, int]
 

@@ -138,7 +138,7 @@ def best_labels(
     logprobs_PL: np.ndarray, labels: Sequence[str], temperature: float
 ) -> list[Prediction]:
     confidences = probabilities(logprobs_PL, temperature).max(1).tolist()
-    best = (labels[number] for number in logprobs_PL.argmax(1))
+    best = (labels[int(number)] for number in logprobs_PL.argmax(1))
     return list(map(Prediction, best, confidences))
 
 

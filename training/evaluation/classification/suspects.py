@@ -32,7 +32,7 @@ def find_suspects(
     texts = [example.row.prompt for example in examples]
     by_tfidf = out_of_fold_probabilities(texts, given, len(labels))
     candidates = np.argsort(-_doubt(by_tfidf, given), kind="stable")
-    candidates = candidates[: candidate_count(len(examples))]
+    candidates = candidates[: candidate_count(len(examples))].tolist()
     by_tfidf, given = by_tfidf[candidates], given[candidates]
     by_model = ask_model([examples[number] for number in candidates])
 
@@ -43,11 +43,11 @@ def find_suspects(
         Suspect(
             where=examples[candidates[place]].row.where,
             text=texts[candidates[place]][:_SHOWN_CHARACTERS],
-            label=labels[given[place]],
-            suggestion=labels[suggestions[place]],
+            label=labels[int(given[place])],
+            suggestion=labels[int(suggestions[place])],
             doubt=round(float(doubts[place]), 4),
         )
-        for place in np.argsort(-doubts, kind="stable")
+        for place in np.argsort(-doubts, kind="stable").tolist()
         if is_disputed[place]
     ]
 
