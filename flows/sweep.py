@@ -12,23 +12,22 @@ from pathlib import Path
 import numpy as np
 import optuna
 
-from fournee.training.diagnosis.ranking import not_beaten
-from fournee.training.disk.files import write_atomically
-from fournee.training.loop.journal import read_journal
-from fournee.training.system.locks import file_lock
-
 from ..tasks.commands.sweep_design import Design, claim
 from ..tasks.config.params import Params, load_experiment
 from ..tasks.runs.past_runs import read_answers, read_run, run_folder
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.resolved import load_job
 from ..training.diagnosis.past_run import PastRun
+from ..training.diagnosis.ranking import not_beaten
 from ..training.diagnosis.sweep_results import SweepResults, SweepTrial
+from ..training.disk.files import write_atomically
 from ..training.errors import DivergedError, Paused, UserError
+from ..training.loop.journal import read_journal
 from ..training.planning.plan import Plan
 from ..training.reporting.sweep import sweep_page
 from ..training.settings.experiment import Experiment
 from ..training.settings.interval import Interval
+from ..training.system.locks import file_lock
 from .finish import finishing
 from .pipeline import run_experiment
 from .server import prefect_server

@@ -73,7 +73,8 @@ def settle(
             defaults["tokens_per_parameter"] = CHINCHILLA_TOKENS_PER_PARAMETER
         else:
             defaults["passes"] = 1
-    settled = _filled(train, defaults) | {"batch_tokens": None}
+    settled = _filled(train, defaults)
+    settled["batch_tokens"] = None
     if train.final_lr > (lr := settled["lr"]):
         raise UserError(f"train.final_lr is above the default train.lr of {lr:g}. Set train.lr.")
     # Not validated again: a caller that has not seen the data takes it for plain answers.

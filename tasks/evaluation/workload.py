@@ -6,17 +6,16 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NoReturn
 
-from fournee.training.batching.examples import examples_of
-from fournee.training.data.splits.rows import read_summary
-from fournee.training.data.store import TokenStore
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.evaluation.cached_model import BATCH_SIZE, CachedModel
-from fournee.training.evaluation.classification.classifier import LabelTree
-from fournee.training.evaluation.classification.suspects import candidate_count
-from fournee.training.evaluation.drift import ANSWER_TOKENS, SHOWN
-from fournee.training.evaluation.evaluator import Evaluation
-from fournee.training.planning.bill import InferenceWork
-
+from ...training.batching.examples import examples_of
+from ...training.data.splits.rows import read_summary
+from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.evaluation.cached_model import BATCH_SIZE, CachedModel
+from ...training.evaluation.classification.classifier import LabelTree
+from ...training.evaluation.classification.suspects import candidate_count
+from ...training.evaluation.drift import ANSWER_TOKENS, SHOWN
+from ...training.evaluation.evaluator import Evaluation
+from ...training.planning.bill import InferenceWork
 from ..workspace.job import Job
 from .cached_models import cached_base
 from .classification import CALIBRATION_ROWS

@@ -8,25 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from fournee.training.data.store import TokenStore, write_store
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.display.units import size
-from fournee.training.errors import UserError
-from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
-from fournee.training.evaluation.generation.cases import Prompt, own_tests, spell
-from fournee.training.evaluation.held_out_loss import held_out_losses
-from fournee.training.evaluation.likelihood import encode
-from fournee.training.evaluation.rejection import read_prompts
-from fournee.training.models.configs import config_of
-from fournee.training.models.shape import shape_of
-from fournee.training.planning.devices import detect_devices, machine_memory
-from fournee.training.planning.memory_estimate import inference_bytes
-from fournee.training.records import Inference, Placement
-from fournee.training.sample import Sample
-from fournee.training.sampling.sampler import generate
-from fournee.training.sampling.timing import time_inference
-from fournee.training.system.memory import is_out_of_memory
-
+from ...training.data.store import TokenStore, write_store
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.display.units import size
+from ...training.errors import UserError
+from ...training.evaluation.benchmarks.tasks import read_benchmarks
+from ...training.evaluation.generation.cases import Prompt, own_tests, spell
+from ...training.evaluation.held_out_loss import held_out_losses
+from ...training.evaluation.likelihood import encode
+from ...training.evaluation.rejection import read_prompts
+from ...training.models.configs import config_of
+from ...training.models.shape import shape_of
+from ...training.planning.devices import detect_devices, machine_memory
+from ...training.planning.memory_estimate import inference_bytes
+from ...training.records import Inference, Placement
+from ...training.sample import Sample
+from ...training.sampling.sampler import generate
+from ...training.sampling.timing import time_inference
+from ...training.system.memory import is_out_of_memory
 from ..evaluation.cached_models import encoder
 from ..evaluation.held_out import held_out_split
 from ..evaluation.models import exported_model

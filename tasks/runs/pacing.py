@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from fournee.training.loop.budget import Budget, Forecast
-
+from ...training.loop.budget import Budget, Forecast
 from ...training.planning.forecast import budget_seconds
 from ...training.planning.plan import Plan
 from ...training.records import Profile

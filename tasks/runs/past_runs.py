@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.results.answers import Answers
-from fournee.training.evaluation.results.metrics import Metrics
-from fournee.training.loop.journal import read_journal
-
 from ...training.diagnosis.past_run import PastRun
 from ...training.errors import UserError
+from ...training.evaluation.generation.results import Generations
+from ...training.evaluation.results.answers import Answers
+from ...training.evaluation.results.metrics import Metrics
+from ...training.loop.journal import read_journal
 from ...training.records import History, Profile, RunSummary
 from ..evaluation.results import export_digest
 from ..workspace.bookkeeping.marks import mark_of

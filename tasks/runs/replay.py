@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fournee.training.batching.examples import Examples, answered
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.evaluation.drift_prompts import replay_prompts
-from fournee.training.system.locks import file_lock
-
+from ...training.batching.examples import Examples, answered
+from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
+from ...training.evaluation.drift_prompts import replay_prompts
 from ...training.recipe import settle
 from ...training.sample import Sample
+from ...training.system.locks import file_lock
 from ..evaluation.cached_models import cached_base
 from ..evaluation.held_out import general_kind
 from ..workspace.job import Job

@@ -12,26 +12,25 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from fournee.training.batching.examples import examples_of
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.distributed.world import World
-from fournee.training.loop.engine import Engine
-from fournee.training.optim.precision import Precision
-
+from ...training.batching.examples import examples_of
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
 from ...training.checkpoints.origin import FINGERPRINT, STEP_COUNT, Origin, recorded_trainable
 from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.disk.stored import StoredRecord
+from ...training.distributed.world import World
 from ...training.errors import UserError
 from ...training.forward.language_model import LanguageModelWithLoss
+from ...training.loop.engine import Engine
 from ...training.loop.run import Run
 from ...training.loop.setup import RunSettings, Setup
 from ...training.loop.validator import Score
 from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable, trainable_of
 from ...training.models.towers import tower_parameters
+from ...training.optim.precision import Precision
 from ...training.records import Placement
 from ...training.sampling.sampler import temperature_for
 from ...training.user_code import source_of

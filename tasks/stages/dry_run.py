@@ -10,25 +10,24 @@ from pathlib import Path
 
 import torch
 
-from fournee.training.disk.files import size_on_disk
-from fournee.training.loop.memory import conditions
-from fournee.training.loop.profiling import profile_steps, take_profile
-from fournee.training.loop.progress import ProgressLogger
-from fournee.training.planning.formatting import summary_line
-from fournee.training.system.memory import peak_memory
-
 from ...training.batching.order import count_steps
 from ...training.callbacks import as_callback
 from ...training.checkpoints.folder import discard, list_checkpoints
+from ...training.disk.files import size_on_disk
 from ...training.errors import Stopped
+from ...training.loop.memory import conditions
+from ...training.loop.profiling import profile_steps, take_profile
+from ...training.loop.progress import ProgressLogger
 from ...training.planning.forecast import (
     forecast,
     refuse_if_unaffordable,
     steps_within_budget,
     timing_seconds,
 )
+from ...training.planning.formatting import summary_line
 from ...training.publishing.access import check_push_access
 from ...training.records import Placement, Profile
+from ...training.system.memory import peak_memory
 from ...training.tracking.trackers import services
 from ..evaluation.held_out import check_evaluation
 from ..launch.dispatch import launch

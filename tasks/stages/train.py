@@ -5,17 +5,16 @@ import math
 import time
 from functools import partial
 
-from fournee.training.disk.files import size_on_disk
-from fournee.training.display.units import duration
-from fournee.training.loop.run import Run
-from fournee.training.system.memory import peak_memory
-
 from ...training.callbacks import as_callback
 from ...training.checkpoints.folder import discard, list_checkpoints
+from ...training.disk.files import size_on_disk
+from ...training.display.units import duration
 from ...training.errors import CapReached, Paused, Stopped
 from ...training.loop.progress import ProgressLogger
+from ...training.loop.run import Run
 from ...training.records import Placement, RunSummary
 from ...training.settings.experiment import Experiment
+from ...training.system.memory import peak_memory
 from ...training.tracking.trackers import trackers
 from ..launch.dispatch import launch
 from ..preflight.shipping import refuse_unshippable

@@ -163,13 +163,15 @@ class Preferences(Examples):
         other, answer = _split(self.store[(index - 1) % len(self)])
         if np.array_equal(prompt.ids, other.ids):
             _, answer = _split(self.store[(index - 2) % len(self)])
-        joined = (np.concatenate(parts) for parts in zip(prompt, answer, strict=True))
-        return Sample(*(values[: self.store.max_length] for values in joined))
+        ids, mask = (np.concatenate(parts) for parts in zip(prompt, answer, strict=True))
+        return Sample(ids[: self.store.max_length], mask[: self.store.max_length])
 
 
 def _split(sample: Sample) -> tuple[Sample, Sample]:
-    start = 1 + int(sample.mask[1:].argmax())
-    return Sample(*(part[:start] for part in sample)), Sample(*(part[start:] for part in sample))
+    """The prompt, and the answer."""
+    ids, mask = sample
+    start = 1 + int(mask[1:].argmax())
+    return Sample(ids[:start], mask[:start]), Sample(ids[start:], mask[start:])
 
 
 class Prompts(Examples):
