@@ -21,13 +21,12 @@ def compare(
     """Show how runs differ in settings, data and results, and which is best beyond the noise."""
     from pydantic_core import to_json
 
-    from fournee.tasks.workspace.results.history import locate
-    from fournee.training.diagnosis.ranking import rank_runs
-    from fournee.training.disk.files import write_atomically
-
     from ..tasks.runs.past_runs import read_run
+    from ..tasks.workspace.results.history import locate
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.data_differences import PreparedData, data_differences
+    from ..training.diagnosis.ranking import rank_runs
+    from ..training.disk.files import write_atomically
     from ..training.errors import UserError
     from ..training.reporting import comparison
     from .columns import columns

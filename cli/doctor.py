@@ -13,10 +13,9 @@ def doctor(
     ] = False,
 ) -> None:
     """Name a run's most important problem, and the one change to try."""
-    from fournee.tasks.evaluation.results import read_verdict
-    from fournee.tasks.workspace.migrations.known_faults import faults_notice
-
+    from ..tasks.evaluation.results import read_verdict
     from ..tasks.runs.past_runs import read_run
+    from ..tasks.workspace.migrations.known_faults import faults_notice
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from ..training.diagnosis.doctor import diagnose

@@ -16,8 +16,7 @@ def extend(
     ] = None,
 ) -> None:
     """Train a finished run for longer, as a new experiment: --set train.steps=N."""
-    from fournee.flows.stages import is_up_to_date
-
+    from ..flows.stages import is_up_to_date
     from ..tasks.commands.extension import extension_of
     from ..tasks.workspace.request import read_request
     from ..tasks.workspace.resolved import load_job

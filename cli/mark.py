@@ -17,8 +17,7 @@ def mark(
     ] = None,
 ) -> None:
     """Mark a run, show its mark, or print its overrides as a preset to keep."""
-    from fournee.tasks.workspace.bookkeeping.marks import as_preset, mark_of, set_mark
-
+    from ..tasks.workspace.bookkeeping.marks import as_preset, mark_of, set_mark
     from ..tasks.workspace.resolved import load_job
     from ..tasks.workspace.root import enter_workspace
     from .printing import say

@@ -15,8 +15,7 @@ def remove(
     """Delete an experiment's model, checkpoints, data and cached results from this machine."""
     from rich.filesize import decimal
 
-    from fournee.tasks.workspace import removal
-
+    from ..tasks.workspace import removal
     from ..tasks.workspace.root import enter_workspace
     from .printing import say
 

@@ -17,17 +17,16 @@ from prefect.artifacts import (
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 
-from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
-
+from ..tasks.workspace.bookkeeping.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
 
 _LOG_LINE = re.compile(r"\S+ (INFO|WARNING|ERROR|CRITICAL) (.*)")
-_PATIENCE_SECONDS = 5  # a server that is away must not hold a run up
+_TIMEOUT_SECONDS = 5  # a server that is down must not hold a run up
 _SUMMARY = {
     "steps": "Steps",
     "seconds": "Seconds",
     "dollars": "Dollars",
-    "tokens_per_second": "Tokens a second",
+    "tokens_per_second": "Tokens per second",
     "base_loss": "Held-out loss before",
     "loss": "Held-out loss",
     "perplexity": "Perplexity",
@@ -49,17 +48,17 @@ def relaying(layout: Layout, stage: str) -> Iterator[None]:
     finally:
         done.set()
         for relay in relays:
-            relay.join(_PATIENCE_SECONDS)
+            relay.join(_TIMEOUT_SECONDS)
 
 
 class _ToPrefect(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(MissingContextError):  # from a thread that is no part of the run
+        with suppress(MissingContextError):  # from a thread that is not part of the run
             get_run_logger().log(record.levelno, "%s", record.getMessage())
 
 
 @contextmanager
-def showing_own_log() -> Iterator[None]:
+def relaying_own_log() -> Iterator[None]:
     """Pass on what the flow itself says: that it waits for another run, or will try again."""
     package, handler = logging.getLogger("fournee"), _ToPrefect()
     package.addHandler(handler)
@@ -70,14 +69,14 @@ def showing_own_log() -> Iterator[None]:
 
 
 def publish_summary(layout: Layout) -> None:
-    figures: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
     for path in (layout.summary, layout.metrics):
         with suppress(OSError, ValueError):
-            figures |= json.loads(path.read_bytes())
+            metrics |= json.loads(path.read_bytes())
     rows = [
-        f"| {label} | {figures[key]:,.6g} |"
+        f"| {label} | {metrics[key]:,.6g} |"
         for key, label in _SUMMARY.items()
-        if isinstance(figures.get(key), int | float)
+        if isinstance(metrics.get(key), int | float)
     ]
     lines = [f"# `{layout.name}`", ""]
     attempt = last_attempt(layout)
@@ -87,7 +86,7 @@ def publish_summary(layout: Layout) -> None:
         lines += ["| | |", "|---|--:|", *rows, ""]
     lines.append(f"Its files are in `outputs/{layout.name}/`.")
     key = re.sub(r"[^a-z0-9]+", "-", f"summary-{layout.name.lower()}")
-    _in_background(create_markdown_artifact, "\n".join(lines), key).join(_PATIENCE_SECONDS)
+    _in_background(create_markdown_artifact, "\n".join(lines), key).join(_TIMEOUT_SECONDS)
 
 
 def _in_background(function: Any, *arguments: object) -> threading.Thread:

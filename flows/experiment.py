@@ -10,14 +10,13 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed, Failed
 
-from fournee.tasks.logs import log_to_console
-from fournee.tasks.stopping import stopping_at_once
-from fournee.tasks.warm import warm_process
-from fournee.tasks.workspace.layout import Layout
-from fournee.training.errors import FourneeError, Paused, Stopped
-from fournee.training.network.retries import stage_waits
-
-from .artifacts import publish_summary, relaying, showing_own_log
+from ..tasks.logs import log_to_console
+from ..tasks.stopping import stopping_at_once
+from ..tasks.warm import warm_process
+from ..tasks.workspace.layout import Layout
+from ..training.errors import FourneeError, Paused, Stopped
+from ..training.network.retries import stage_waits
+from .artifacts import publish_summary, relaying, relaying_own_log
 from .deployments import is_overtaken
 from .stages import Launch, launching, run_stages
 
@@ -51,7 +50,7 @@ def fournee(
     else:
         try:
             asked = experiment, overrides or [], until, resume, name, stage_waits()
-            with showing_own_log(), launching(*asked) as launch, warm_process():
+            with relaying_own_log(), launching(*asked) as launch, warm_process():
                 experiment = launch.request.layout.name
                 _run_as_tasks(launch)
             state = _up_to_date(experiment)
@@ -65,7 +64,7 @@ def run_flow(launch: Launch) -> None:
     """The same flow for `fournee run`, which has checked the launch, and wants its error."""
 
     def work() -> bool:
-        with stopping_at_once(), showing_own_log():
+        with stopping_at_once(), relaying_own_log():
             _run_as_tasks(launch)
         return True
 

@@ -3,22 +3,21 @@
 import json
 from collections.abc import Sequence
 
-from fournee.tasks.stopping import stopping_at_once
-from fournee.tasks.warm import warm_process
-from fournee.tasks.workspace.layout import Layout
-from fournee.tasks.workspace.request import RunRequest, read_request
-from fournee.tasks.workspace.resolved import fingerprint
-from fournee.tasks.workspace.results.outputs import Outputs
-from fournee.tasks.workspace.root import enter_workspace
-from fournee.tasks.workspace.table import SHAPE_THE_MODEL, STAGES
-from fournee.training.errors import GateError, UserError
-from fournee.training.evaluation.generation.results import Generations
-from fournee.training.exporting.gates import export_gates
-from fournee.training.exporting.llama_cpp import require_llama_cpp
-from fournee.training.exporting.results import Exports
-
-from .finish import finishing, take_part
-from .stages import Execute, Launch, in_subprocess, run_stages, taking_turns
+from ..tasks.stopping import stopping_at_once
+from ..tasks.warm import warm_process
+from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.request import RunRequest, read_request
+from ..tasks.workspace.resolved import fingerprint
+from ..tasks.workspace.results.outputs import Outputs
+from ..tasks.workspace.root import enter_workspace
+from ..tasks.workspace.table import SHAPE_THE_MODEL, STAGES
+from ..training.errors import GateError, UserError
+from ..training.evaluation.generation.results import Generations
+from ..training.exporting.gates import export_gates
+from ..training.exporting.llama_cpp import require_llama_cpp
+from ..training.exporting.results import Exports
+from .finish import finishing, register_run
+from .stages import Execute, Launch, experiment_lock, in_subprocess, run_stages
 
 
 def export_experiment(name: str, gguf: Sequence[str], execute: Execute = in_subprocess) -> Layout:
@@ -28,8 +27,8 @@ def export_experiment(name: str, gguf: Sequence[str], execute: Execute = in_subp
         layout, settings, stages = request.layout, request.resolution.settings, list(STAGES)
         if settings.export.gguf:
             require_llama_cpp()
-        take_part(request, ["export"])
-        with taking_turns(layout):
+        register_run(request, ["export"])
+        with experiment_lock(layout):
             _require_model(request)
         with warm_process():
             after_training = stages[stages.index("train") + 1 : stages.index("push")]

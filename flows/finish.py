@@ -1,6 +1,6 @@
 """The end of a command: its work goes to `storage`, then a notice, then `finish.command`.
 
-A sweep is many runs and one command. So each run only makes itself known, with `take_part`, and
+A sweep is many runs and one command. So each run only makes itself known, with `register_run`, and
 the outermost `finishing` block acts once, on the settings of the last.
 """
 
@@ -13,16 +13,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
-from fournee.tasks.workspace.bookkeeping.spending import read_spending
-from fournee.training.display.units import duration, money
-from fournee.training.network.retries import stage_waits, with_retries
-
 from ..tasks.config.params import Params
 from ..tasks.launch.gpu_locks import is_machine_in_use, machine_in_use
 from ..tasks.runs.storage import has_trained, is_writable, upload
 from ..tasks.stopping import stopping_at_once
+from ..tasks.workspace.bookkeeping.attempt import last_attempt
+from ..tasks.workspace.bookkeeping.spending import read_spending
 from ..tasks.workspace.layout import Layout
+from ..training.display.units import duration, money
 from ..training.errors import (
     CapReached,
     FourneeError,
@@ -32,6 +30,7 @@ from ..training.errors import (
     Stopped,
     UserError,
 )
+from ..training.network.retries import stage_waits, with_retries
 from ..training.settings.experiment import Experiment
 from .notices import check_receivers, send_notice
 
@@ -47,7 +46,7 @@ _STILL_ON = "The machine is still on"
 class _Command:
     locks: ExitStack = field(default_factory=ExitStack)
     runs: dict[str, "RunRequest"] = field(default_factory=dict)  # by name, the latest last
-    whole: bool = False  # whether the latest was asked for every stage
+    is_complete: bool = False  # whether the latest was asked for every stage
     to_store: dict[Layout, str] = field(default_factory=dict)  # each one's `storage`
 
 
@@ -60,24 +59,24 @@ def finishing() -> Iterator[None]:
     if _current.get(None):
         yield
         return
-    current, ending = _Command(), None
+    current, failure = _Command(), None
     token = _current.set(current)
     try:
         yield
     except BaseException as error:
-        ending = error
+        failure = error
         raise
     finally:
         _current.reset(token)
         with current.locks:
-            not_stored = _store(current, ending)
+            not_stored = _store(current, failure)
             if current.runs:
-                _finish(current, not_stored or ending)
+                _finish(current, not_stored or failure)
         if not_stored:
             raise not_stored
 
 
-def take_part(request: "RunRequest", stages: Sequence[str]) -> None:
+def register_run(request: "RunRequest", stages: Sequence[str]) -> None:
     """A run that stops short of training, as a plan does, keeps the machine on and tells nobody."""
     if not (current := _current.get(None)):
         return
@@ -92,7 +91,7 @@ def take_part(request: "RunRequest", stages: Sequence[str]) -> None:
             check_receivers(settings.finish.notify)
         current.runs.pop(request.layout.name, None)
         current.runs[request.layout.name] = request
-        current.whole = "push" in stages
+        current.is_complete = "push" in stages
 
 
 def _refuse_to_lose_the_model(settings: Experiment, stages: Sequence[str]) -> None:
@@ -122,17 +121,17 @@ def _storages(request: "RunRequest") -> dict[Layout, str]:
     return {layout: storage for layout, storage in storages.items() if storage}
 
 
-def _store(current: _Command, ending: BaseException | None) -> NotStoredError | None:
+def _store(current: _Command, failure: BaseException | None) -> NotStoredError | None:
     """Upload what is left. A run that failed with nothing trained keeps its own error."""
     for layout, storage in current.to_store.items():
-        if ending is not None and not has_trained(layout):
+        if failure is not None and not has_trained(layout):
             continue
         try:
             with stopping_at_once():
-                waits = [] if is_interruption(ending) else stage_waits()
+                waits = [] if is_interruption(failure) else stage_waits()
                 with_retries(partial(upload, layout, storage), waits)
         except FourneeError as error:
-            causes = dict.fromkeys(str(cause) for cause in (ending, error) if cause)
+            causes = dict.fromkeys(str(cause) for cause in (failure, error) if cause)
             warning = (
                 f"The work of {layout.name} is not all in {storage}, so keep this machine. The "
                 "same command uploads the rest, and trains nothing twice."
@@ -141,80 +140,87 @@ def _store(current: _Command, ending: BaseException | None) -> NotStoredError | 
     return None
 
 
-def is_interruption(ending: BaseException | None) -> bool:
+def is_interruption(failure: BaseException | None) -> bool:
     """A signal, as opposed to the end of a window or of the money."""
-    is_planned = isinstance(ending, Paused | CapReached)
-    return isinstance(ending, Stopped | KeyboardInterrupt) and not is_planned
+    is_planned = isinstance(failure, Paused | CapReached)
+    return isinstance(failure, Stopped | KeyboardInterrupt) and not is_planned
 
 
-def _finish(current: _Command, ending: BaseException | None) -> None:
+def _finish(current: _Command, failure: BaseException | None) -> None:
     name, request = next(reversed(current.runs.items()))
     settings = request.resolution.settings
     command, receivers = settings.finish.command, settings.finish.notify
     if not (command or receivers):
         return
-    event, way_on = _event(ending, name)
-    lines = [_findings(request, current.whole) if ending is None else str(ending) or repr(ending)]
+    event, advice = _event(failure, name)
+    lines = [
+        _verdict_line(request, current.is_complete)
+        if failure is None
+        else str(failure) or repr(failure)
+    ]
     seconds = sum(read_spending(run.layout).total for run in current.runs.values())
     cost = f", and cost {money(settings.cost.dollars(seconds))}" if settings.cost.per_hour else ""
-    lines += [f"Over all attempts it took {duration(seconds)}{cost}.", way_on]
-    obstacle = _obstacle(current, request, ending) if command else None
-    if obstacle:
-        lines.append(f"{_STILL_ON}. finish.command is not run, because {obstacle}.")
+    lines += [f"Over all attempts it took {duration(seconds)}{cost}.", advice]
+    reason = _reason_to_stay_on(current, request, failure) if command else None
+    if reason:
+        lines.append(f"{_STILL_ON}. finish.command is not run, because {reason}.")
         log.warning("%s", lines[-1])
     send_notice(receivers, f"{name} has {event}", "\n".join(lines))
-    if command and not obstacle:
+    if command and not reason:
         log.info("Running finish.command.")
         ran = subprocess.run(command, shell=True, cwd=request.layout.root, check=False)
         if ran.returncode > 0:  # a shutdown may end it with a signal
-            failure = f"finish.command failed with status {ran.returncode}."
-            log.warning("%s %s.", failure, _STILL_ON)
-            send_notice(receivers, f"{name}: {_STILL_ON.lower()}", failure)
+            message = f"finish.command failed with status {ran.returncode}."
+            log.warning("%s %s.", message, _STILL_ON)
+            send_notice(receivers, f"{name}: {_STILL_ON.lower()}", message)
 
 
-def _event(ending: BaseException | None, name: str) -> tuple[str, str]:
-    """What became of the run, and the way on."""
-    if ending is None:
+def _event(failure: BaseException | None, name: str) -> tuple[str, str]:
+    """What became of the run, and what to do next."""
+    if failure is None:
         return "finished", f"Its files are in outputs/{name}/."
-    if isinstance(ending, Stopped | KeyboardInterrupt):
-        event = "paused" if isinstance(ending, Paused) else "stopped"
-        return event, f"`fournee run {name}` goes on."
+    if isinstance(failure, Stopped | KeyboardInterrupt):
+        event = "paused" if isinstance(failure, Paused) else "stopped"
+        return event, f"`fournee run {name}` resumes it."
     return "failed", f"`fournee status {name}` says more, and `fournee run {name}` tries again."
 
 
-def _findings(request: "RunRequest", whole: bool) -> str:
-    from fournee.tasks.evaluation.results import read_verdict
-
+def _verdict_line(request: "RunRequest", is_complete: bool) -> str:
+    from ..tasks.evaluation.results import read_verdict
     from ..tasks.workspace.resolved import load_job
 
     with suppress(OSError, ValueError, FourneeError):
-        if whole and (verdict := read_verdict(load_job(request.layout.root, request.layout.name))):
+        if is_complete and (
+            verdict := read_verdict(load_job(request.layout.root, request.layout.name))
+        ):
             return str(verdict)
     return "The stages that were asked for are done."
 
 
-def _obstacle(current: _Command, request: "RunRequest", ending: BaseException | None) -> str | None:
+def _reason_to_stay_on(
+    current: _Command, request: "RunRequest", failure: BaseException | None
+) -> str | None:
     """Why the machine must stay as it is."""
     layout, settings = request.layout, request.resolution.settings
-    if isinstance(ending, NotStoredError):
+    if isinstance(failure, NotStoredError):
         return "`storage` lacks some of the work"
-    if isinstance(ending, Paused) or is_interruption(ending):
-        return "the run is meant to go on"
-    if settings.push.repo and _push_has_failed(layout, ending):
+    if isinstance(failure, Paused) or is_interruption(failure):
+        return "the run is meant to be resumed"
+    if settings.push.repo and _push_has_failed(layout, failure):
         return f"the model is not yet in {settings.push.repo}"
     holds_training = any(has_trained(run.layout) for run in current.runs.values())
-    if ending and settings.storage and not holds_training and not is_writable(settings.storage):
+    if failure and settings.storage and not holds_training and not is_writable(settings.storage):
         return "`storage` cannot be written to"
-    is_copied = _outlives_machine(settings) or (ending is None and _is_published(layout))
+    is_copied = _outlives_machine(settings) or (failure is None and _is_published(layout))
     if holds_training and not is_copied:
         return f"{layout.name} is not published, and this machine has the only copy of it"
     current.locks.close()  # only now, or a run that ends beside this one could cut its upload short
     return "another run is at work on this machine" if is_machine_in_use() else None
 
 
-def _push_has_failed(layout: Layout, ending: BaseException | None) -> bool:
+def _push_has_failed(layout: Layout, failure: BaseException | None) -> bool:
     """A model that is held back, by a gate or by the cap, is not owed to the Hub."""
-    if ending is None or isinstance(ending, GateError | CapReached):
+    if failure is None or isinstance(failure, GateError | CapReached):
         return False
     attempt = last_attempt(layout)
     return bool(attempt and attempt.stage == "push")

@@ -7,7 +7,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def check_receivers(urls: list[str]) -> None:
@@ -15,7 +15,7 @@ def check_receivers(urls: list[str]) -> None:
     for number, url in enumerate(urls, start=1):
         if not _receiver(url):
             log.warning(
-                "finish.notify: entry %d is no URL that Apprise knows, or its $NAME is not set.",
+                "finish.notify: entry %d is not a URL that Apprise knows, or its $NAME is not set.",
                 number,
             )
 
@@ -31,7 +31,7 @@ def send_notice(urls: list[str], title: str, body: str) -> None:
     for number, url in enumerate(urls, start=1):
         thread = threading.Thread(target=send, args=(number, url), daemon=True)
         thread.start()
-        thread.join(_PATIENCE_SECONDS)
+        thread.join(_TIMEOUT_SECONDS)
         if number not in delivered:
             log.warning("finish.notify: the notice to entry %d could not be sent.", number)
 

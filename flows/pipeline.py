@@ -5,10 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fournee.tasks.stopping import deferring_stop
-from fournee.tasks.warm import warm_process
-from fournee.training.errors import UserError
-
+from ..tasks.stopping import deferring_stop
+from ..tasks.warm import warm_process
+from ..training.errors import UserError
 from .server import prefect_server
 from .stages import is_up_to_date, launching
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from fournee.tasks.workspace.bookkeeping.spending import read_spending
-from fournee.training.display.units import duration, money
-
+from ..tasks.workspace.bookkeeping.spending import read_spending
 from ..tasks.workspace.resolved import load_job
 from ..tasks.workspace.results.outputs import Outputs
 from ..tasks.workspace.root import enter_workspace
+from ..training.display.units import duration, money
 from ..training.planning.plan import Plan
 from .pipeline import run_experiment
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fournee.training.evaluation.generation.results import Generations
-
 from ..tasks.config.params import load_experiment
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.root import enter_workspace
 from ..training.errors import UserError
+from ..training.evaluation.generation.results import Generations
 from ..training.settings.experiment import Experiment
 from ..training.settings.rounds import RoundSettings
 from .finish import finishing

@@ -20,11 +20,10 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from fournee.training.network.proxies import LOOPBACK, prepare_proxies
-from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.locks import file_lock, is_locked, try_file_lock
-
 from ..training.errors import TransientError, UserError
+from ..training.network.proxies import LOOPBACK, prepare_proxies
+from ..training.network.telemetry import turn_telemetry_off
+from ..training.system.locks import file_lock, is_locked, try_file_lock
 from .sign_in import FILE, Login, with_sign_in
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,7 @@ def prefect_server(port: int = 0) -> Iterator[str]:
     folder = server_folder()
     with _sharing_server(folder, port) as login, temporary_settings(_settings(login)):
         _await_server(folder)
-        if os.environ.get("PREFECT_API_AUTH_STRING") != login.password:  # or it has been said
+        if os.environ.get("PREFECT_API_AUTH_STRING") != login.password:  # or it has been shown
             log.info("Prefect's UI is at %s", login.way_in(folder))
         try:
             with patch.dict(os.environ, login.environment):  # for child processes

@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from fournee.training.disk.files import write_privately
-
 from ..tasks.workspace.root import ignore_in_git
+from ..training.disk.files import write_privately
 
 log = logging.getLogger(__name__)
 

@@ -10,23 +10,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fournee.tasks.runs.reuse import reuse_result
-from fournee.tasks.runs.storage import try_upload
-from fournee.tasks.stages import origin
-from fournee.tasks.stages.settings import prepare, switch_to
-from fournee.tasks.stopping import deferring_stop, stopping_at_once
-from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
-from fournee.tasks.workspace.bookkeeping.spending import metering
-from fournee.tasks.workspace.layout import Layout
-from fournee.tasks.workspace.request import RunRequest, find_checkpoint, read_request, recorded
-from fournee.tasks.workspace.results.outputs import Outputs, link_adapter
-from fournee.tasks.workspace.root import enter_workspace
-from fournee.tasks.workspace.table import FLOW_VARIABLE, RESUME_VARIABLE, stages_until
-from fournee.training.errors import FourneeError, KilledError, Stopped
-from fournee.training.network.retries import stage_waits, with_retries
-from fournee.training.system.locks import file_lock
-
-from .finish import finishing, is_interruption, take_part
+from ..tasks.runs.reuse import reuse_result
+from ..tasks.runs.storage import try_upload
+from ..tasks.stages import origin
+from ..tasks.stages.settings import prepare, switch_to
+from ..tasks.stopping import deferring_stop, stopping_at_once
+from ..tasks.workspace.bookkeeping.attempt import last_attempt
+from ..tasks.workspace.bookkeeping.spending import metering
+from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.request import RunRequest, find_checkpoint, read_request, recorded
+from ..tasks.workspace.results.outputs import Outputs, link_adapter
+from ..tasks.workspace.root import enter_workspace
+from ..tasks.workspace.table import FLOW_VARIABLE, RESUME_VARIABLE, stages_until
+from ..training.errors import FourneeError, KilledError, Stopped
+from ..training.network.retries import stage_waits, with_retries
+from ..training.system.locks import file_lock
+from .finish import finishing, is_interruption, register_run
 from .stalls import watching_for_stall
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ def launching(
         request = with_retries(partial(read_request, root, name, overrides, as_name), waits)
         stages = stages_until(until)
         checkpoint = find_checkpoint(request, resume, stages) if resume else None
-        take_part(request, stages)
+        register_run(request, stages)
         if request.layout.name != name:
             log.info("This is the experiment %s.", request.layout.name)
         with recorded(request):
@@ -103,7 +102,7 @@ def run_stages(
     def run(stage: str, work: Callable[[], bool]) -> bool:
         return supervise(layout, stage, partial(with_retries, work, stage_waits()))
 
-    with taking_turns(layout), _committing_to_dvc(layout):
+    with experiment_lock(layout), _committing_to_dvc(layout):
         run("settings", partial(_prepare, request))
         for stage in launch.stages:
             resumes = [launch.resume] if launch.resume and stage == "train" else []
@@ -122,7 +121,7 @@ def is_up_to_date(request: RunRequest, stages: Sequence[str]) -> bool:
         parent = read_request(layout.root, resolution.parent)
         if not is_up_to_date(parent, stages_until("train")):
             return False
-    with taking_turns(layout):
+    with experiment_lock(layout):
         outputs = Outputs(layout)
         if resolution.changed_stages(layout) or resolution.has_new_parent_export(layout):
             return False
@@ -134,7 +133,7 @@ def is_up_to_date(request: RunRequest, stages: Sequence[str]) -> bool:
     return True
 
 
-def taking_turns(layout: Layout) -> AbstractContextManager[object]:
+def experiment_lock(layout: Layout) -> AbstractContextManager[object]:
     return file_lock(layout.lock("run"), f"Waiting for another run of {layout.name} to end.")
 
 

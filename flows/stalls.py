@@ -1,4 +1,4 @@
-"""Notices a stage that stands still, and ends it, so that the flow's retry takes it up again."""
+"""Detects a stage that makes no progress, and stops it, so that the flow's retry resumes it."""
 
 import logging
 import threading
@@ -10,26 +10,25 @@ from typing import Self
 
 import psutil
 
-from fournee.tasks.workspace.bookkeeping.attempt import last_attempt
-from fournee.training.display.progress import ProgressSnapshot
-from fournee.training.display.units import duration
-from fournee.training.system.locks import is_locked
-
+from ..tasks.workspace.bookkeeping.attempt import last_attempt
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.request import RunRequest
 from ..training.checkpoints.uploader import LAST_UPLOAD
+from ..training.display.progress import ProgressSnapshot
+from ..training.display.units import duration
 from ..training.errors import FourneeError, KilledError
 from ..training.planning.plan import Plan
 from ..training.settings.experiment import Experiment
+from ..training.system.locks import is_locked
 from .notices import send_notice
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_SECONDS = 600
-_TIMES_THE_FORECAST = 10
-_TIMES_LONGER_IF_BUSY = 6  # outside training, nothing forecasts the time from one count to the next
+_MIN_SECONDS = 600
+_FORECAST_FACTOR = 10
+_BUSY_FACTOR = 6  # outside training, nothing forecasts the time from one count to the next
 _SAVE_SECONDS = 120  # for a stage that can still hear the stop
-_IDLE_CORES, _IDLE_BYTES_A_SECOND = 0.05, 10_000  # well above what background threads use
+_IDLE_CORES, _IDLE_BYTES_PER_SECOND = 0.05, 10_000  # well above what background threads use
 _SLURM_JOBS = ("dry_run", "train", "evaluate", "generate", "export")
 
 
@@ -47,8 +46,10 @@ def watching_for_stall(request: RunRequest, stage: str) -> Iterator[None]:
     def watch() -> None:
         if not (seconds := _await_stall(layout, limit, ended)):
             return
-        stalls.append(f"The {stage} stage of {layout.name} stood still for {duration(seconds)}.")
-        notice = f"{stalls[0]} It is being stopped, and goes on from what it has saved."
+        stalls.append(
+            f"The {stage} stage of {layout.name} made no progress for {duration(seconds)}."
+        )
+        notice = f"{stalls[0]} It is being stopped, and resumes from what it has saved."
         log.warning("%s", notice)
         send_notice(settings.finish.notify, f"{layout.name} has stalled", notice)
         for end in (psutil.Process.terminate, psutil.Process.kill):
@@ -75,7 +76,7 @@ def _limit(layout: Layout, settings: Experiment, stage: str) -> float:
     if minutes := settings.finish.stall_minutes:
         return 60 * minutes
     if stage != "train":
-        return _SHORTEST_SECONDS
+        return _MIN_SECONDS
     plan = Plan.read(layout.plan)
     longest_pause = (
         plan.training_seconds / max(1, plan.steps)
@@ -83,7 +84,7 @@ def _limit(layout: Layout, settings: Experiment, stage: str) -> float:
         + plan.saving_seconds / max(1, plan.saves)
         + plan.overhead_seconds
     )
-    return max(_SHORTEST_SECONDS, _TIMES_THE_FORECAST * longest_pause)
+    return max(_MIN_SECONDS, _FORECAST_FACTOR * longest_pause)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Usage:
         """A process that has ended takes its counts with it, which is a sign of life too."""
         return (
             abs(self.cpu_seconds - earlier.cpu_seconds) > _IDLE_CORES * seconds
-            or abs(self.io_bytes - earlier.io_bytes) > _IDLE_BYTES_A_SECOND * seconds
+            or abs(self.io_bytes - earlier.io_bytes) > _IDLE_BYTES_PER_SECOND * seconds
         )
 
 
@@ -129,7 +130,7 @@ class StallDetector:
         self._advanced_at = self._worked_at = now
         self._is_training = False
 
-    def excuse(self, now: float) -> None:
+    def reset(self, now: float) -> None:
         self._advanced_at = self._worked_at = now
 
     def observe(
@@ -138,17 +139,17 @@ class StallDetector:
         """Whether the stage has stalled."""
         if progress != self._progress:
             self._progress, self._usage = progress, usage
-            self.excuse(now)
+            self.reset(now)
         elif usage.is_work_since(self._usage, self._limit):
             self._usage, self._worked_at = usage, now
         self._is_training |= stage == "train" and bool(progress and progress.unit == "steps")
         if self._is_training:
-            return self.seconds_still(now) > self._limit
+            return self.seconds_stalled(now) > self._limit
         is_counting = bool(progress and progress.total and progress.done < progress.total)
-        is_stuck = is_counting and self.seconds_still(now) > _TIMES_LONGER_IF_BUSY * self._limit
+        is_stuck = is_counting and self.seconds_stalled(now) > _BUSY_FACTOR * self._limit
         return is_stuck or now - self._worked_at > self._limit
 
-    def seconds_still(self, now: float) -> float:
+    def seconds_stalled(self, now: float) -> float:
         return now - self._advanced_at
 
 
@@ -159,9 +160,9 @@ def _await_stall(layout: Layout, limit: float, ended: threading.Event) -> float 
         attempt, processes = last_attempt(layout), list(_stage_processes(layout))
         now = time.monotonic()
         if not (attempt and processes) or _is_queueing(layout, attempt.progress):
-            detector.excuse(now)
+            detector.reset(now)
         elif detector.observe(attempt.stage, attempt.progress, Usage.of(processes), now):
-            return detector.seconds_still(now)
+            return detector.seconds_stalled(now)
     return None
 
 
@@ -172,7 +173,7 @@ def _is_queueing(layout: Layout, progress: ProgressSnapshot | None) -> bool:
 
 
 def _stage_processes(layout: Layout) -> Iterator[psutil.Process]:
-    """Those of ours that have the stage's lock. Its ranks and its stand-in die with them."""
+    """Those of ours that have the stage's lock. Its ranks and its proxy die with them."""
     lock = str(layout.lock("stage").resolve())
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Literal
 
-from fournee.tasks.workspace.bookkeeping.attempt import Attempt, is_running, last_attempt
-from fournee.tasks.workspace.identity.resolution import resolve
-from fournee.training.disk.stored import Record
-from fournee.training.display.progress import ProgressSnapshot
-from fournee.training.system.locks import is_locked
-
 from ..tasks.config.params import Params
+from ..tasks.workspace.bookkeeping.attempt import Attempt, is_running, last_attempt
+from ..tasks.workspace.identity.resolution import resolve
 from ..tasks.workspace.layout import Layout
 from ..tasks.workspace.results.outputs import Outputs
 from ..tasks.workspace.table import STAGES
+from ..training.disk.stored import Record
+from ..training.display.progress import ProgressSnapshot
 from ..training.errors import FourneeError, Paused, Stopped
+from ..training.system.locks import is_locked
 
 State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]
 

@@ -35,7 +35,7 @@ from .sweep_study import FINISHED_BEFORE_STOPPING, Study
 
 log = logging.getLogger(__name__)
 
-# How far a trial gets before it is judged. Earlier, a low rate's slow start would count against
+# How far a trial gets before it is judged. Earlier, a low lr's slow start would count against
 # it; and by default a validation falls here.
 _JUDGED_AT = 0.4
 _TOO_LATE = 0.7  # stopping after this saves less than the pause costs
@@ -86,8 +86,8 @@ def _as_flow(name: str, work: Callable[[], None]) -> None:
 def _search(sweep: Sweep, study: Study) -> None:
     while len(done := study.done()) < sweep.trials:
         trial, values = study.next()
-        said = ", ".join(f"{key}={value}" for key, value in values.items())
-        log.info("Trial %d of %d: %s", trial.number + 1, sweep.trials, said)
+        shown = ", ".join(f"{key}={value}" for key, value in values.items())
+        log.info("Trial %d of %d: %s", trial.number + 1, sweep.trials, shown)
         repeated = next((earlier for earlier in done if earlier.values == values), None)
         study.tell(trial, repeated or _try(sweep, trial, values, done))
         _write_results(sweep, study)
@@ -108,7 +108,7 @@ def _try(
         if (
             judged
             and finished >= FINISHED_BEFORE_STOPPING
-            and _trails(sweep, trial, name, overrides)
+            and _should_prune(sweep, trial, name, overrides)
         ):
             run = read_run(sweep.root, name)
             reason = "Its validation loss trailed the median of the finished trials."
@@ -119,7 +119,7 @@ def _try(
     except DivergedError as error:
         return SweepTrial(experiment=name, values=values, state="diverged", reason=str(error))
     except UserError as error:
-        if not finished:  # the fault may be every trial's, and mending it must not cost this one
+        if not finished:  # the fault may be every trial's, and fixing it must not cost this one
             raise
         return SweepTrial(experiment=name, values=values, state="failed", reason=str(error))
     return _finished(read_run(sweep.root, name), design, trial, values)
@@ -140,18 +140,18 @@ def _finished(
     return _trial(run, values, state="finished", score=score)
 
 
-def _trails(sweep: Sweep, trial: optuna.Trial, name: str, overrides: list[str]) -> bool:
+def _should_prune(sweep: Sweep, trial: optuna.Trial, name: str, overrides: list[str]) -> bool:
     """Train up to one validation part of the way in, and hold it against the finished trials."""
     run_experiment(sweep.design.experiment, overrides, "dry_run", as_name=name)
     job = load_job(sweep.root, name)
     plan, folder = Plan.read(job.layout.plan), run_folder(job.layout)
-    passes_a_step = (plan.passes or 1) / plan.steps
-    every = Interval.parse(job.settings.validation.every, 1 / passes_a_step, plan.steps).steps
+    epochs_per_step = (plan.passes or 1) / plan.steps
+    every = Interval.parse(job.settings.validation.every, 1 / epochs_per_step, plan.steps).steps
     step = every * max(1, round(_JUDGED_AT * plan.steps / every)) if every else plan.steps
     if step > _TOO_LATE * plan.steps:
         return False
     if len(read_journal(folder).steps) < step:
-        window = f"window={{passes: {(step - 0.5) * passes_a_step!r}}}"
+        window = f"window={{passes: {(step - 0.5) * epochs_per_step!r}}}"
         with suppress(Paused):
             run_experiment(sweep.design.experiment, [*overrides, window], "train", as_name=name)
     for record in read_journal(folder).validations:

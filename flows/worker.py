@@ -14,10 +14,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from fournee.training.network.proxies import LOOPBACK
-
 from ..tasks.stopping import deferring_stop, stopping_at_once
 from ..training.errors import FourneeError, Stopped, UserError
+from ..training.network.proxies import LOOPBACK
 from .server import is_embedded, prefect_server, server_folder
 from .sign_in import signing_in
 
@@ -69,8 +68,8 @@ def _register(root: Path) -> None:
     command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", "--all"]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
     if result.returncode:
-        said = "\n".join((result.stdout + result.stderr).strip().splitlines()[-5:])
-        raise UserError(f"`prefect deploy --all` failed. Check prefect.yaml.\n{said}")
+        output = "\n".join((result.stdout + result.stderr).strip().splitlines()[-5:])
+        raise UserError(f"`prefect deploy --all` failed. Check prefect.yaml.\n{output}")
 
 
 def _work() -> None:

@@ -1,12 +1,11 @@
-"""`python -m fournee.tasks STAGE NAME`: the command that DVC runs for each stage."""
+"""`python -m fournee.tasks STAGE NAME`: the command that the flow, or DVC, runs for each stage."""
 
 import gc
 import os
 import signal
 import sys
 
-from fournee.training.system.allocator import restart_without_thread_cache
-
+from ..training.system.allocator import restart_without_thread_cache
 from .stopping import leave_workers_group, stop_when_orphaned
 from .warm import WITHOUT_TORCH, run_in_fork
 from .workspace.table import FLOW_VARIABLE

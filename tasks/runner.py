@@ -10,17 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from fournee.training.display import progress
-from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.locks import file_lock
-
+from ..training.display import progress
 from ..training.errors import FourneeError, Stopped, UserError
+from ..training.network.telemetry import turn_telemetry_off
+from ..training.system.locks import file_lock
 from .config.params import check_name
 from .logs import log_to_console, log_to_file
 from .runs.reuse import TRAINING_STAGES, begin_run, reuse_result, settle_run
 from .stopping import deferring_stop, stopping_at_once
 from .workspace.bookkeeping.attempt import Attempt
-from .workspace.bookkeeping.spending import on_the_bill
+from .workspace.bookkeeping.spending import billing
 from .workspace.inputs.code import running_snapshot
 from .workspace.inputs.watching import unchanged_inputs
 from .workspace.layout import Layout
@@ -68,7 +67,7 @@ def _load(stage: str) -> ModuleType:
     gc.disable()
     try:
         if stage in _WITHOUT_TORCH:
-            from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
+            from ..training.data.tokens.tokenizer import leave_torch_unloaded
 
             leave_torch_unloaded()
         return import_module(f".stages.{stage}", __package__)
@@ -84,7 +83,7 @@ def run_stage(stage: str, layout: Layout, load: Callable[[str], ModuleType] = _l
             load(stage).run(layout)
         else:
             job = load_job(layout.root, layout.name)
-            with on_the_bill(job, stage), _storing(stage, layout), running_snapshot(layout):
+            with billing(job, stage), _storing(stage, layout), running_snapshot(layout):
                 load(stage).run(job)
     except OSError as error:
         raise _full_disk(error, stage) from error

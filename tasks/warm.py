@@ -1,7 +1,7 @@
 """Stages fork from one process that has torch imported, which saves each of them seconds.
 
 The flow still starts `python -m fournee.tasks STAGE NAME`. That process hands its streams and its
-environment to a fork, and then stands in for it: it passes signals on, and ends as the fork does.
+environment to a fork, and then acts as its proxy: it forwards signals, and ends as the fork does.
 If either is killed, so is the other. Without a warm process, a stage simply runs by itself.
 """
 
@@ -20,9 +20,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fournee.training.network.telemetry import turn_telemetry_off
-from fournee.training.system.allocator import restart_without_thread_cache
-
+from ..training.network.telemetry import turn_telemetry_off
+from ..training.system.allocator import restart_without_thread_cache
 from .stopping import STOP_SIGNALS, leave_workers_group
 from .workspace.table import STAGES
 
@@ -55,21 +54,21 @@ def warm_process() -> Iterator[None]:
 def run_in_fork(arguments: list[str]) -> int | None:
     """The stage's exit status, or None if no warm process took it."""
     try:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect(os.environ.pop(_VARIABLE))
-            socket.send_fds(line, [b"."], [0, 1, 2])
-            fork = Connection(line.detach())
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(os.environ.pop(_VARIABLE))
+            socket.send_fds(connection, [b"."], [0, 1, 2])
+            fork = Connection(connection.detach())
         fork.send((arguments, Path.cwd(), dict(os.environ)))
         pid = fork.recv()
     except (KeyError, OSError, EOFError):
         return None
 
-    def pass_on(number: int, _frame: object) -> None:
+    def forward(number: int, _frame: object) -> None:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
 
     for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
+        signal.signal(number, forward)
     status = None
     with suppress(EOFError, OSError):
         status = fork.recv()
@@ -80,7 +79,7 @@ def run_in_fork(arguments: list[str]) -> int | None:
 
 
 def _serve(listener: socket.socket) -> socket.socket:
-    """Fork for each stage that calls. Returns only in a fork, with the line to its stand-in."""
+    """Fork for each stage that calls. Returns only in a fork, with the connection to its proxy."""
     for number in STOP_SIGNALS:  # a stop is for the stages, which have to save
         signal.signal(number, signal.SIG_IGN)
     _die_with(os.dup(0))
@@ -89,13 +88,13 @@ def _serve(listener: socket.socket) -> socket.socket:
         sys.exit()  # some import has started CUDA, which a fork could not use
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a fork
     while True:
-        line, _ = listener.accept()
+        connection, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
             for number in (*STOP_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
-            return line
-        line.close()
+            return connection
+        connection.close()
 
 
 def _import_stages() -> None:
@@ -109,30 +108,30 @@ def _import_stages() -> None:
 
 
 def _exit_at_once() -> None:
-    """Taking torch's modules apart would cost half a second. The stand-in has the exit status."""
+    """Taking torch's modules apart would cost half a second. The proxy has the exit status."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(0)
 
 
-def _run_for(line: socket.socket) -> None:
+def _run_for(connection: socket.socket) -> None:
     from .runner import main
 
     try:
-        for stream, theirs in enumerate(socket.recv_fds(line, 1, 3)[1]):
+        for stream, theirs in enumerate(socket.recv_fds(connection, 1, 3)[1]):
             os.dup2(theirs, stream)
             os.close(theirs)
-        stand_in = Connection(line.detach())
-        arguments, folder, environment = stand_in.recv()
-        stand_in.send(os.getpid())
+        proxy = Connection(connection.detach())
+        arguments, folder, environment = proxy.recv()
+        proxy.send(os.getpid())
     except (OSError, EOFError):  # it was stopped while it waited for the imports
         return
-    _die_with(os.dup(stand_in.fileno()))
+    _die_with(os.dup(proxy.fileno()))
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     leave_workers_group()
-    stand_in.send(main(arguments))
+    proxy.send(main(arguments))
 
 
 def _die_with(descriptor: int) -> None:

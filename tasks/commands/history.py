@@ -3,9 +3,8 @@
 from datetime import datetime
 from pathlib import Path
 
-from fournee.training.disk.stored import Record
-from fournee.training.evaluation.results.metrics import Metrics
-
+from ...training.disk.stored import Record
+from ...training.evaluation.results.metrics import Metrics
 from ...training.records import RunSummary
 from ..workspace.identity.changes import changes_between
 from ..workspace.layout import Layout

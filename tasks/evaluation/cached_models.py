@@ -5,15 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fournee.training.data.store import TokenStore
-from fournee.training.data.tokens.tokenizer import fit_tokenizer, load_tokenizer, prompt_ids
-from fournee.training.disk.digests import digest_of
-from fournee.training.errors import UserError
-from fournee.training.evaluation.cached_model import CachedModel
-from fournee.training.models.loading import build_model
-from fournee.training.network import hub
-from fournee.training.settings.model import ModelSettings
-
+from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import fit_tokenizer, load_tokenizer, prompt_ids
+from ...training.disk.digests import digest_of
+from ...training.errors import UserError
+from ...training.evaluation.cached_model import CachedModel
+from ...training.models.loading import build_model
+from ...training.network import hub
+from ...training.settings.model import ModelSettings
 from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
 from .models import base_model, exported_model, inference_dtype, is_on_gpu, placed

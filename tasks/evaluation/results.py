@@ -1,14 +1,13 @@
 """Gathers what the earlier stages found, and the verdict on it."""
 
-from fournee.training.data.summary import DataSummary
-from fournee.training.diagnosis.verdict import Verdict
-from fournee.training.disk.digests import digest_of, file_digest
-from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.results.metrics import Metrics
-from fournee.training.exporting.results import CHECKS, Exports
-from fournee.training.records import RunSummary
-from fournee.training.reporting.results import Results
-
+from ...training.data.summary import DataSummary
+from ...training.diagnosis.verdict import Verdict
+from ...training.disk.digests import digest_of, file_digest
+from ...training.evaluation.generation.results import Generations
+from ...training.evaluation.results.metrics import Metrics
+from ...training.exporting.results import CHECKS, Exports
+from ...training.records import RunSummary
+from ...training.reporting.results import Results
 from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
 from ..workspace.layout import Layout

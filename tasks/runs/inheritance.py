@@ -25,7 +25,7 @@ def inherit(job: Job, run_folder: Path) -> None:
     copies = everyones.glob(f"*/{after.run}/step-{after.step}")
     if not (last := next((path for path in copies if not disk.find_damage(path)), None)):
         raise UserError(
-            f"This run goes on from checkpoints/*/{after.run}/step-{after.step}, which is missing "
+            f"This run resumes from checkpoints/*/{after.run}/step-{after.step}, which is missing "
             "or damaged. If a bucket has it, give the `fournee extend` command again."
         )
     disk.clear_drafts(run_folder)
@@ -56,7 +56,7 @@ def tell_schedule(recipe: Recipe, steps: int) -> None:
         )
     else:
         end = f", which ends at step {horizon}" if recipe.horizon else ""
-        rate = f"goes on along its {recipe.schedule} schedule{end}"
+        rate = f"continues along its {recipe.schedule} schedule{end}"
     log.info(
         "Steps %d to %d are added, with the optimizer's state and the place in the data kept. The "
         "rate %s.",

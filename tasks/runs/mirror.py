@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fournee.training.network.bucket import Bucket
-
 from ...training.callbacks import Callback
 from ...training.checkpoints.mirror import Mirror
 from ...training.checkpoints.reference_mirror import ReferenceMirror
 from ...training.checkpoints.uploader import Uploader
 from ...training.errors import TransientError
+from ...training.network.bucket import Bucket
 from ..stopping import deferring_stop
 from ..workspace.job import Job
 from ..workspace.layout import Layout

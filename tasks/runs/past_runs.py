@@ -44,7 +44,7 @@ def read_run(root: Path, name: str) -> PastRun:
     if not live.steps:
         raise UserError(
             f"{name} has no training to look at yet. `fournee status` shows how far it came, and "
-            f"`fournee run {name}` goes on."
+            f"`fournee run {name}` resumes it."
         )
     profile = Profile.cached(folder / "rehearsal.json")
     return PastRun(name, job.settings, live, profile, mark=mark_of(layout))

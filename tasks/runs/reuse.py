@@ -5,11 +5,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fournee.training.checkpoints.folder import holding_run, list_checkpoints, step_of
-from fournee.training.disk.files import set_aside
-from fournee.training.errors import UserError
-from fournee.training.records import RunSummary
-
+from ...training.checkpoints.folder import holding_run, list_checkpoints, step_of
+from ...training.disk.files import set_aside
+from ...training.errors import UserError
+from ...training.records import RunSummary
 from ..config.params import Params
 from ..workspace.identity.changes import changes_between
 from ..workspace.identity.matching import choose_run

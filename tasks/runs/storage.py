@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fournee.training.errors import TransientError, UserError
-from fournee.training.network.bucket import STORAGE_ERRORS, Bucket
-from fournee.training.system.locks import try_file_lock
-
+from ...training.errors import TransientError, UserError
+from ...training.network.bucket import STORAGE_ERRORS, Bucket
+from ...training.system.locks import try_file_lock
 from ..workspace.identity.resolution import Resolution
 from ..workspace.layout import Layout
 from ..workspace.migrations.unrecorded_runs import adopt_bucket_run

@@ -3,8 +3,7 @@
 import subprocess
 import sys
 
-from fournee.training.errors import UserError
-
+from ...training.errors import UserError
 from ..config.params import Params
 from ..workspace.identity.resolution import parent_export
 from ..workspace.layout import Layout

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from fournee.training.errors import TransientError
-
+from ...training.errors import TransientError
 from ..config.params import Params
 from ..runs import storage
 from ..runs.mirror import warn_or_stop

@@ -4,12 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from fournee.training.data.shapes.cleaning import refuse_too_many
-from fournee.training.data.splits.rows import SKIPPED, SUMMARY, read_summary
-from fournee.training.data.tokens.tokenizer import context_of, fit_tokenizer, load_tokenizer
-from fournee.training.data.tokens.tokenizing import tokenize_rows
-
+from ...training.data.shapes.cleaning import refuse_too_many
+from ...training.data.splits.rows import SKIPPED, SUMMARY, read_summary
 from ...training.data.summary import DataSummary, reasons
+from ...training.data.tokens.tokenizer import context_of, fit_tokenizer, load_tokenizer
+from ...training.data.tokens.tokenizing import tokenize_rows
 from ..workspace.job import Job
 from ..workspace.layout import Layout
 from ..workspace.results.prepared_data import build_once

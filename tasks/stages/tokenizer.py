@@ -3,10 +3,9 @@
 import logging
 from pathlib import Path
 
-from fournee.training.data.tokens.bpe import train_bpe
-from fournee.training.data.tokens.tokenizer import save_tokenizer
-from fournee.training.disk.files import write_atomically
-
+from ...training.data.tokens.bpe import train_bpe
+from ...training.data.tokens.tokenizer import save_tokenizer
+from ...training.disk.files import write_atomically
 from ..workspace.job import Job
 from ..workspace.results.prepared_data import build_once
 

@@ -1,4 +1,4 @@
-"""Where an experiment's files lie in a workspace."""
+"""Where an experiment's files are in a workspace."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class Layout:
     outputs = _At("outputs/{name}")
     model = _At("outputs/{name}/model")
     adapter = _At("outputs/{name}/adapter")
-    """A link to a LoRA run's adapter, which lies in `model` and is cached with it."""
+    """A link to a LoRA run's adapter, which is in `model` and is stored with it."""
     plan = _At("outputs/{name}/plan.json")
     summary = _At("outputs/{name}/train.json")
     history = _At("outputs/{name}/history.json")

@@ -11,10 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fournee.training.errors import UserError
-from fournee.training.network.bucket import Bucket
-from fournee.training.system.locks import file_lock, is_locked
-
+from ...training.errors import UserError
+from ...training.network.bucket import Bucket
+from ...training.system.locks import file_lock, is_locked
 from ..config.ancestry import link_parents
 from ..config.launched import editing_launched
 from ..config.params import Params, check_name
@@ -106,10 +105,10 @@ def remove_from_storage(name: str, storage: str) -> int:
         needs[Path(key).stem] |= {key, *files}
     unshared = needs.pop(name, set()).difference(*needs.values())
     checkpoints = {key for key in sizes if key.startswith(f"checkpoints/{name}/")}
-    doomed = (unshared | checkpoints) & sizes.keys()
-    for phase in sorted(set(map(_deletion_phase, doomed))):
-        in_parallel(bucket.delete, [key for key in doomed if _deletion_phase(key) == phase])
-    return sum(sizes[key] for key in doomed)
+    unneeded = (unshared | checkpoints) & sizes.keys()
+    for phase in sorted(set(map(_deletion_phase, unneeded))):
+        in_parallel(bucket.delete, [key for key in unneeded if _deletion_phase(key) == phase])
+    return sum(sizes[key] for key in unneeded)
 
 
 def _deletion_phase(key: str) -> int:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.digests import digest_of
-
+from ...training.disk.digests import digest_of
 from ...training.errors import UserError
 from ..config.ancestry import link_parents
 from ..config.launched import Variant, editing_launched
@@ -37,19 +36,19 @@ def read_request(
     wanted = params.load(name, overrides)
     is_same = _shape(params, name) == _shape(params, name, overrides)
     if is_same and as_name in (None, name):
-        target, passing = name, list(overrides)
+        target, transient = name, list(overrides)
         variant = None if name in params.names else Variant(extends=name)
     else:
-        passing = [override for override in overrides if _is_passing(override)]
+        transient = [override for override in overrides if _is_transient(override)]
         base = params.launched.get(name, Variant(extends=name))
-        lasting = [override for override in overrides if not _is_passing(override)]
-        variant = Variant(extends=base.extends, overrides=(*base.overrides, *lasting))
+        persistent = [override for override in overrides if not _is_transient(override)]
+        variant = Variant(extends=base.extends, overrides=(*base.overrides, *persistent))
         target = as_name or _derive_name(params, base.extends, shaping_settings(wanted))
         _check_free(params, target, variant)
     if variant:
         params = replace(params, launched=params.launched | {target: variant})
     return RunRequest(
-        Layout(root, target), passing, variant, resolve(root, params, target, passing)
+        Layout(root, target), transient, variant, resolve(root, params, target, transient)
     )
 
 
@@ -97,7 +96,7 @@ def find_checkpoint(request: RunRequest, named: str, stages: Sequence[str]) -> P
     )
 
 
-def _is_passing(override: str) -> bool:
+def _is_transient(override: str) -> bool:
     """A window or a last command is for one launch, and a notice's URL is a secret."""
     return override.partition("=")[0].strip().split(".")[0] in ("window", "finish")
 

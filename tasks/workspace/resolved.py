@@ -8,13 +8,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import write_privately
-from fournee.training.disk.stored import Record, StoredRecord
-from fournee.training.errors import UserError, did_you_mean
-from fournee.training.settings.experiment import Experiment
-from fournee.training.settings.private import private_settings, with_values, without_private
-
+from ...training.disk.digests import digest_of
+from ...training.disk.files import write_privately
+from ...training.disk.stored import Record, StoredRecord
+from ...training.errors import UserError, did_you_mean
+from ...training.settings.experiment import Experiment
+from ...training.settings.private import private_settings, with_values, without_private
 from .job import Job
 from .layout import Layout
 from .table import DATA_STAGES, RESUME_VARIABLE

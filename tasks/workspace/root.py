@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fournee.training.disk.files import write_atomically
-
+from ...training.disk.files import write_atomically
 from ...training.errors import UserError
 from ..config.launched import FILE, Launched
 from ..config.schema import SCHEMA_FILE, schema_text

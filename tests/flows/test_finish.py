@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fournee.flows.finish import finishing, take_part
+from fournee.flows.finish import finishing, register_run
 from fournee.tasks.launch.gpu_locks import machine_in_use
 from fournee.tasks.workspace.bookkeeping.attempt import Attempt
 from fournee.tasks.workspace.bookkeeping.spending import read_spending
@@ -79,7 +79,7 @@ def workspace(tmp_path, tiny_model_folder, chats_file, receiver, monkeypatch):
 
 def end(workspace, error=None, until="train", overrides=()):
     with finishing():
-        take_part(read_request(workspace.root, "tiny", overrides), stages_until(until))
+        register_run(read_request(workspace.root, "tiny", overrides), stages_until(until))
         if error:
             raise error
 
@@ -226,7 +226,7 @@ def test_the_last_upload_outlasts_an_outage_and_takes_in_the_parent(
     save(workspace.layout().checkpoints / "abc", 3)
     proxy.fails = lambda method, _: method == "PUT" and not proxy.failed
     with finishing():
-        take_part(read_request(workspace.root, "child"), stages_until("train"))
+        register_run(read_request(workspace.root, "child"), stages_until("train"))
     assert proxy.failed
     assert "checkpoints/tiny/abc/step-3/checkpoint.json" in Bucket.at(storage).names()
 
@@ -239,7 +239,7 @@ def test_a_notice_that_fails_costs_a_warning_which_keeps_the_url_secret(
         end(
             workspace, overrides=[f'finish.notify=["nonsense://{SECRET}", "{FINISH["notify"][0]}"]']
         )
-    assert "entry 1 is no URL" in caplog.text and "entry 2 could not be sent" in caplog.text
+    assert "entry 1 is not a URL" in caplog.text and "entry 2 could not be sent" in caplog.text
     assert SECRET not in caplog.text and commands_run(workspace) == 1
 
 

@@ -72,7 +72,7 @@ def test_a_stage_other_than_training_is_ended_when_it_hangs_and_not_while_it_que
     )
     resolution = SimpleNamespace(settings=settings)
     request = SimpleNamespace(layout=Layout(tmp_path, "tiny"), resolution=resolution)
-    stalled = pytest.raises(KilledError, match="The push stage of tiny stood still")
+    stalled = pytest.raises(KilledError, match="The push stage of tiny made no progress")
     with stalled, watching_for_stall(request, "push"):
         subprocess.run([sys.executable, "-c", STAGE, "push"], cwd=tmp_path, timeout=120)
         raise FourneeError("It was killed.")

@@ -36,31 +36,31 @@ def workspace(tmp_path_factory, tiny_model_folder, chats_file):
 
 @pytest.fixture
 def training(workspace):
-    """The process that DVC would start, and the fork that trains for it."""
+    """The process that the flow would start, and the fork that trains for it."""
     note = workspace.root / "pid"
     note.unlink(missing_ok=True)
-    with ending(workspace.start("python", "-m", "fournee.tasks", "train", "tiny")) as stand_in:
+    with ending(workspace.start("python", "-m", "fournee.tasks", "train", "tiny")) as proxy:
         wait_until(note.exists)
         fork = psutil.Process(int(note.read_text()))
-        assert fork.pid != stand_in.pid
-        yield stand_in, fork
+        assert fork.pid != proxy.pid
+        yield proxy, fork
 
 
 def test_a_stop_reaches_the_fork_and_its_words_and_status_come_back(training):
-    stand_in, _ = training
-    stand_in.terminate()
-    assert "Stopped by SIGTERM at step" in stand_in.communicate(timeout=120)[1]
-    assert stand_in.returncode == 1
+    proxy, _ = training
+    proxy.terminate()
+    assert "Stopped by SIGTERM at step" in proxy.communicate(timeout=120)[1]
+    assert proxy.returncode == 1
 
 
 def test_a_killed_fork_shows_as_a_killed_stage(training):
-    stand_in, fork = training
+    proxy, fork = training
     fork.kill()
-    assert stand_in.wait(60) == -signal.SIGKILL
+    assert proxy.wait(60) == -signal.SIGKILL
 
 
 def test_killing_the_stage_kills_its_fork_with_no_save(workspace, training):
-    stand_in, fork = training
-    stand_in.kill()
+    proxy, fork = training
+    proxy.kill()
     fork.wait(60)
     assert workspace.is_at("train")

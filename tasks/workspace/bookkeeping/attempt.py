@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.display.progress import ProgressSnapshot
-from fournee.training.errors import (
+from ....training.disk.stored import StoredRecord
+from ....training.display.progress import ProgressSnapshot
+from ....training.errors import (
     CapReached,
     DivergedError,
     FourneeError,
@@ -15,11 +15,10 @@ from fournee.training.errors import (
     TransientError,
     UserError,
 )
-from fournee.training.system.locks import is_locked
-
+from ....training.system.locks import is_locked
 from ..layout import Layout
 
-Ending = Literal[
+ExitStatus = Literal[
     "finished",
     "paused",
     "capped",
@@ -31,7 +30,7 @@ Ending = Literal[
     "diverged",
     "bug",
 ]
-_ERRORS: dict[Ending, type[FourneeError]] = {  # a subclass before its base
+_ERRORS: dict[ExitStatus, type[FourneeError]] = {  # a subclass before its base
     "paused": Paused,
     "capped": CapReached,
     "stopped": Stopped,
@@ -47,7 +46,7 @@ _ERRORS: dict[Ending, type[FourneeError]] = {  # a subclass before its base
 class Attempt(StoredRecord):
     stage: str
     progress: ProgressSnapshot | None = None
-    ending: Ending | None = None  # None while it runs, and for good if it was killed
+    ending: ExitStatus | None = None  # None while it runs, and for good if it was killed
     message: str = ""
 
     def ended_by(self, error: FourneeError) -> "Attempt":

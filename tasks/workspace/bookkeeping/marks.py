@@ -6,10 +6,9 @@ from typing import Any, Literal, get_args
 
 import yaml
 
-from fournee.training.disk.stored import Record, StoredRecord
-from fournee.training.errors import UserError, did_you_mean
-from fournee.training.system.locks import file_lock
-
+from ....training.disk.stored import Record, StoredRecord
+from ....training.errors import UserError, did_you_mean
+from ....training.system.locks import file_lock
 from ...config.params import Params, check_name
 from ..layout import Layout
 from ..resolved import fingerprint

@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.display.units import money
-from fournee.training.errors import CapReached, Stopped
-from fournee.training.planning.plan import Plan
-from fournee.training.settings.experiment import Experiment
-
+from ....training.disk.stored import StoredRecord
+from ....training.display.units import money
+from ....training.errors import CapReached, Stopped
+from ....training.planning.plan import Plan
+from ....training.settings.experiment import Experiment
 from ..job import Job
 from ..layout import Layout
 from ..resolved import fingerprint
@@ -71,7 +70,7 @@ def metering(layout: Layout, stage: str, settings: Experiment) -> Iterator[None]
 
 
 @contextmanager
-def on_the_bill(job: Job, stage: str) -> Iterator[None]:
+def billing(job: Job, stage: str) -> Iterator[None]:
     """For a stage's own process. A flow keeps the meter itself, as it also sees the waits."""
     with ExitStack() as stack:
         if "RANK" not in os.environ:
@@ -98,7 +97,7 @@ def _within_cap(layout: Layout, stage: str, settings: Experiment) -> Iterator[No
         left -= plan.training_seconds / plan.steps + plan.saving_seconds / max(1, plan.saves)
     reached = CapReached(
         f"The run reached cost.cap ({money(cost.cap)}) in the {stage} stage. Its checkpoints and "
-        "finished stages are kept. Raise it to go on."
+        "finished stages are kept. Raise it to resume."
     )
     if left <= 0:
         raise reached

@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from fournee.training.settings.experiment import Experiment
-
+from ....training.settings.experiment import Experiment
 from ..inputs.code import sources_by_stage
 from ..resolved import Resolved, RunRecord
 from ..table import SHAPE_THE_MODEL

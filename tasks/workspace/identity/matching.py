@@ -9,13 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.errors import UserError
-from fournee.training.settings.editions import EDITION, former_defaults
-from fournee.training.settings.experiment import Experiment
-from fournee.training.settings.model import ModelSettings
-from fournee.training.settings.train import TrainSettings
-
+from ....training.disk.digests import digest_of
+from ....training.errors import UserError
+from ....training.settings.editions import EDITION, former_defaults
+from ....training.settings.experiment import Experiment
+from ....training.settings.model import ModelSettings
+from ....training.settings.train import TrainSettings
 from ..layout import Layout, experiments_in
 from ..resolved import Identity, RunRecord, TrainingData, data_key
 from ..results.runs import begun_runs
@@ -113,7 +112,7 @@ def _train(identity: Identity) -> dict[str, Any]:
 
 
 def _recipes(identity: Identity, model: ModelSettings, kinds: Iterable[str]) -> list[Any]:
-    from fournee.training.recipe import settle
+    from ....training.recipe import settle
 
     values = former_defaults(identity.edition, "train") | _train(identity)
     train = TrainSettings.model_validate(values).under(identity.edition)

@@ -7,18 +7,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fournee.training.data.sources.locations import pinned
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import expand_home
-from fournee.training.errors import FourneeError, UserError, did_you_mean
-from fournee.training.models.families import refuse_unknown_family
-from fournee.training.network import hub
-from fournee.training.settings.credentials import check_credentials
-from fournee.training.settings.experiment import Experiment
-from fournee.training.settings.model import ModelSettings
-from fournee.training.settings.private import private_settings, with_values
-from fournee.training.settings.train import TrainSettings
-
+from ....training.data.sources.locations import pinned
+from ....training.disk.digests import digest_of
+from ....training.disk.files import expand_home
+from ....training.errors import FourneeError, UserError, did_you_mean
+from ....training.models.families import refuse_unknown_family
+from ....training.network import hub
+from ....training.settings.credentials import check_credentials
+from ....training.settings.experiment import Experiment
+from ....training.settings.model import ModelSettings
+from ....training.settings.private import private_settings, with_values
+from ....training.settings.train import TrainSettings
 from ...config.ancestry import check_ancestry, link_parents
 from ...config.launched import editing_launched, read_launched
 from ...config.params import Params

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fournee.training.disk.cache_file import read_cached, write_cached
-from fournee.training.disk.digests import text_digest
-from fournee.training.disk.stored import Record
-from fournee.training.errors import UserError
-from fournee.training.settings.experiment import Experiment
-from fournee.training.user_code import Snapshot, pinning, source_of
-
+from ....training.disk.cache_file import read_cached, write_cached
+from ....training.disk.digests import text_digest
+from ....training.disk.stored import Record
+from ....training.errors import UserError
+from ....training.settings.experiment import Experiment
+from ....training.user_code import Snapshot, pinning, source_of
 from ..layout import Layout
 from ..resolved import Resolved
 

@@ -4,10 +4,9 @@ import glob
 from collections.abc import Callable
 from pathlib import Path
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import expand_home
-from fournee.training.errors import UserError, did_you_mean
-
+from ....training.disk.digests import digest_of
+from ....training.disk.files import expand_home
+from ....training.errors import UserError, did_you_mean
 from .hashing import Hasher
 
 Counts = Callable[[str], bool]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fournee.training.disk.cache_file import read_cached, write_cached
-from fournee.training.display.progress import Progress
+from ....training.disk.cache_file import read_cached, write_cached
+from ....training.display.progress import Progress
 
 _SETTLED_SECONDS = 2  # a file younger than the clock's grain could change and keep its times
 _WORTH_SHOWING = 500 * 2**20

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from fournee.training.data.sources.locations import is_data
-from fournee.training.disk.files import expand_home
-from fournee.training.errors import TransientError, UserError
-
+from ....training.data.sources.locations import is_data
+from ....training.disk.files import expand_home
+from ....training.errors import TransientError, UserError
 from ..layout import Layout
 from ..resolved import ParentExport, Resolved
 from ..table import STAGES

@@ -12,10 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.errors import UserError
-from fournee.training.system.locks import file_lock
-
+from ....training.disk.digests import digest_of
+from ....training.errors import UserError
+from ....training.system.locks import file_lock
 from ...config.launched import read_launched
 from ..identity.resolution import pins_of
 from ..inputs.code import Code, sources_by_stage

@@ -7,17 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from fournee.training.errors import UserError
-from fournee.training.settings.data import USUAL_LENGTH
-from fournee.training.user_code import source_of
-
+from ....training.errors import UserError
+from ....training.settings.data import USUAL_LENGTH
+from ....training.user_code import source_of
 from ..inputs.code import sources_by_stage
 from ..job import Job
 from ..layout import Layout
 from ..resolved import Resolved, current_run, job_at
 
 if TYPE_CHECKING:
-    from fournee.training.data.summary import DataSummary
+    from ....training.data.summary import DataSummary
 
 
 def known_faults(layout: Layout) -> list[str]:
@@ -43,13 +42,13 @@ def faults_notice(layout: Layout) -> str | None:
 
 
 def _summary(job: Job) -> "DataSummary":
-    from fournee.training.data.summary import DataSummary
+    from ....training.data.summary import DataSummary
 
     return DataSummary.read(job.layout.tokens / "summary.json")
 
 
 def _misread_columns(job: Job) -> str | None:
-    from fournee.training.data.misreadings import read_differently
+    from ....training.data.misreadings import read_differently
 
     return read_differently(job.settings.data, _summary(job))
 
@@ -81,7 +80,7 @@ def _dropped_router_loss(job: Job) -> str | None:
 
 
 def _dropped_rejected_answers(job: Job) -> str | None:
-    from fournee.training.data.store import TokenStore
+    from ....training.data.store import TokenStore
 
     if not source_of(objective := job.settings.train.objective or ""):
         return None

@@ -15,10 +15,9 @@ from typing import Any, Self
 import yaml
 from pydantic_core import to_json
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.errors import UserError
-from fournee.training.settings.experiment import Experiment
-
+from ....training.disk.digests import digest_of
+from ....training.errors import UserError
+from ....training.settings.experiment import Experiment
 from ..identity.resolution import local_paths
 from ..inputs.contents import Contents, every_file
 from ..inputs.watching import TOKENIZING, files_read, is_not_weights

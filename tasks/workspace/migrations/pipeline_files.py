@@ -9,10 +9,9 @@ from typing import Any
 
 import yaml
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import write_atomically
-from fournee.training.errors import UserError
-
+from ....training.disk.digests import digest_of
+from ....training.disk.files import write_atomically
+from ....training.errors import UserError
 from ..table import EACH, PREPARATIONS, STAGES, Stage
 
 log = logging.getLogger(__name__)

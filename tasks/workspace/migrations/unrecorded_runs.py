@@ -11,9 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fournee.training.errors import UserError
-from fournee.training.network.bucket import Bucket
-
+from ....training.errors import UserError
+from ....training.network.bucket import Bucket
 from ..identity.resolution import Resolution, parent_export
 from ..layout import Layout
 from ..resolved import RunRecord

@@ -14,9 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.files import write_atomically
-from fournee.training.network.telemetry import turn_telemetry_off
-
+from ....training.disk.files import write_atomically
+from ....training.network.telemetry import turn_telemetry_off
 from ..layout import Layout
 
 log = logging.getLogger(__name__)

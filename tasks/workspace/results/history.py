@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fournee.training.errors import UserError
-
+from ....training.errors import UserError
 from ..layout import Layout
 from ..resolved import data_key, load_job
 from .outputs import Outputs

@@ -12,9 +12,8 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import set_aside, write_atomically
-
+from ....training.disk.digests import digest_of
+from ....training.disk.files import set_aside, write_atomically
 from ..layout import Layout, experiments_in
 from ..resolved import ParentExport, Resolved, data_key
 from ..table import DATA_STAGES, EACH, STAGES

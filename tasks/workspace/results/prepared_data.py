@@ -5,9 +5,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from fournee.training.errors import UserError
-from fournee.training.system.locks import file_lock, try_file_lock
-
+from ....training.errors import UserError
+from ....training.system.locks import file_lock, try_file_lock
 from ..inputs.watching import unchanged_inputs
 from ..layout import Layout, experiments_in
 from ..resolved import ParentExport, data_key, last_resolved

@@ -1,6 +1,6 @@
 """The store's copy in a bucket.
 
-results/NAME.json lists an experiment's runs and results. Their files lie under dvc/ by their MD5,
+results/NAME.json lists an experiment's runs and results. Their files are under dvc/ by their MD5,
 so that is also a DVC remote. `dvc push` is not used, since it would hold the workspace's lock for
 a whole upload, and retry for minutes in an outage.
 """
@@ -12,17 +12,17 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
 
-from fournee.training.disk.digests import file_digest
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.network.bucket import Bucket
-
+from ....training.disk.digests import file_digest
+from ....training.disk.stored import StoredRecord
+from ....training.network.bucket import Bucket
 from ..resolved import RunRecord
 from .dvc_repo import listings, object_path
 from .store import StageResult, Store
 
 log = logging.getLogger(__name__)
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 _TRANSFERS = 8
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fournee.training.disk.files import write_atomically
-from fournee.training.disk.stored import StoredRecord
-
+from ....training.disk.files import write_atomically
+from ....training.disk.stored import StoredRecord
 from ..layout import Layout
 from ..resolved import RunRecord, last_resolved, write_if_changed
 

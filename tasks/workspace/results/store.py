@@ -18,11 +18,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field
 
-from fournee.training.disk.cache_file import read_cached, write_cached
-from fournee.training.disk.files import link_or_copy, set_aside
-from fournee.training.disk.stored import StoredRecord
-from fournee.training.system.locks import file_lock
-
+from ....training.disk.cache_file import read_cached, write_cached
+from ....training.disk.files import link_or_copy, set_aside
+from ....training.disk.stored import StoredRecord
+from ....training.system.locks import file_lock
 from ..inputs.hashing import Hasher
 from ..layout import Layout
 from ..resolved import fingerprint

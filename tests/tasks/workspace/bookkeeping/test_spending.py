@@ -6,7 +6,7 @@ import pytest
 
 from fournee.tasks.stopping import stopping_at_once
 from fournee.tasks.workspace.bookkeeping import spending
-from fournee.tasks.workspace.bookkeeping.spending import metering, on_the_bill, read_spending
+from fournee.tasks.workspace.bookkeeping.spending import billing, metering, read_spending
 from fournee.training.errors import CapReached, UserError
 from tests.workspaces import make_workspace, wait_until
 
@@ -44,10 +44,10 @@ def test_the_cap_stops_a_later_stage_and_lets_no_other_start(workspace, monkeypa
     monkeypatch.setattr(spending, "read_spending", read_from_a_slow_disk)
     job = workspace.job()
     stopped = pytest.raises(CapReached, match=r"cost\.cap \(\$0\.30\) in the evaluate stage")
-    with stopped, stopping_at_once(), on_the_bill(job, "evaluate"):
+    with stopped, stopping_at_once(), billing(job, "evaluate"):
         time.sleep(60)
     assert read_spending(job.layout).total >= 0.3
-    with pytest.raises(CapReached, match="push stage"), on_the_bill(job, "push"):
+    with pytest.raises(CapReached, match="push stage"), billing(job, "push"):
         pytest.fail("the stage started")
-    with on_the_bill(workspace.job(overrides=["cost.cap=1000"]), "push"):
+    with billing(workspace.job(overrides=["cost.cap=1000"]), "push"):
         assert read_spending(job.layout).total >= 0.3
