@@ -6,10 +6,9 @@ import sys
 
 import typer
 
-from fournee.training.network.proxies import prepare_proxies
-from fournee.training.network.telemetry import turn_telemetry_off
-
 from ..training.errors import FourneeError, Stopped
+from ..training.network.proxies import prepare_proxies
+from ..training.network.telemetry import turn_telemetry_off
 from .chat import chat
 from .compare import compare
 from .doctor import doctor

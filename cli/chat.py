@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fournee.training.display.terminal import printable
+from ..training.display.terminal import printable
 
 
 def chat(

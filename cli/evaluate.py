@@ -73,9 +73,8 @@ def _found(path: str | None) -> str | None:
 
 
 def _print_against_trained(metrics: "OtherMetrics", name: str) -> None:
-    from fournee.training.evaluation.results.conclusion import in_words
-    from fournee.training.evaluation.results.metrics import label
-
+    from ..training.evaluation.results.conclusion import in_words
+    from ..training.evaluation.results.metrics import label
     from .printing import show
 
     own = (

@@ -34,10 +34,9 @@ def plan(
     """Forecast a run's time, memory, disk and cost, from a dry run or on paper."""
     from pydantic_core import to_json
 
-    from fournee.training.planning.formatting import comparison_table, describe
-
     from ..tasks.workspace.root import enter_workspace
     from ..training.errors import UserError
+    from ..training.planning.formatting import comparison_table, describe
     from .columns import columns
 
     root, spent = enter_workspace(), ""

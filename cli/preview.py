@@ -29,10 +29,9 @@ def preview(
     ] = False,
 ) -> None:
     """Show a file's rows as the model will see them, and what it will learn from them."""
-    from fournee.training.data.sources.locations import list_files
-    from fournee.training.data.tokens.tokenizer import leave_torch_unloaded
-
     from ..tasks.commands.preview import preview_context, preview_settings, preview_tokenizer
+    from ..training.data.sources.locations import list_files
+    from ..training.data.tokens.tokenizer import leave_torch_unloaded
 
     leave_torch_unloaded()
     settings = preview_settings(file, model, experiment, overrides or ())

@@ -5,11 +5,10 @@ import json
 import numpy as np
 from rich.text import Text
 
-from fournee.training.display.terminal import printable
-
 from ..training.data.preview import Piece, Preview, Shown
 from ..training.data.store import Sample
 from ..training.data.summary import Lengths, columns_named, reasons
+from ..training.display.terminal import printable
 from .printing import console, say
 
 _EDGE = 300  # characters shown at each end of a long piece

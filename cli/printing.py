@@ -4,7 +4,7 @@ import sys
 
 from rich.console import Console
 
-from fournee.training.display.terminal import printable
+from ..training.display.terminal import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 

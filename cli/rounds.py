@@ -12,10 +12,9 @@ def rounds(
     overrides: Overrides = None,
 ) -> None:
     """Improve a model by rounds of rejection sampling."""
-    from fournee.training.display.units import count, number, percent
-    from fournee.training.evaluation.generation.results import Generations
-
     from ..flows.rounds import run_rounds
+    from ..training.display.units import count, number, percent
+    from ..training.evaluation.generation.results import Generations
     from .columns import columns
     from .printing import say
 

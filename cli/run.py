@@ -25,9 +25,8 @@ def run(
     """Run the stages of an experiment that are not done yet."""
     from pathlib import Path
 
-    from fournee.tasks.evaluation.results import read_verdict
-
     from ..flows.pipeline import run_experiment
+    from ..tasks.evaluation.results import read_verdict
     from ..tasks.workspace.layout import Layout
     from ..tasks.workspace.resolved import load_job
     from .printing import say

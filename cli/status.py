@@ -19,10 +19,9 @@ def status(
     """Show each experiment's stages, progress, checkpoints and any failure."""
     from rich.text import Text
 
-    from fournee.training.display.terminal import printable
-
     from ..flows.status import survey
     from ..tasks.workspace.root import enter_workspace
+    from ..training.display.terminal import printable
     from .printing import console, say
 
     found = survey(enter_workspace(), names or [])

@@ -1,12 +1,11 @@
 """Opens an experiment's export for a conversation."""
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer, prompt_ids
-from fournee.training.evaluation.generation.conversation import Conversation
-from fournee.training.sampling.sampler import temperature_for
-
 from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer, prompt_ids
 from ...training.errors import UserError
+from ...training.evaluation.generation.conversation import Conversation
 from ...training.models.loading import open_model
+from ...training.sampling.sampler import temperature_for
 from ..workspace.job import Job
 
 

@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.files import expand_home
-from fournee.training.errors import UserError
-from fournee.training.settings.credentials import refuse_credentials_in
-from fournee.training.settings.data import Source
-
+from ...training.disk.files import expand_home
+from ...training.errors import UserError
+from ...training.settings.credentials import refuse_credentials_in
+from ...training.settings.data import Source
 from ..config.params import from_overrides
 from ..workspace.job import Job
 

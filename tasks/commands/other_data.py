@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from fournee.training.data.shapes.fields import find_column
-from fournee.training.data.splits.download import gather_rows
-from fournee.training.data.splits.rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, read_summary
-from fournee.training.data.summary import SPLITS, RowsSummary, reasons
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.data.tokens.tokenizing import tokenize_split
-from fournee.training.errors import UserError
-from fournee.training.evaluation.results.metrics import Metrics
-from fournee.training.evaluation.results.mistakes import write_mistakes
-from fournee.training.prediction.inputs import first_columns
-from fournee.training.prediction.prompts import PromptBuilder, prompt_formats
-from fournee.training.settings.data import Columns, DataSettings, Reading, Source
-
+from ...training.data.shapes.fields import find_column
+from ...training.data.splits.download import gather_rows
+from ...training.data.splits.rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, read_summary
+from ...training.data.summary import SPLITS, RowsSummary, reasons
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.data.tokens.tokenizing import tokenize_split
+from ...training.errors import UserError
+from ...training.evaluation.results.metrics import Metrics
+from ...training.evaluation.results.mistakes import write_mistakes
+from ...training.prediction.inputs import first_columns
+from ...training.prediction.prompts import PromptBuilder, prompt_formats
+from ...training.settings.data import Columns, DataSettings, Reading, Source
 from ..evaluation.cached_models import cached_export
 from ..evaluation.held_out import answers_beside_base, scored
 from ..evaluation.results import export_digest

@@ -3,16 +3,15 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.data.tokens.tokenizing import tokenize_split
-from fournee.training.disk.digests import text_digest
-from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.results.answers import Answers, against
-from fournee.training.evaluation.results.intervals import Comparison
-from fournee.training.evaluation.results.metrics import JUDGE, Metrics
-
 from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.data.tokens.tokenizing import tokenize_split
+from ...training.disk.digests import text_digest
 from ...training.errors import UserError
+from ...training.evaluation.generation.results import Generations
+from ...training.evaluation.results.answers import Answers, against
+from ...training.evaluation.results.intervals import Comparison
+from ...training.evaluation.results.metrics import JUDGE, Metrics
 from ..evaluation.cached_models import cached_base, cached_other
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.held_out import evaluation_of, held_out_split, scored

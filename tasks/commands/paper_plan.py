@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fournee.training.disk.files import expand_home
-from fournee.training.network import hub
-
+from ...training.disk.files import expand_home
 from ...training.errors import FourneeError
+from ...training.network import hub
 from ...training.planning.data_size import DataSize
 from ...training.planning.paper import Rental, plan_on_paper
 from ...training.planning.plan import Plan
@@ -80,7 +79,7 @@ def _vocabulary(settings: Experiment) -> int | None:
 
 
 def _tokenizer(settings: Experiment) -> Any | None:
-    from fournee.training.data.tokens.tokenizer import load_tokenizer
+    from ...training.data.tokens.tokenizer import load_tokenizer
 
     if settings.tokenizer.is_trained(settings.model.name):
         return None
@@ -90,8 +89,7 @@ def _tokenizer(settings: Experiment) -> Any | None:
 
 def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
     """Local files take precedence over a stated size, which may be a preset's."""
-    from fournee.training.data.tokens.tokenizer import context_of
-
+    from ...training.data.tokens.tokenizer import context_of
     from ...training.planning.data_sample import sampled_size
 
     data = settings.data

@@ -12,24 +12,23 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
-from fournee.training.data.sources.locations import list_files
-from fournee.training.data.store import TokenStore
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.files import replacing
-from fournee.training.display.progress import Progress
-from fournee.training.display.terminal import printable
-from fournee.training.errors import UserError
-from fournee.training.prediction.inputs import Inputs, read_inputs
-from fournee.training.prediction.output import Format, ResultSummary, lines
-from fournee.training.prediction.prompts import PromptBuilder, prompt_formats
-from fournee.training.settings.data import Source
-from fournee.training.system.locks import file_lock
-
+from ...training.data.sources.locations import list_files
+from ...training.data.store import TokenStore
+from ...training.disk.digests import digest_of
+from ...training.disk.files import replacing
+from ...training.display.progress import Progress
+from ...training.display.terminal import printable
+from ...training.errors import UserError
+from ...training.prediction.inputs import Inputs, read_inputs
+from ...training.prediction.output import Format, ResultSummary, lines
+from ...training.prediction.prompts import PromptBuilder, prompt_formats
+from ...training.settings.data import Source
+from ...training.system.locks import file_lock
 from ..workspace.job import Job
 from .new_data import FILE_SETTINGS, data_settings, require_model
 
 if TYPE_CHECKING:
-    from fournee.training.prediction.predictor import Predictor
+    from ...training.prediction.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -96,9 +95,8 @@ def _predictor(
     job: Job, inputs: Inputs, max_new_tokens: int | None, temperature: float | None
 ) -> Iterator["Predictor"]:
     """Holds a device. The saved chunks are deleted only if the block succeeds."""
-    from fournee.training.data.tokens.tokenizer import load_tokenizer
-    from fournee.training.prediction.predictor import Predictor
-
+    from ...training.data.tokens.tokenizer import load_tokenizer
+    from ...training.prediction.predictor import Predictor
     from ..evaluation.cached_models import cached
     from ..evaluation.classification import labels_of, load_classifier
     from ..evaluation.models import exported_model

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fournee.training.data.tokens.tokenizer import context_of, load_tokenizer
-
+from ...training.data.tokens.tokenizer import context_of, load_tokenizer
 from ...training.errors import UserError
 from ...training.settings.experiment import Experiment
 from ..config.params import from_overrides, load_experiment

@@ -12,8 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fournee.training.sampling.sampler import temperature_for
-
 from ...training.data.store import Kind, TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
@@ -21,6 +19,7 @@ from ...training.exporting.folder import ensure_processor_loads, merge_into, ser
 from ...training.exporting.llama_cpp import SERVER, program, sampling_options
 from ...training.exporting.loopback import Running, running
 from ...training.exporting.results import Exports
+from ...training.sampling.sampler import temperature_for
 from ..evaluation.results import export_digest
 from ..evaluation.serving import replaced_files_of
 from ..launch.gpu_locks import one_device

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from fournee.training.disk.digests import digest_of
-from fournee.training.disk.stored import StoredRecord
-
 from ...training.diagnosis.search_space import Dimension
 from ...training.diagnosis.sweep_results import DEPTH, Ranking
+from ...training.disk.digests import digest_of
+from ...training.disk.stored import StoredRecord
 from ...training.errors import UserError, did_you_mean
 from ...training.settings.experiment import Experiment
 from ...training.settings.train import LENGTHS

@@ -9,12 +9,11 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from fournee.training.disk.files import write_atomically, write_privately
-from fournee.training.disk.stored import Record, StoredRecord
-from fournee.training.system.locks import file_lock
-
+from ...training.disk.files import write_atomically, write_privately
+from ...training.disk.stored import Record, StoredRecord
 from ...training.errors import UserError
 from ...training.settings.private import is_private_override
+from ...training.system.locks import file_lock
 from .document import Loader
 
 FILE = "launched.yaml"

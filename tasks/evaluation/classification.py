@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from fournee.training.data.splits.classes import read_labels
-from fournee.training.data.splits.rows import read_index, read_summary, skipped_rows
-from fournee.training.data.summary import SPLITS
-from fournee.training.evaluation.cached_model import CachedModel
-from fournee.training.evaluation.classification import tfidf
-from fournee.training.evaluation.classification.cached_scores import calibrate, label_logprobs
-from fournee.training.evaluation.classification.calibration import probabilities
-from fournee.training.evaluation.classification.classifier import Classifier, LabelTree
-from fournee.training.evaluation.classification.suspects import find_suspects
-from fournee.training.evaluation.held_out.examples import EvalExample, examples_at, load_examples
-from fournee.training.evaluation.results.answers import Answers, ModelResults, Reply
-from fournee.training.evaluation.results.metrics import TFIDF, Metrics
-
+from ...training.data.splits.classes import read_labels
+from ...training.data.splits.rows import read_index, read_summary, skipped_rows
+from ...training.data.summary import SPLITS
+from ...training.evaluation.cached_model import CachedModel
+from ...training.evaluation.classification import tfidf
+from ...training.evaluation.classification.cached_scores import calibrate, label_logprobs
+from ...training.evaluation.classification.calibration import probabilities
+from ...training.evaluation.classification.classifier import Classifier, LabelTree
+from ...training.evaluation.classification.suspects import find_suspects
+from ...training.evaluation.held_out.examples import EvalExample, examples_at, load_examples
+from ...training.evaluation.results.answers import Answers, ModelResults, Reply
+from ...training.evaluation.results.metrics import TFIDF, Metrics
 from ..workspace.job import Job
 from .cached_models import cached_export, encoder
 from .results import export_digest

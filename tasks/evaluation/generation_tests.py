@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from fournee.training.data.store import TokenStore
-from fournee.training.evaluation.generation.cases import Case, Habits, held_out_cases, own_tests
-from fournee.training.evaluation.generation.suite import GenerationSuite, forbidden_markers
-
+from ...training.data.store import TokenStore
+from ...training.evaluation.generation.cases import Case, Habits, held_out_cases, own_tests
+from ...training.evaluation.generation.suite import GenerationSuite, forbidden_markers
 from ..workspace.job import Job
 from .cached_models import encoder
 from .held_out import learnt_from

@@ -9,30 +9,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from fournee.training.data.store import TokenStore
-from fournee.training.data.summary import DataSummary
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.errors import UserError
-from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
-from fournee.training.evaluation.cached_model import CachedModel
-from fournee.training.evaluation.drift import DriftProbe
-from fournee.training.evaluation.drift_prompts import DRIFT_PROMPTS
-from fournee.training.evaluation.evaluator import Evaluation
-from fournee.training.evaluation.held_out.answer_form import answer_form
-from fournee.training.evaluation.held_out.baselines import FewShot, commonest_answer
-from fournee.training.evaluation.held_out.examples import EvalExample, answer_length, load_examples
-from fournee.training.evaluation.held_out.judge import Judge
-from fournee.training.evaluation.held_out.preferences import agreement, log_probs, with_mistakes
-from fournee.training.evaluation.held_out.task_scores import task_scores
-from fournee.training.evaluation.inputs import check_inputs
-from fournee.training.evaluation.results.answers import Answers, ModelResults, RowScores
-from fournee.training.evaluation.results.metrics import COMMONEST, JUDGE, AnswerForm, Split
-from fournee.training.models.configs import config_of
-from fournee.training.scoring.built_in import suited_metric
-from fournee.training.scoring.metric import load_metric
-from fournee.training.scoring.response import Response
-from fournee.training.settings.evaluation import EvaluateSettings
-
+from ...training.data.store import TokenStore
+from ...training.data.summary import DataSummary
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.errors import UserError
+from ...training.evaluation.benchmarks.tasks import read_benchmarks
+from ...training.evaluation.cached_model import CachedModel
+from ...training.evaluation.drift import DriftProbe
+from ...training.evaluation.drift_prompts import DRIFT_PROMPTS
+from ...training.evaluation.evaluator import Evaluation
+from ...training.evaluation.held_out.answer_form import answer_form
+from ...training.evaluation.held_out.baselines import FewShot, commonest_answer
+from ...training.evaluation.held_out.examples import EvalExample, answer_length, load_examples
+from ...training.evaluation.held_out.judge import Judge
+from ...training.evaluation.held_out.preferences import agreement, log_probs, with_mistakes
+from ...training.evaluation.held_out.task_scores import task_scores
+from ...training.evaluation.inputs import check_inputs
+from ...training.evaluation.results.answers import Answers, ModelResults, RowScores
+from ...training.evaluation.results.metrics import COMMONEST, JUDGE, AnswerForm, Split
+from ...training.models.configs import config_of
+from ...training.scoring.built_in import suited_metric
+from ...training.scoring.metric import load_metric
+from ...training.scoring.response import Response
+from ...training.settings.evaluation import EvaluateSettings
 from ..workspace.job import Job
 from .cached_models import cached_base, encoder
 from .classification import calibration_examples, labels_of, with_tfidf

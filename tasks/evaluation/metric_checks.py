@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from fournee.training.evaluation.held_out.examples import EvalExample, load_examples
-from fournee.training.evaluation.held_out.metric_check import Limit, check_metric
-from fournee.training.scoring.built_in import BUILT_IN
-from fournee.training.scoring.metric import load_metric
-
+from ...training.evaluation.held_out.examples import EvalExample, load_examples
+from ...training.evaluation.held_out.metric_check import Limit, check_metric
+from ...training.scoring.built_in import BUILT_IN
+from ...training.scoring.metric import load_metric
 from ..workspace.job import Job
 from .cached_models import encoder
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from fournee.training.models.loading import build_model, cast_weights, open_model
-
+from ...training.models.loading import build_model, cast_weights, open_model
 from ..workspace.job import Job
 
 

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from fournee.training.data.store import Kind, TokenStore
-from fournee.training.evaluation.generation.suite import GenerationSuite
-from fournee.training.exporting.exchanges import rows_to_sample, sample_exchanges
-from fournee.training.exporting.exporter import ExportSource
-from fournee.training.exporting.folder import replaced_files
-from fournee.training.exporting.ollama.modelfile import Modelfile
-from fournee.training.sampling.sampler import temperature_for
-
+from ...training.data.store import Kind, TokenStore
+from ...training.evaluation.generation.suite import GenerationSuite
+from ...training.exporting.exchanges import rows_to_sample, sample_exchanges
+from ...training.exporting.exporter import ExportSource
+from ...training.exporting.folder import replaced_files
+from ...training.exporting.ollama.modelfile import Modelfile
+from ...training.sampling.sampler import temperature_for
 from ..workspace.job import Job
 from .cached_models import encoder
 

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.errors import UserError
-from fournee.training.evaluation.held_out.examples import answer_length, load_examples
-from fournee.training.evaluation.held_out.metric_check import check_metric
-from fournee.training.evaluation.held_out.task_scores import task_scores
-from fournee.training.sampling.sampler import generate
-from fournee.training.scoring.metric import load_metric
-from fournee.training.scoring.reader import read_response
-
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.errors import UserError
+from ...training.evaluation.held_out.examples import answer_length, load_examples
+from ...training.evaluation.held_out.metric_check import check_metric
+from ...training.evaluation.held_out.task_scores import task_scores
+from ...training.sampling.sampler import generate
+from ...training.scoring.metric import load_metric
+from ...training.scoring.reader import read_response
 from ..workspace.job import Job
 from .cached_models import encoder
 

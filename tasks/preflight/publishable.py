@@ -1,14 +1,13 @@
 """What is sure to stop a run at its verdict or its push, found before training is paid for."""
 
-from fournee.training.data.store import TokenStore
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.errors import UserError
-from fournee.training.evaluation.benchmarks.harness import task_directions, tasks_with_intervals
-from fournee.training.evaluation.results.gates import wrong_direction
-from fournee.training.evaluation.results.intervals import FEWEST_ROWS
-from fournee.training.evaluation.results.metrics import PREFERENCE
-from fournee.training.publishing.files import refuse_secrets_in_model
-
+from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.errors import UserError
+from ...training.evaluation.benchmarks.harness import task_directions, tasks_with_intervals
+from ...training.evaluation.results.gates import wrong_direction
+from ...training.evaluation.results.intervals import FEWEST_ROWS
+from ...training.evaluation.results.metrics import PREFERENCE
+from ...training.publishing.files import refuse_secrets_in_model
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.held_out import evaluation_of, held_out_split
 from ..workspace.job import Job

@@ -6,19 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.errors import TransientError, UserError
-from fournee.training.evaluation.generation.suite import GenerationSuite
-from fournee.training.exporting.exporter import ExportSource
-from fournee.training.exporting.folder import complete_template
-from fournee.training.exporting.formats import exporters
-from fournee.training.exporting.ollama.checks import refuse_unfit_modelfile
-from fournee.training.exporting.ollama.go_template import NoModelfile
-from fournee.training.exporting.ollama.server import has_ollama
-from fournee.training.models.classes import model_class
-from fournee.training.models.configs import config_of
-from fournee.training.publishing.access import check_license
-
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.errors import TransientError, UserError
+from ...training.evaluation.generation.suite import GenerationSuite
+from ...training.exporting.exporter import ExportSource
+from ...training.exporting.folder import complete_template
+from ...training.exporting.formats import exporters
+from ...training.exporting.ollama.checks import refuse_unfit_modelfile
+from ...training.exporting.ollama.go_template import NoModelfile
+from ...training.exporting.ollama.server import has_ollama
+from ...training.models.classes import model_class
+from ...training.models.configs import config_of
+from ...training.publishing.access import check_license
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.serving import export_source, modelfile_of
 from ..workspace.job import Job

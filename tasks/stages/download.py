@@ -3,12 +3,11 @@
 import logging
 from functools import partial
 
-from fournee.training.data.shapes.cleaning import refuse_too_many
-from fournee.training.data.splits.classes import read_labels
-from fournee.training.data.splits.download import gather_rows
-from fournee.training.data.splits.rows import SKIPPED, read_summary
-from fournee.training.data.summary import columns_named, reasons
-
+from ...training.data.shapes.cleaning import refuse_too_many
+from ...training.data.splits.classes import read_labels
+from ...training.data.splits.download import gather_rows
+from ...training.data.splits.rows import SKIPPED, read_summary
+from ...training.data.summary import columns_named, reasons
 from ..workspace.job import Job
 from ..workspace.results.prepared_data import build_once
 

@@ -4,16 +4,15 @@ import logging
 import re
 from pathlib import Path
 
-from fournee.training.checkpoints.folder import list_checkpoints
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.display.units import number
-from fournee.training.errors import UserError
-from fournee.training.evaluation.results.answers import Answers
-from fournee.training.evaluation.results.conclusion import conclude, drift_limit, forgets
-from fournee.training.evaluation.results.metrics import BASELINE_NAMES, Metrics, label
-from fournee.training.evaluation.results.mistakes import write_mistakes, write_suspects
-from fournee.training.records import RunSummary
-
+from ...training.checkpoints.folder import list_checkpoints
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.display.units import number
+from ...training.errors import UserError
+from ...training.evaluation.results.answers import Answers
+from ...training.evaluation.results.conclusion import conclude, drift_limit, forgets
+from ...training.evaluation.results.metrics import BASELINE_NAMES, Metrics, label
+from ...training.evaluation.results.mistakes import write_mistakes, write_suspects
+from ...training.records import RunSummary
 from ..evaluation.cached_models import cached, cached_export
 from ..evaluation.classification import with_suspects
 from ..evaluation.held_out import answers_beside_base, scored

@@ -4,27 +4,26 @@ import gc
 import logging
 from typing import Any
 
-from fournee.training.data.store import TokenStore
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.disk.digests import file_digest
-from fournee.training.disk.files import write_atomically
-from fournee.training.display.units import number, size
-from fournee.training.evaluation.generation.results import Generations
-from fournee.training.evaluation.generation.suite import GenerationSuite
-from fournee.training.exporting.checks import FileChecker
-from fournee.training.exporting.exporter import Exporter, ExportSource
-from fournee.training.exporting.folder import folder_faults, is_adapter, merge_into, served_folder
-from fournee.training.exporting.formats import exporters
-from fournee.training.exporting.ollama.checks import check_modelfile
-from fournee.training.exporting.ollama.go_template import NoModelfile
-from fournee.training.exporting.ollama.server import has_ollama
-from fournee.training.exporting.reference import ReferenceLoss, good_answers, own_answers
-from fournee.training.exporting.results import CHECKS, MODELFILE, Exports
-from fournee.training.models.classes import auto_class
-from fournee.training.models.configs import config_of
-from fournee.training.models.loading import open_model
-from fournee.training.settings.model import ModelSettings
-
+from ...training.data.store import TokenStore
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.disk.digests import file_digest
+from ...training.disk.files import write_atomically
+from ...training.display.units import number, size
+from ...training.evaluation.generation.results import Generations
+from ...training.evaluation.generation.suite import GenerationSuite
+from ...training.exporting.checks import FileChecker
+from ...training.exporting.exporter import Exporter, ExportSource
+from ...training.exporting.folder import folder_faults, is_adapter, merge_into, served_folder
+from ...training.exporting.formats import exporters
+from ...training.exporting.ollama.checks import check_modelfile
+from ...training.exporting.ollama.go_template import NoModelfile
+from ...training.exporting.ollama.server import has_ollama
+from ...training.exporting.reference import ReferenceLoss, good_answers, own_answers
+from ...training.exporting.results import CHECKS, MODELFILE, Exports
+from ...training.models.classes import auto_class
+from ...training.models.configs import config_of
+from ...training.models.loading import open_model
+from ...training.settings.model import ModelSettings
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.results import export_digest
 from ..evaluation.serving import export_source, modelfile_of, replaced_files_of

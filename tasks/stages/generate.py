@@ -4,15 +4,14 @@ import json
 import logging
 from pathlib import Path
 
-from fournee.training.data.tokens.tokenizer import load_tokenizer
-from fournee.training.disk.files import write_atomically
-from fournee.training.display.units import number
-from fournee.training.evaluation.cached_model import CachedModel
-from fournee.training.evaluation.generation.cases import seen_in_training, spell
-from fournee.training.evaluation.generation.results import GenerationOutcome, Generations, Round
-from fournee.training.evaluation.generation.suite import GenerationSuite
-from fournee.training.evaluation.rejection import Sampling, draw_prompts, keep_best, summarise
-
+from ...training.data.tokens.tokenizer import load_tokenizer
+from ...training.disk.files import write_atomically
+from ...training.display.units import number
+from ...training.evaluation.cached_model import CachedModel
+from ...training.evaluation.generation.cases import seen_in_training, spell
+from ...training.evaluation.generation.results import GenerationOutcome, Generations, Round
+from ...training.evaluation.generation.suite import GenerationSuite
+from ...training.evaluation.rejection import Sampling, draw_prompts, keep_best, summarise
 from ...training.scoring.metric import load_metric
 from ..evaluation.cached_models import cached_base, cached_export
 from ..evaluation.generation_tests import generation_suite

@@ -3,11 +3,10 @@
 import logging
 from pathlib import Path
 
-from fournee.training.disk.digests import digest_of, file_digest
-from fournee.training.network.retries import with_retries
-
 from ...training.diagnosis.verdict import Verdict
+from ...training.disk.digests import digest_of, file_digest
 from ...training.errors import GateError
+from ...training.network.retries import with_retries
 from ...training.publishing.access import check_license
 from ...training.publishing.card import model_card
 from ...training.publishing.files import public_files, refuse_secrets_in_model

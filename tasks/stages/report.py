@@ -2,18 +2,17 @@
 
 import logging
 
-from fournee.training.diagnosis.past_run import PastRun
-from fournee.training.diagnosis.verdict import decide
-from fournee.training.disk.files import write_atomically
-from fournee.training.evaluation.results.answers import Answers
-from fournee.training.planning.plan import Plan
-from fournee.training.records import History
-from fournee.training.reporting.curves import curves_table
-from fournee.training.reporting.report import report_page
-from fournee.training.reporting.results import Results
-from fournee.training.tracking.messages import EvaluationScores
-from fournee.training.tracking.trackers import sending_scores
-
+from ...training.diagnosis.past_run import PastRun
+from ...training.diagnosis.verdict import decide
+from ...training.disk.files import write_atomically
+from ...training.evaluation.results.answers import Answers
+from ...training.planning.plan import Plan
+from ...training.records import History
+from ...training.reporting.curves import curves_table
+from ...training.reporting.report import report_page
+from ...training.reporting.results import Results
+from ...training.tracking.messages import EvaluationScores
+from ...training.tracking.trackers import sending_scores
 from ..evaluation.results import grounds_of, read_results
 from ..runs.past_runs import read_answers, run_folder
 from ..workspace.bookkeeping.spending import read_spending
