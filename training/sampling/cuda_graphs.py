@@ -49,6 +49,7 @@ class CudaGraphs:
     def close(self) -> None:
         """All at once: destroying a graph frees the cuBLAS workspace that the others use."""
         self._closed = True
+        torch.cuda.synchronize(self._device)  # after an interrupt, a replay may still be running
         for graph, _ in self._captured.values():
             graph.reset()
         self._captured.clear()
@@ -64,9 +65,8 @@ class CudaGraphs:
             finally:
                 graph.capture_end()
         except RuntimeError as error:
-            torch.cuda.synchronize(self._device)
-            graph.reset()
             self.close()
+            graph.reset()
             if is_out_of_memory(error):
                 raise
             self.failure = "the capture fails: " + str(error).partition("\n")[0].rstrip(".")
