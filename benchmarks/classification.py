@@ -39,7 +39,6 @@ class Result(NamedTuple):
 class Bench:
     data: Path
     folder: Path
-    overrides: list[str]
     test_rows: int
 
     def read(self, name: str) -> Rows:
@@ -51,7 +50,7 @@ class Bench:
     def train(self, name: str, rows: Rows) -> Iterator[Result]:
         write_csv(self.folder / f"{name}.csv", ("text", "label"), rows)
         start, before = time.monotonic(), _cpu_seconds()
-        self.fournee("run", name, *(f"--set={override}" for override in self.overrides))
+        self.fournee("run", name)
         yield Result("minutes", (time.monotonic() - start) / 60)
         yield Result("CPU minutes", (_cpu_seconds() - before) / 60)
         metrics = json.loads((self.folder / "outputs" / name / "metrics.json").read_bytes())
@@ -113,6 +112,19 @@ CASES: dict[str, Callable[[Bench], Iterator[Result]]] = {
 }
 
 
+def _experiment(name: str, model: str, overrides: list[str]) -> dict[str, Any]:
+    """The overrides go in params.yaml, as `fournee run --set` would give the run another name."""
+    settings = {"model": {"name": model, "lora": {}}, "data": {"source": f"{name}.csv"}}
+    for override in overrides:
+        path, _, value = override.partition("=")
+        *sections, key = path.split(".")
+        section: Any = settings
+        for inner in sections:
+            section = section.setdefault(inner, {})
+        section[key] = yaml.safe_load(value)
+    return settings
+
+
 def _cpu_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -130,14 +142,11 @@ def main() -> None:
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"there is no case {min(unknown)}")
 
-    bench = Bench(options.data.resolve(), options.folder.resolve(), options.set, options.test_rows)
+    bench = Bench(options.data.resolve(), options.folder.resolve(), options.test_rows)
     bench.folder.mkdir(parents=True, exist_ok=True)
     if not (bench.folder / "params.yaml").exists():
         bench.fournee("init", ".")
-    experiments: dict[str, Any] = {
-        name: {"model": {"name": options.model, "lora": {}}, "data": {"source": f"{name}.csv"}}
-        for name in CASES
-    }
+    experiments = {name: _experiment(name, options.model, options.set) for name in CASES}
     (bench.folder / "params.yaml").write_text(yaml.safe_dump({"experiments": experiments}))
 
     results = [(name, result) for name in options.cases or CASES for result in CASES[name](bench)]
