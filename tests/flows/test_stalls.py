@@ -22,12 +22,12 @@ import sys, time
 from pathlib import Path
 from fournee.tasks.workspace.bookkeeping.attempt import Attempt
 from fournee.tasks.workspace.layout import Layout
-from fournee.training.system.locks import holding
-from fournee.training.display.progress import Snapshot
+from fournee.training.system.locks import file_lock
+from fournee.training.display.progress import ProgressSnapshot
 
 layout = Layout(Path.cwd(), "tiny")
-wait = Snapshot(label="", done=0, total=None, unit="", is_wait=True)
-with holding(layout.lock("stage")):
+wait = ProgressSnapshot(label="", done=0, total=None, unit="", is_wait=True)
+with file_lock(layout.lock("stage")):
     Attempt(stage=sys.argv[1], progress=wait).write(layout.attempt)
     time.sleep(1.5)
     Path("waited").touch()
