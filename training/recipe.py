@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 from .algorithms.base import Algorithm
 from .algorithms.registry import algorithm_of, name_for
 from .errors import UserError
+from .records import Method
+from .settings.experiment import Experiment
 from .settings.model import ModelSettings
 from .settings.section import Section
-from .settings.train import LENGTHS, MuonSettings, TrainSettings, ValidationSettings
+from .settings.train import MuonSettings, TrainSettings, ValidationSettings
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
+MIN_STEPS = 100
+"""What a fine-tune of the default length gets, as Tinker's cookbook advises."""
+_SIZED_DEFAULTS_EDITION = 4  # before it: one epoch, the algorithm's batch size and its fixed lr
+_LARGE_DATA = 3200  # examples: one epoch of them is 200 steps of 16
+_SMALL_BATCHES = ((32, 2), (200, 4), (800, 8))  # fewer examples than this: the batch size
+_MAX_EPOCHS = 20  # binds only on a handful of rows, or with a large batch that was given
 _MIN_VALIDATION_PROMPTS = 32
 
 
@@ -46,16 +54,20 @@ def settle(
     mean_length: float,
     data_has: str = "answers",
     algorithm: Algorithm | None = None,
+    examples: int | None = None,
 ) -> Recipe:
     """Fill in what the user left unset. `model` is None for one that the caller built, `data_has`
-    is the token store's `learn_from`, and `algorithm` is given where a user's own is loaded."""
+    is the token store's `learn_from`, and `algorithm` is given where a user's own is loaded. With
+    no count of training `examples`, the data is taken to be large."""
     algorithm = algorithm or algorithm_of(train, data_has)
     defaults = algorithm.defaults(model)
     optimizer = train.optimizer or ("muon" if model and model.depth else "adamw")
     if optimizer != "muon" and train.muon != MuonSettings():
         raise UserError(f"train.muon does nothing for {optimizer}. Set train.optimizer: muon.")
     by_tokens = train.batch_tokens and max(1, round(train.batch_tokens / mean_length))
-    batch_size = train.batch_size or by_tokens or defaults["batch_size"]
+    if not (_has_sized_defaults(train, model) and model and not model.from_scratch):
+        examples = None
+    batch_size = train.batch_size or by_tokens or _batch_size(defaults["batch_size"], examples)
     if train.growth and train.growth.max_batch_size < batch_size:
         raise UserError(
             f"train.growth.max_batch_size is below the first batch of {batch_size}. Raise it."
@@ -68,17 +80,55 @@ def settle(
         "betas": (0.8, 0.95) if optimizer == "muon" else (0.9, 0.999),
         "schedule": "flat-decay" if optimizer == "muon" else "cosine",
     }
-    if all(getattr(train, key) is None for key in LENGTHS):
+    if not train.has_length:
         if model and model.from_scratch and not algorithm.samples_answers:
             defaults["tokens_per_parameter"] = CHINCHILLA_TOKENS_PER_PARAMETER
         else:
-            defaults["passes"] = 1
+            defaults["passes"] = _epochs(algorithm, examples, batch_size)
     settled = _filled(train, defaults)
     settled["batch_tokens"] = None
+    if searches_lr(train, model, algorithm):
+        settled["lr"] = max(settled["lr"], train.final_lr)  # until the model's size is known
     if train.final_lr > (lr := settled["lr"]):
         raise UserError(f"train.final_lr is above the default train.lr of {lr:g}. Set train.lr.")
     # Not validated again: a caller that has not seen the data takes it for plain answers.
     return Recipe.model_construct(**settled).under(train.edition)
+
+
+def recipe_of(settings: Experiment, method: Method, mean_length: float) -> Recipe:
+    """The recipe of a run that has been measured, whose `method` records the defaults it took."""
+    train = settings.train
+    chosen = {
+        "objective": method.objective,
+        "lr": method.lr if train.lr is None else train.lr,
+        "batch_size": method.batch_size or train.batch_size,
+    }
+    if not train.has_length:
+        chosen["passes"] = method.passes
+    return settle(train.model_copy(update=chosen), settings.model, mean_length)
+
+
+def searches_lr(train: TrainSettings, model: ModelSettings | None, algorithm: Algorithm) -> bool:
+    """Whether the pipeline chooses the lr, from the model's size and from trials."""
+    return train.lr is None and _has_sized_defaults(train, model) and not algorithm.fixed_lr_reason
+
+
+def _has_sized_defaults(train: TrainSettings, model: ModelSettings | None) -> bool:
+    """`Trainer` has no dry run, and its folders have no edition: it keeps fixed defaults."""
+    return model is not None and train.edition >= _SIZED_DEFAULTS_EDITION
+
+
+def _batch_size(default: int, examples: int | None) -> int:
+    """It does not depend on the length, so an extension keeps it."""
+    smaller = (size for limit, size in _SMALL_BATCHES if examples and examples < limit)
+    return min([default, *smaller])
+
+
+def _epochs(algorithm: Algorithm, examples: int | None, batch_size: int) -> int:
+    if not examples:
+        return 1
+    useful = min(algorithm.useful_epochs, math.ceil(_LARGE_DATA / examples))
+    return min(_MAX_EPOCHS, max(useful, math.ceil(MIN_STEPS * batch_size / examples)))
 
 
 def _filled(section: Section, defaults: Mapping[str, Any]) -> dict[str, Any]:

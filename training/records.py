@@ -90,6 +90,10 @@ class Method(Record):
 
     placement: Placement
     objective: str = registry.DEFAULT
+    # These three are the recipe's, defaults included. Earlier releases did not record them.
+    lr: float | None = None
+    batch_size: int | None = None
+    passes: float | None = None  # None for a length in other units
     precision: str
     fast_path: bool
     padded_because: str | None = None
@@ -133,6 +137,15 @@ class Inference(Record):
     token_seconds: float  # and more for each of those answers
 
 
+class LrTrial(Record):
+    """A short run at one learning rate."""
+
+    lr: float
+    steps: int
+    loss: float  # on validation data; NaN if it diverged
+    seconds: float
+
+
 class Profile(StoredRecord):
     """What the dry run measured on the real model, data and machine."""
 
@@ -153,6 +166,7 @@ class Profile(StoredRecord):
     samples: int  # in one pass over the training data
     tokens: int  # in one pass
     flops: float  # in one pass, counted as in `steps`
+    lr_trials: list[LrTrial] = []  # these outlast a change of `conditions`
 
     @classmethod
     def cached(cls, path: Path) -> Self | None:

@@ -39,16 +39,16 @@ class WithReplay(Examples):
 
 
 def with_replay(job: Job, examples: Examples) -> Examples:
-    train, max_length = job.settings.train, job.settings.data.max_length
+    train, model, max_length = job.settings.train, job.settings.model, job.settings.data.max_length
     if not train.replay:
         return examples
-    if job.settings.model.from_scratch or general_kind(job) != "chat":
+    if model.from_scratch or general_kind(job) != "chat":
         raise UserError(
             "train.replay needs chats, and a base model that can chat already. Remove it, and "
             "lower train.lr to keep closer to the base."
         )
     count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
-    batch_size = settle(train, job.settings.model, examples.mean_size).batch_size
+    batch_size = settle(train, model, examples.mean_size, examples=len(examples)).batch_size
     met = train.steps * batch_size * train.replay if train.steps else count
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
     # One set for any device, or a run that moved to another would resume with other data.

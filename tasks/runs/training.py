@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -10,12 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError
 
 from ...training.batching.examples import examples_of
 from ...training.callbacks import Callback
 from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
-from ...training.checkpoints.origin import FINGERPRINT, STEP_COUNT, Origin, recorded_trainable
+from ...training.checkpoints.origin import (
+    CHOSEN_LR,
+    FINGERPRINT,
+    STEP_COUNT,
+    Origin,
+    recorded_trainable,
+)
+from ...training.checkpoints.state import STATE_FILE, RunState
 from ...training.checkpoints.tensors import load_weights
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
@@ -31,12 +39,16 @@ from ...training.models.export import export_trained
 from ...training.models.loading import build_skeleton, build_trainable, trainable_of
 from ...training.models.towers import tower_parameters
 from ...training.optim.precision import Precision
-from ...training.records import Placement
+from ...training.planning.lr_search import estimate_lr
+from ...training.recipe import Recipe, searches_lr
+from ...training.records import Placement, RunSummary
 from ...training.sampling.sampler import temperature_for
 from ...training.user_code import source_of
 from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
 from ..workspace.resolved import current_run, references_folder
+from ..workspace.results.runs import StoredRun
+from ..workspace.results.store import has_trained_model
 from .inheritance import inherit
 from .mirror import mirrored
 from .past_runs import run_folder
@@ -48,9 +60,11 @@ _MAX_WAIT_SECONDS = 7 * 24 * 3600  # for another run's lock, a download or an ex
 
 
 class Length(StoredRecord):
-    """Fixed once training starts, so that a budget's schedule is the same after any resume."""
+    """What the dry run chose. It is fixed once training starts, so that the schedule is the same
+    after any resume."""
 
     steps: int
+    lr: float | None = Field(None, exclude_if=lambda lr: lr is None)  # only if it was not given
 
 
 def model_at(job: Job, checkpoint: Path) -> Any:
@@ -101,8 +115,33 @@ class OpenRun:
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
         self.setup = setup_of(job)
-        self.recipe = self.setup.recipe
+        self.searches_lr = searches_lr(job.settings.train, job.settings.model, self.setup.algorithm)
+        self.chosen_lr: float | None = None
+        """With `searches_lr`: the lr that the run began with, or that the dry run has found."""
         self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.setup.recipe
+
+    def use_lr(self, lr: float | None) -> None:
+        if self.searches_lr and lr is not None:
+            self.chosen_lr, self.setup = lr, self.setup.with_recipe(lr=lr)
+
+    def pinned_lr(self) -> float | None:
+        """The chosen lr that training began with. An extension's is in its first checkpoint."""
+        if fixed := self.fixed_length():
+            return fixed.lr
+        named = [self.job.resume] if self.job.resume else []
+        for checkpoint in [*named, *reversed(list_checkpoints(self.folder))]:
+            with suppress(OSError, ValueError):  # the resume reports damage
+                origin = RunState.read(checkpoint / STATE_FILE).origin
+                if checkpoint not in named or origin.get(FINGERPRINT) == self.folder.name:
+                    return origin.get(CHOSEN_LR)
+        layout = self.job.layout
+        if has_trained_model(layout):  # another machine trained it
+            return RunSummary.read(StoredRun(layout, current_run(layout)).summary).method.lr
+        return None
 
     @cached_property
     def _score(self) -> Score | None:
@@ -126,7 +165,7 @@ class OpenRun:
         so it says that it `extends` no other."""
         setup, settings = self.setup, self.job.settings
         if not extends:
-            setup = replace(setup, recipe=setup.recipe.model_copy(update={"after": None}))
+            setup = setup.with_recipe(after=None)
         if settings.train.replay:  # first, since it may load the base model
             setup = replace(setup, examples=with_replay(self.job, setup.examples))
         # The main process of a sharded run sends each device its own rows.
@@ -138,6 +177,9 @@ class OpenRun:
             for parameter in tower_parameters(model) if trainable.towers else ():
                 parameter.requires_grad = True
         module = LanguageModelWithLoss(model, setup.algorithm, setup.recipe.neftune)
+        if self.searches_lr and self.chosen_lr is None:
+            estimate = estimate_lr(self.recipe, settings.model, module.shape.parameters)
+            setup = setup.with_recipe(lr=estimate)
         engine = Engine(
             module,
             setup,
@@ -155,9 +197,9 @@ class OpenRun:
         self, engine: Engine, folder: Path, callbacks: Sequence[Callback], **pacing: Any
     ) -> Run:
         """`pacing` holds `Run`'s forecast, budget and start time."""
-        origin = Origin(
-            self._origin() | {STEP_COUNT: engine.total_steps}, trainable=self._trainable
-        )
+        chosen = {CHOSEN_LR: engine.setup.recipe.lr} if self.searches_lr else {}
+        facts = self._origin() | {STEP_COUNT: engine.total_steps} | chosen
+        origin = Origin(facts, trainable=self._trainable)
         return Run(
             engine,
             folder,
@@ -219,7 +261,8 @@ def open_run(job: Job, placement: Placement) -> Iterator[OpenRun]:
             held.enter_context(holding_run(opened.folder))
             opened.mirror += held.enter_context(mirrored(job, opened.folder))
             inherit(job, opened.folder)
-        opened.patient.barrier()
+        is_wanted = world.is_main and opened.searches_lr
+        opened.use_lr(opened.patient.broadcast(opened.pinned_lr() if is_wanted else None))
         yield opened
         opened.patient.barrier()
     world.leave()

@@ -44,8 +44,9 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
         started = time.monotonic() - import_seconds
         folder, callbacks = opened.folder, []
         length = opened.world.broadcast(opened.fixed_length() or Length.read(layout.length))
+        opened.use_lr(opened.chosen_lr or length.lr)
         if opened.world.is_main:
-            opened.fix_length(length)
+            opened.fix_length(length.model_copy(update={"lr": opened.chosen_lr}))
             dashboards = trackers(
                 settings, layout.name, folder.name, opened.tokenizer, layout.state
             )

@@ -99,9 +99,15 @@ class Algorithm(ABC):
         return None
 
     def defaults(self, model: ModelSettings | None) -> dict[str, Any]:
-        """For settings that are unset. `lr` is AdamW's. `model` is None for a program's own."""
+        """For settings that are unset. `lr` is AdamW's, where no search replaces it. `model` is
+        None for a program's own."""
         new, lora = model and model.from_scratch, model and model.lora
         return {"batch_size": 16, "lr": 1e-3 if new else 2e-4 if lora else 2e-5}
+
+    fixed_lr_reason: str | None = "its validation loss is not known to rank learning rates"
+    """Why it keeps its default lr. With None, short trials choose one by the loss of `validate`."""
+    useful_epochs = 1
+    """How often small data is worth repeating, when no length is given."""
 
     # Data
 

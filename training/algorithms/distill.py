@@ -85,6 +85,9 @@ class _OnSampledAnswers(Distill, OnPolicy):
 
 
 class _OnStoredAnswers(Distill, Objective):
+    fixed_lr_reason = None
+    useful_epochs = 4
+
     def settings_error(self) -> str | None:
         sampling = self.train.sampling
         if sampling != SamplingSettings(temperature=sampling.temperature):

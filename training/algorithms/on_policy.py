@@ -68,6 +68,7 @@ class OnPolicy(Algorithm):
 
     learns_from = "prompts"
     train_keys = ("sampling", "rewards", "reward_seconds")
+    fixed_lr_reason = "a few steps of sampled answers are too noisy to rank learning rates"
 
     def settings_error(self) -> str | None:
         train = self.train

@@ -61,6 +61,7 @@ class PreferenceObjective(Objective):
     train_keys = ("beta", "sft_weight", "label_smoothing")
     needs_reference = True
     reference_passes = 1
+    fixed_lr_reason = "a preference loss keeps falling at rates that spoil the model's answers"
 
     def settings_error(self) -> str | None:
         noisy = f"neftune would add noise to the margins of {self.name}: drop it"

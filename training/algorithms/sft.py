@@ -8,3 +8,5 @@ class SFT(CrossEntropy):
     train_keys = ("replay",)
     learns_from = default_for = "answers"
     imitates_answers = True
+    fixed_lr_reason = None
+    useful_epochs = 4  # further repeats add little (arXiv 2305.16264)

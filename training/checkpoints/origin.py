@@ -23,8 +23,12 @@ from .state import STATE_FILE, RunState
 WEIGHTS, TRAINED_WEIGHTS = "the starting weights", "the starting weights beside the frozen ones"
 CODE, TEACHER = "the digest of your code", "the teacher's commit or digest"
 FINGERPRINT, STEP_COUNT = "the run's fingerprint", "the step count"
+CHOSEN_LR = "the learning rate that was chosen"
 
-_NEW_IN_AN_EXTENSION = EXTENDABLE | {"train.after", "validation.tokens", FINGERPRINT, STEP_COUNT}
+_NEW_IN_AN_EXTENSION = EXTENDABLE | {
+    *("train.after", "validation.tokens"),
+    *(FINGERPRINT, STEP_COUNT, CHOSEN_LR),
+}
 
 _VALUES_PER_TENSOR = 4096
 

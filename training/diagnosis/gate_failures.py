@@ -51,6 +51,8 @@ def undertrained(run: PastRun) -> Diagnosis | None:
         return None
     last, rate = run.history.steps[-1], run.train.lr
     higher = rounded(min(max(5 * rate, run.default_lr), lr_range_of(run)[1] / 2))
+    if run.lr_was_chosen:  # it suits this model and data, so only more steps can help
+        higher = rate
     is_short = last.step < _AMPLE_STEPS and last.passes < _AMPLE_PASSES
     if not (is_short or higher >= 5 * rate or _is_still_falling(run)):
         return None

@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 from textwrap import shorten
 
-from ..planning.advice import is_untrained, typical_lr_range
+from ..planning.lr_search import is_untrained, typical_lr_range
 from .curve import Curve
 from .past_run import Diagnosis, PastRun
 
@@ -56,6 +56,8 @@ def overfitting(run: PastRun) -> Diagnosis | None:
     then, now = curve.around(best.step), curve.around(last.step)
     passes = run.history.steps[-1].passes
     if last.loss - best.loss < max(0.03, 0.03 * best.loss) or now >= then or passes <= 1:
+        return None
+    if best.step and run.train.export == "best" and run.stops_early_by_design:
         return None
     steps = best.step or max(1, validations[1].step // 2)
     exported = "the best" if run.train.export == "best" else "the last"

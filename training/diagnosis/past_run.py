@@ -15,10 +15,10 @@ from ..evaluation.results.gates import Gate, check_gates
 from ..evaluation.results.metrics import Metrics
 from ..exporting.gates import export_gates
 from ..exporting.results import Exports
-from ..recipe import Recipe, settle
+from ..planning.lr_search import estimate_lr
+from ..recipe import Recipe, recipe_of, searches_lr, settle
 from ..records import History, Method, Placement, Profile, RunSummary
 from ..settings.experiment import Experiment
-from ..settings.train import TrainSettings
 
 
 class Diagnosis(Record):
@@ -72,6 +72,8 @@ class PastRun:
         parameters = round(first.flops / max(1, first.tokens) / 6)  # six FLOPs a parameter a token
         return Method(
             placement=Placement(),
+            lr=max(step.lr for step in self.history.steps),
+            batch_size=first.samples,
             precision=self.settings.train.precision,
             fast_path=self.settings.hardware.fast_path,
             attention="unknown",
@@ -84,7 +86,7 @@ class PastRun:
     @cached_property
     def train(self) -> Recipe:
         """The training settings, with defaults filled in."""
-        return self._settled(self.settings.train)
+        return recipe_of(self.settings, self.method, self._mean_length)
 
     @property
     def algorithm(self) -> Algorithm:
@@ -92,7 +94,22 @@ class PastRun:
 
     @property
     def default_lr(self) -> float:
-        return self._settled(self.settings.train.model_copy(update={"lr": None, "final_lr": 0})).lr
+        """Before any trial."""
+        model, unset = self.settings.model, {"lr": None, "final_lr": 0}
+        train = self.settings.train.model_copy(update=unset | {"objective": self.method.objective})
+        recipe = settle(train, model, self._mean_length)
+        if searches_lr(train, model, self.algorithm):
+            return estimate_lr(recipe, model, self.method.parameters)
+        return recipe.lr
+
+    @property
+    def lr_was_chosen(self) -> bool:
+        return searches_lr(self.settings.train, self.settings.model, self.algorithm)
+
+    @property
+    def stops_early_by_design(self) -> bool:
+        """The default length repeats small data, and relies on the best checkpoint."""
+        return not (self.settings.train.has_length or self.settings.model.from_scratch)
 
     @property
     def learns_own_answers(self) -> bool:
@@ -129,7 +146,6 @@ class PastRun:
             words += ["--name", f"{self.name}-{key.rpartition('.')[2].replace('_', '-')}"]
         return shlex.join(words)
 
-    def _settled(self, train: TrainSettings) -> Recipe:
-        length = fmean(step.tokens / max(1, step.samples) for step in self.history.steps)
-        train = train.model_copy(update={"objective": self.method.objective})
-        return settle(train, self.settings.model, length or 1)
+    @property
+    def _mean_length(self) -> float:
+        return fmean(step.tokens / max(1, step.samples) for step in self.history.steps) or 1

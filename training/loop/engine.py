@@ -127,12 +127,15 @@ class Engine:
 
     @property
     def method(self) -> Method:
-        module, one_device = self.module, None
+        module, recipe, one_device = self.module, self.setup.recipe, None
         if isinstance(module, LanguageModelWithLoss):
             one_device = peak_flops(self.placement.device_name, self.precision.name)
         return Method(
             placement=self.placement,
-            objective=self.setup.recipe.objective,
+            objective=recipe.objective,
+            lr=recipe.lr,
+            batch_size=recipe.batch_size,
+            passes=recipe.passes,
             precision=self.precision.name,
             fast_path=module.padded_because is None,
             padded_because=module.padded_because,
@@ -144,6 +147,12 @@ class Engine:
             trainable_parameters=self._size.trainable,
             peak_flops=one_device and one_device * self.world.size,
         )
+
+    def restart(self, setup: Setup, total_steps: int) -> None:
+        """Take another length and lr, with a new optimizer. The weights stay as they are."""
+        self.setup, self.total_steps = setup, total_steps
+        self.optimizers.reset()
+        self.optimizers = build_optimizers(self.model, setup.recipe, None)
 
     def draw(self, step: int, last: int, order: SampleOrder, on_event: OnEvent) -> Prepare:
         """Fix the step's examples: stored ones, or answers sampled from the current weights."""

@@ -28,8 +28,11 @@ _EXAMPLES_TO_FILL_FROM = 2**16
 _VALIDATION_PASSES_TO_TIME = 16
 
 
-def profile_steps(total_steps: int) -> int:
-    return min(total_steps, _MAX_STEPS, max(_MIN_STEPS, total_steps // 4))
+def profile_steps(total_steps: int, brief: bool = False) -> int:
+    """`brief` is for steps that training cannot keep."""
+    return min(
+        total_steps, _MAX_STEPS // 2 if brief else _MAX_STEPS, max(_MIN_STEPS, total_steps // 4)
+    )
 
 
 def take_profile(

@@ -3,7 +3,7 @@
 `Trainer` makes these settings from keywords, and the pipeline takes them from params.yaml.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -57,8 +57,13 @@ class Setup:
         if not len(examples):
             raise UserError("There is nothing to train on: the training data is empty.")
         held_out = None if validation_data is None else _examples(validation_data, algorithm)
-        recipe = settle(train, settings.model, examples.mean_size, data_has, algorithm)
+        recipe = settle(
+            train, settings.model, examples.mean_size, data_has, algorithm, len(examples)
+        )
         return cls(settings, recipe, algorithm.configure(recipe), examples, held_out)
+
+    def with_recipe(self, **changes: Any) -> Self:
+        return replace(self, recipe=self.recipe.model_copy(update=changes))
 
     @cached_property
     def tokenizer(self) -> Any:

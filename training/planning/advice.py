@@ -7,7 +7,7 @@ from ..display.units import duration, money
 from ..recipe import Recipe
 from ..records import Method, Profile
 from ..settings.experiment import Experiment
-from ..settings.model import ModelSettings
+from .lr_search import typical_lr_range
 from .timeline import Timeline, settled
 
 OVERHEAD_SHARE = 0.1  # validation, or saving, that takes more of a run than this is a problem
@@ -20,7 +20,7 @@ def warnings_for(settings: Experiment, profile: Profile, run: Timeline) -> list[
         *profile.method.fallbacks,
         *_flat_rewards(profile),
         *_overheads(settings, profile, run),
-        *_repetition(settings.model, run.samples / profile.samples),
+        *_repetition(settings, profile, run),
         *_learning_rate(settings, train, profile.method),
         *_stability(train, profile.method),
         *_schedule(train, run.steps),
@@ -41,24 +41,6 @@ def cheap_validation_interval(
     shortest = math.ceil(steps / (allowed - 1))
     unit = 10 ** max(0, len(str(shortest)) - 2) * (5 if shortest >= 10 else 1)
     return math.ceil(shortest / unit) * unit
-
-
-def typical_lr_range(train: Recipe, model: ModelSettings, parameters: int) -> tuple[float, float]:
-    """The range of peak learning rates in common use. Small models take higher ones."""
-    if train.optimizer == "muon":
-        return 1e-4, 0.1
-    if train.optimizer == "sgd":
-        return 1e-4, 1.0
-    if is_untrained(model, parameters):
-        return 1e-5, 1e-2
-    if model.lora:
-        return 1e-5, 2e-3
-    return 5e-7, 1e-4 if parameters > 1e9 else 1e-3
-
-
-def is_untrained(model: ModelSettings, parameters: int) -> bool:
-    """A model of a few million parameters trains like a random one, even if pretrained."""
-    return model.from_scratch or parameters < 1e7
 
 
 def _flat_rewards(profile: Profile) -> Iterator[str]:
@@ -94,10 +76,19 @@ def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterato
         )
 
 
-def _repetition(model: ModelSettings, epochs: float) -> Iterator[str]:
+def _repetition(settings: Experiment, profile: Profile, run: Timeline) -> Iterator[str]:
+    epochs, model = run.samples / profile.samples, settings.model
+    by_design = not (settings.train.has_length or model.from_scratch)
     if epochs < 1.05:
         return
-    if epochs > 4:
+    if by_design and run.validations and settings.train.export == "best":
+        if epochs <= 5:
+            return
+        effect = (
+            f"That gives {profile.samples:,} training examples enough steps, and the best "
+            "checkpoint is exported, but more data would teach more."
+        )
+    elif epochs > 4:
         effect = "Past about 4 passes a model mostly memorises: add data, or shorten the run."
     elif model.from_scratch:
         effect = "Fresh text would teach more."

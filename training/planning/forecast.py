@@ -78,11 +78,17 @@ def timing_seconds(settings: Experiment) -> float:
 
 
 def refuse_if_unaffordable(
-    plan: Plan, settings: Experiment, free_disk_bytes: int, spent_seconds: float = 0.0
+    plan: Plan,
+    settings: Experiment,
+    free_disk_bytes: int,
+    spent_seconds: float = 0.0,
+    search_seconds: float = 0.0,
 ) -> None:
-    cost, seconds = settings.cost, spent_seconds + plan.total_seconds
+    """`search_seconds` is for the learning-rate trials that are still to come."""
+    cost, seconds = settings.cost, spent_seconds + search_seconds + plan.total_seconds
     if cost.cap is not None and cost.dollars(seconds) > cost.cap:
-        for_training = cost.cap - cost.dollars(spent_seconds + plan.later_seconds)
+        others = spent_seconds + search_seconds + plan.later_seconds
+        for_training = cost.cap - cost.dollars(others)
         within = math.floor(100 * for_training) / 100
         shorter = f", or set train.dollars: {within:g} for the longest run within it"
         raise UserError(

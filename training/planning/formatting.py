@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterator
 
 from ..display.units import duration, money, size
 from ..records import Method
@@ -64,6 +65,7 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
     cost = f"{money(plan.total_dollars)} ({money(least)} to {money(most)})"
     return [
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
+        *_recipe_rows(plan),
         ("Strategy", _strategy(plan.method)),
         ("", plan.method.placement.reason),
         ("Kernel", f"{plan.method.attention}{', compiled' * plan.method.compiled}"),
@@ -80,6 +82,19 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
         *(("", f"{duration(seconds)} {stage}") for stage, seconds in plan.stages.items()),
         ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),
     ]
+
+
+def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    method, seconds = plan.method, plan.lr_search_seconds
+    if not (method.batch_size and plan.lr_reason):  # an earlier release made the plan
+        return
+    yield "Batch", f"{_count(method.batch_size, 'sample')} a step"
+    yield "LR", f"{method.lr:g}, {plan.lr_reason}"
+    if trials := sorted(plan.lr_trials, key=lambda trial: trial.lr):
+        yield "", "validation loss " + ", ".join(f"{t.loss:.4g} at {t.lr:g}" for t in trials)
+    if seconds:
+        cost = f", {money(plan.dollars * seconds / plan.seconds)}" if plan.dollars else ""
+        yield "", f"{duration(seconds)}{cost} for the search, in the dry run"
 
 
 def _strategy(method: Method) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..batching.order import count_steps
 from ..display.units import size
 from ..errors import UserError
-from ..recipe import settle, validation_tokens
+from ..recipe import searches_lr, settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from .bill import (
@@ -22,6 +22,7 @@ from .bill import (
 from .data_size import DataSize
 from .devices import Devices, Gpu
 from .forecast import forecast, steps_within_budget
+from .lr_search import explain_fixed_lr, plan_search
 from .memory_estimate import inference_bytes, optimizer_bytes
 from .objective_cost import ObjectiveCost
 from .placement import EFFICIENT_TOKENS, USABLE_SHARE, Workload, choose
@@ -85,7 +86,8 @@ def plan_on_paper(
         steps = count_steps(
             estimator.train, estimator.data.samples, estimator.data.tokens, shape.parameters
         )
-    plan = forecast(settings, estimator.profile(steps), steps)
+    lr_fields = estimator.choose_lr(steps)
+    plan = forecast(settings, estimator.profile(steps), steps).model_copy(update=lr_fields)
     low, high = estimator.time_range(plan)
     plan = plan.model_copy(
         update={
@@ -132,7 +134,9 @@ class _Estimator:
     ) -> None:
         self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
         given = data.tokens / data.samples
-        self.train = settle(settings.train, settings.model, given, data.learn_from)
+        self.train = settle(
+            settings.train, settings.model, given, data.learn_from, examples=data.samples
+        )
         self.work = Workload(
             settings.hardware, shape, self.train, settings.data.max_length, teacher
         )
@@ -175,6 +179,19 @@ class _Estimator:
             inference=inference,
         )
 
+    def choose_lr(self, steps: int) -> dict[str, object]:
+        """Take the estimate that a search would start from. Returns the plan's fields about it."""
+        train, model, algorithm = self.settings.train, self.settings.model, self.train.algorithm
+        if not searches_lr(train, model, algorithm):
+            return {"lr_reason": explain_fixed_lr(train, algorithm)}
+        tokens, profile = self.data.validation_tokens, self.profile(steps)
+        held_out = tokens / self.length, tokens
+        search = plan_search(self.train, model, profile.method, steps, self.length, held_out)
+        self.train = self.train.model_copy(update={"lr": search.estimate})
+        trials = search.max_seconds([], profile.steps[0].seconds)
+        seconds = trials and trials + profile.startup_seconds
+        return {"lr_reason": search.explain([]), "lr_search_seconds": seconds}
+
     def preparation(self, plan: Plan) -> dict[str, float]:
         """The stages before training. The dry run's steps count as training's first."""
         tokens = plan.tokens if self.data.samples == _UNLIMITED_ROWS else self.data.tokens
@@ -185,7 +202,7 @@ class _Estimator:
         seconds = {
             "download": (_BYTES_PER_TOKEN * tokens + weights) / NETWORK_BYTES_PER_SECOND,
             "tokenize": tokens / _TOKENIZED_PER_SECOND,
-            "dry_run": profile.startup_seconds + trials,
+            "dry_run": profile.startup_seconds + trials + plan.lr_search_seconds,
         }
         return {stage: own + BETWEEN_STAGES_SECONDS for stage, own in seconds.items()}
 
@@ -269,6 +286,9 @@ class _Estimator:
         return Method(
             placement=self.placement,
             objective=self.train.objective,
+            lr=self.train.lr,
+            batch_size=self.train.batch_size,
+            passes=self.train.passes,
             precision=self.precision,
             fast_path=self.settings.hardware.fast_path,
             attention="flash",

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import model_validator
 
 from ..disk.stored import StoredRecord
-from ..records import Inference, Method
+from ..records import Inference, LrTrial, Method
 
 
 class Plan(StoredRecord):
@@ -33,6 +33,9 @@ class Plan(StoredRecord):
     validations: int
     saves: int
     method: Method
+    lr_reason: str = ""  # where `method.lr` comes from
+    lr_trials: list[LrTrial] = []
+    lr_search_seconds: float = 0.0  # part of the dry run
     inference: Inference | None = None
     export_bytes: int = 0
     host_memory_bytes: int | None = None  # of a machine with GPUs, at its peak

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, linear_regression, median, stdev
 
 from ..batching.order import order_of
-from ..recipe import Recipe, settle
+from ..recipe import Recipe, recipe_of
 from ..records import Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.interval import Interval
@@ -90,8 +90,7 @@ def timeline(settings: Experiment, profile: Profile, steps: int) -> Timeline:
 
 
 def settled(settings: Experiment, profile: Profile) -> Recipe:
-    train = settings.train.model_copy(update={"objective": profile.method.objective})
-    return settle(train, settings.model, profile.tokens / profile.samples)
+    return recipe_of(settings, profile.method, profile.tokens / profile.samples)
 
 
 def _dashboard_seconds(settings: Experiment, profile: Profile) -> float:

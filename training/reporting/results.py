@@ -7,7 +7,7 @@ from ..data.summary import DataSummary, SourceSummary
 from ..evaluation.generation.results import Generations
 from ..evaluation.results.metrics import Metrics
 from ..exporting.results import Exports
-from ..recipe import Recipe, settle
+from ..recipe import Recipe, recipe_of
 from ..records import RunSummary
 from ..settings.experiment import Experiment
 from .page import dotted
@@ -58,8 +58,7 @@ class Results:
         mean_length = self.data.splits["train"].lengths.mean
         if self.data.kind == "text":
             mean_length = self.data.max_length
-        given = self.settings.train.model_copy(update={"objective": self.summary.method.objective})
-        return settle(given, self.settings.model, mean_length)
+        return recipe_of(self.settings, self.summary.method, mean_length)
 
     def chosen_settings(self) -> dict[str, Any]:
         """By dotted key: what the user set, and the training defaults that followed from it."""

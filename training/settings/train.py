@@ -64,8 +64,8 @@ class _ObjectiveKey(Section):
 
 
 class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
-    """Give at most one length. With none, fine-tuning makes one pass (an epoch), and a new model
-    sees 20 tokens a parameter."""
+    """Give at most one length. With none, fine-tuning makes one pass (an epoch) over large data
+    and at least 100 steps on small data, and a new model sees 20 tokens a parameter."""
 
     affects = ("train",)
 
@@ -83,7 +83,8 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
 
     batch_size: int | None = setting(
         None,
-        "Samples in one optimizer step, over all devices. By default 16, or 8 prompts for grpo.",
+        "Samples in one optimizer step, over all devices. By default 16, or 8 prompts for grpo, "
+        "and fewer in a fine-tune on under 800 examples.",
         ge=1,
     )
     batch_tokens: int | None = setting(None, "The batch in tokens, in place of `batch_size`.", ge=1)
@@ -98,9 +99,8 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
     )
     lr: float | None = setting(
         None,
-        "The peak learning rate. By default 2e-5; 2e-4 with LoRA; 1e-3 for a new model; 1e-6 for "
-        "preferences, grpo and distill, or 1e-5 with LoRA; 0.02 with muon; 0.1 x batch / 256 with "
-        "sgd.",
+        "The peak learning rate. By default the dry run chooses it, from the model's size and "
+        "short trials. Preferences and methods that sample take 1e-6, or 1e-5 with LoRA.",
         ge=0,
     )
     betas: tuple[float, float] | None = setting(
@@ -193,6 +193,10 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         if self.selects_algorithm and (error := registry.settings_error(self.algorithm)):
             raise ValueError(error)
         return self
+
+    @property
+    def has_length(self) -> bool:
+        return any(getattr(self, key) is not None for key in LENGTHS)
 
     @property
     def selects_algorithm(self) -> bool:

@@ -8,5 +8,5 @@ data:
   validation_size: 0.06
   test_size: 0.01
   max_length: 2048
-train: {steps: 1500, batch_tokens: 524288, warmup: 0, weight_decay: 0}
+train: {steps: 1500, batch_tokens: 524288, lr: 0.02, warmup: 0, weight_decay: 0}
 validation: {every: 300, tokens: 41943040}

@@ -112,9 +112,15 @@ def _train(identity: Identity) -> dict[str, Any]:
 
 
 def _recipes(identity: Identity, model: ModelSettings, kinds: Iterable[str]) -> list[Any]:
-    from ....training.recipe import settle
+    from ....training.recipe import searches_lr, settle
 
     values = former_defaults(identity.edition, "train") | _train(identity)
     train = TrainSettings.model_validate(values).under(identity.edition)
-    # Two sample lengths tell a batch in tokens from one in samples.
-    return [dict(settle(train, model, length, kind)) for kind in kinds for length in (1, 1000)]
+    # Two sample lengths tell a batch in tokens from one in samples. Two sizes of the data tell a
+    # default that follows from it from a value that was given.
+    recipes = [
+        settle(train, model, length, kind, examples=examples)
+        for kind in kinds
+        for length, examples in ((1, 1), (1000, None))
+    ]
+    return [(dict(recipe), searches_lr(train, model, recipe.algorithm)) for recipe in recipes]

@@ -93,7 +93,8 @@ def change_of(found):
 
 
 def test_an_undertrained_model_gets_a_higher_rate_then_more_steps_and_then_no_more():
-    assert change_of(verdict(labels(11))) == "train.lr=0.001"
+    assert change_of(verdict(labels(11), train={"lr": 2e-4})) == "train.lr=0.001"
+    assert change_of(verdict(labels(11))) == "train.steps=75"  # its rate was chosen for it
     assert change_of(verdict(labels(11), train={"lr": 1e-3})) == "train.steps=75"
     found = verdict(labels(11), steps=100, passes=4, train={"lr": 1e-3}).diagnosis
     assert found.kind == "not_learnt" and "not undertrained" in found.problem

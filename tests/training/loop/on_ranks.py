@@ -11,6 +11,7 @@ import torch
 from fournee.training import Callback, Trainer
 from fournee.training.data.store import TokenStore
 from fournee.training.distributed.shards import local
+from fournee.training.loop.lr_trials import LrTrials
 from tests.engines import cramped
 from tests.tiny import tiny_model
 
@@ -62,6 +63,12 @@ def train(root, name, hardware, settings, fault=None, folder=None):
         **settings,
     )
     past_trials = True
+    if fault == "trials":
+        runner = LrTrials(trainer.engine, 3, root / name / "trials")
+        losses = [runner.run(lr).loss for lr in (1e-3, 1e-2, 1e-3)]
+        if trainer.leads:
+            (root / name / "losses.json").write_text(json.dumps(losses))
+        return
     method = trainer.train().method
     trainer.save(root / name / "model")
     if trainer.leads:

@@ -46,6 +46,7 @@ def root(tmp_path_factory):
     on_ranks.train(root, "one", {}, {})
     on_ranks.train(root, "one-muon", {}, MUON)
     on_ranks.train(root, "one-bf16", FINE, BF16)
+    on_ranks.train(root, "one-trials", {}, {}, "trials")
     back_to_step_3(root, "one", "one-to-two")
     cases = [{"name": n, "hardware": h, "settings": s} for n, (h, s) in CASES.items()]
     cases += [
@@ -54,6 +55,10 @@ def root(tmp_path_factory):
         {"name": "nan", "hardware": {"strategy": "full"}, "settings": {}, "fault": "nan"},
         {"name": "idle", "hardware": {"strategy": "ddp"}, "settings": {}, "fault": "idle"},
         {"name": "kernel", "hardware": {"strategy": "full"}, "settings": {}, "fault": "kernel"},
+    ]
+    cases += [
+        {"name": f"{s}-trials", "hardware": {"strategy": s}, "settings": {}, "fault": "trials"}
+        for s in ("ddp", "full")
     ]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -133,3 +138,12 @@ def test_nan_on_one_rank_is_skipped_by_all(root):
     assert sum(not step.applied for step in history(root, "nan").steps) == 1
     weights = load_file(root / "nan/model/model.safetensors")
     assert all(weight.isfinite().all() for weight in weights.values())
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "full"])
+def test_lr_trials_on_two_ranks_give_the_losses_of_one(root, strategy):
+    one, two = (
+        json.loads((root / f"{name}-trials/losses.json").read_text()) for name in ("one", strategy)
+    )
+    assert two == pytest.approx(one, rel=1e-5)
+    assert two[0] == two[2] != two[1]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ...display.units import number
-from ...planning.advice import is_untrained
+from ...planning.lr_search import is_untrained
 from ...settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
 from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, Metrics, label
