@@ -18,7 +18,7 @@ from fournee.training.exporting.ollama.go_template import NoModelfile, go_templa
 from fournee.training.exporting.ollama.modelfile import Modelfile
 from tests.training.exporting.chats import CHATS, source_for
 
-NAMES = "smollm2 qwen2_5 qwen3 llama3 llama3_1 mistral mistral_v3 gemma gemma3"
+NAMES = "smollm2 qwen3 llama3 llama3_1 mistral gemma gemma3"
 
 
 def main() -> None:

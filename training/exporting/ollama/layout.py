@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, pairwise, product
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ...data.shapes.turns import Message
 from ..exchanges import Tools
@@ -59,7 +59,8 @@ class Filter(NamedTuple):
 class Listing(NamedTuple):
     """How the template lists tools."""
 
-    notation: Literal["json", "python"]
+    notation: str
+    """Either json or python."""
     indent: int | None
     functions_only: bool
     separator: str = ""

@@ -29,8 +29,13 @@ def ollama_server(modelfile: Path) -> Iterator["OllamaServer"]:
     with TemporaryDirectory(prefix=".ollama-", dir=modelfile.parent.absolute()) as home:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("OLLAMA_")}
         environment = inherited | {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1"}
-        how = {"address_variable": "OLLAMA_HOST", "health": "api/version"}
-        with running(["ollama", "serve"], environment=environment, **how) as server:
+        with running(
+            ["ollama", "serve"],
+            0,
+            environment,
+            address_variable="OLLAMA_HOST",
+            health="api/version",
+        ) as server:
             created = subprocess.run(
                 ["ollama", "create", _MODEL, "--file", modelfile],
                 env=environment | {"OLLAMA_HOST": server.url},
