@@ -10,12 +10,13 @@ from ...training.batching.examples import examples_of
 from ...training.data.splits.rows import read_summary
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
-from ...training.evaluation.cached_model import BATCH_SIZE, CachedModel
+from ...training.evaluation.cached_model import CachedModel
 from ...training.evaluation.classification.classifier import LabelTree
 from ...training.evaluation.classification.suspects import candidate_count
 from ...training.evaluation.drift import ANSWER_TOKENS, SHOWN
 from ...training.evaluation.evaluator import Evaluation
 from ...training.planning.bill import InferenceWork
+from ...training.sampling.batch_size import default_batch_size
 from ..workspace.job import Job
 from .cached_models import cached_base
 from .classification import CALIBRATION_ROWS
@@ -29,13 +30,21 @@ class _NotCached(Exception):
     pass
 
 
-def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
+def evaluation_work(job: Job, device: str, most: bool = False) -> dict[str, InferenceWork]:
     """By stage. The trained model is expected to answer as briefly as the data does, and the base
     to run to the limit. With `most` both do, and nothing is cached."""
     tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
     evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
     suite, base = generation_suite(job, tokenizer), cached_base(job, tokenizer)
     held_out = TokenStore(job.layout.tokens / held_out_split(job))
+
+    def decoding(
+        prompts: list[list[int]], lengths: list[int], batch_size: int | None = None
+    ) -> InferenceWork:
+        """A batch lasts as long as its longest answer."""
+        size = batch_size or default_batch_size(device)
+        steps = sum(max(lengths[n : n + size]) for n in range(0, len(lengths), size))
+        return InferenceWork(sum(map(len, prompts)), sum(lengths), steps)
 
     def lengths(references: list[str | None], limit: int) -> list[int]:
         return [
@@ -49,25 +58,25 @@ def evaluation_work(job: Job, most: bool = False) -> dict[str, InferenceWork]:
     asked = [example.ids(suite.encode) for example in evaluation.examples]
     limit = evaluation.max_new_tokens
     reading = InferenceWork(_read_tokens(evaluation, held_out, tokenizer))
-    parts = [reading, _writing(asked, lengths([e.written for e in evaluation.examples], limit))]
-    answering = _writing(asked, [limit] * len(asked))
+    parts = [reading, decoding(asked, lengths([e.written for e in evaluation.examples], limit))]
+    answering = decoding(asked, [limit] * len(asked))
     if evaluation.labels and asked:
         answering, by_trained = _label_scoring(job, evaluation.labels, tokenizer, asked, most)
         parts.append(by_trained)
     parts += of_base(lambda model: evaluation.measure(model, held_out), reading, answering)
     prompted = evaluation.few_shot_prompts(suite.encode)
-    parts += of_base(evaluation.prompted, _writing(prompted, [limit] * len(prompted)))
+    parts += of_base(evaluation.prompted, decoding(prompted, [limit] * len(prompted)))
     if probe:
         reading = InferenceWork(sum(len(ids) + ANSWER_TOKENS for ids in probe.ids))
-        parts += [reading, _writing(probe.ids[:SHOWN], [ANSWER_TOKENS] * SHOWN)]
-        writing = _writing(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
+        parts += [reading, decoding(probe.ids[:SHOWN], [ANSWER_TOKENS] * SHOWN)]
+        writing = decoding(probe.ids, [ANSWER_TOKENS] * len(probe.ids))
         parts += of_base(probe.ask_base, reading, writing)
 
     cases, limit = suite.cases, suite.max_new_tokens
     prompts = [suite.prompt_ids(case) for case in cases]
     expected = lengths([case.reference or case.test.exact for case in cases], limit)
-    testing = [_writing(prompts, expected, tests.batch_size)]
-    testing += of_base(suite.run, _writing(prompts, [limit] * len(cases), tests.batch_size))
+    testing = [decoding(prompts, expected, tests.batch_size)]
+    testing += of_base(suite.run, decoding(prompts, [limit] * len(cases), tests.batch_size))
     return {"evaluate": _total(parts), "generate": _total(testing)}
 
 
@@ -108,14 +117,6 @@ def _read_tokens(evaluation: Evaluation, held_out: TokenStore, tokenizer: Any) -
         texts = ["".join(option) for place in sample for option in benchmark.texts(place)]
         read += min(cap, round(sum(map(len, tokenizer(texts)["input_ids"])) * items / len(sample)))
     return read
-
-
-def _writing(
-    prompts: list[list[int]], lengths: list[int], batch_size: int = BATCH_SIZE
-) -> InferenceWork:
-    """A batch lasts as long as its longest answer."""
-    steps = sum(max(lengths[n : n + batch_size]) for n in range(0, len(lengths), batch_size))
-    return InferenceWork(sum(map(len, prompts)), sum(lengths), steps)
 
 
 def _total(parts: list[InferenceWork]) -> InferenceWork:

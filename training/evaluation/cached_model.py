@@ -1,10 +1,11 @@
-"""A model whose results are kept on disk, and which is loaded only for one that is missing."""
+"""A model whose results are cached on disk, and which is loaded only for one that is missing."""
 
 import gc
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,13 +15,13 @@ from ..disk.cache_file import read_cached, write_cached
 from ..disk.digests import digest_of
 from ..display.progress import Progress
 from ..records import Answer
-from ..sampling.sampler import generate
+from ..sampling.batch_size import default_batch_size
+from ..sampling.sampler import answer_requests, requests_for
 
 T = TypeVar("T")
 
-BATCH_SIZE = 64
-_FORMAT = 1  # raise it when a kept result changes its meaning
-_CHUNK = 128  # answers that are saved together, and so the most that a kill can lose
+_FORMAT = 1  # raise it when a cached result changes its meaning
+_CHUNK = 128  # answers that are seeded and saved together
 
 
 @dataclass
@@ -45,7 +46,7 @@ class CachedModel:
 
     def cached(self, kind: type[T], question: object, work: Callable[[], T]) -> T:
         """What `work` gives. `question` holds all that decides it, apart from the model."""
-        path = self.folder / f"{digest_of([_FORMAT, question], 32)}.json"
+        path = self._path(question)
         if (result := read_cached(path, kind)) is None:
             write_cached(path, kind, result := work())
         return result
@@ -56,21 +57,37 @@ class CachedModel:
         max_new_tokens: int,
         temperature: float = 0,
         seed: int = 0,
-        batch_size: int = BATCH_SIZE,
+        batch_size: int | None = None,
     ) -> list[Answer]:
-        @cache
-        def progress() -> Progress:
-            """Begun by the first answer that has to be written, once the model is loaded."""
-            return shown.enter_context(Progress(self.label, len(prompts), "answers", len(answers)))
+        """Each chunk is cached by itself, so the batch size changes no key and no seed."""
+        chunks = {start: prompts[start:][:_CHUNK] for start in range(0, len(prompts), _CHUNK)}
+        paths = {
+            start: self._path(["answers", chunk, max_new_tokens, temperature, seed + start])
+            for start, chunk in chunks.items()
+        }
+        found = {start: read_cached(path, list[Answer]) or [] for start, path in paths.items()}
+        if missing := [start for start in chunks if not found[start]]:
+            sampler = self.model, self.tokenizer
+            rows = batch_size or default_batch_size(self.model.device)
+            together = math.ceil(2 * rows / _CHUNK)  # enough to refill the batch as answers end
+            done = sum(map(len, found.values()))
+            with Progress(self.label, len(prompts), "answers", done) as progress:
+                for first in range(0, len(missing), together):
+                    starts = missing[first : first + together]
+                    requests = [
+                        request
+                        for start in starts
+                        for request in requests_for(
+                            *sampler, chunks[start], max_new_tokens, seed + start
+                        )
+                    ]
+                    new = iter(
+                        answer_requests(*sampler, requests, temperature, rows, progress.advance)
+                    )
+                    for start in starts:
+                        found[start] = list(islice(new, len(chunks[start])))
+                        write_cached(paths[start], list[Answer], found[start])
+        return list(chain(*found.values()))
 
-        def write(*how: Any) -> list[Answer]:
-            model, advance = self.model, progress().advance
-            advance(len(answers) - progress().done)
-            return generate(model, self.tokenizer, *how, batch_size=batch_size, on_batch=advance)
-
-        answers: list[Answer] = []
-        with ExitStack() as shown:
-            for start in range(0, len(prompts), _CHUNK):
-                how = (prompts[start:][:_CHUNK], max_new_tokens, temperature, seed + start)
-                answers += self.cached(list[Answer], ["answers", *how], partial(write, *how))
-        return answers
+    def _path(self, question: object) -> Path:
+        return self.folder / f"{digest_of([_FORMAT, question], 32)}.json"

@@ -19,6 +19,7 @@ from ..models.shape import ModelShape
 from ..planning.memory_estimate import CPU_KV_CACHE_BYTES, kv_cache_budget, sampler_workspace
 from ..records import Answer
 from ..system.memory import is_out_of_memory, usable_gpu_memory
+from .batch_size import default_batch_size
 from .decoder import DecodePath, Decoder
 from .padded import complete_padded
 from .requests import Request
@@ -35,15 +36,29 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0,
     seed: int | Sequence[int] = 0,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     on_batch: Callable[[int], None] | None = None,
     streamer: Any = None,
 ) -> list[Answer]:
-    """Answer each prompt. Draws follow from `seed` and the prompt's place in the list alone.
+    """Answer each prompt. Draws follow from `seed` and the prompt's index in the list alone.
 
-    `on_batch` hears how many prompts were just answered. `streamer` is transformers' kind, for a
+    `on_batch` gets the number of prompts just answered. `streamer` is one of transformers', for a
     single prompt.
     """
+    requests = requests_for(model, tokenizer, prompts, max_new_tokens, seed)
+    return answer_requests(model, tokenizer, requests, temperature, batch_size, on_batch, streamer)
+
+
+def answer_requests(
+    model: Any,
+    tokenizer: Any,
+    requests: list[Request],
+    temperature: float,
+    batch_size: int | None = None,
+    on_batch: Callable[[int], None] | None = None,
+    streamer: Any = None,
+) -> list[Answer]:
+    """`generate`, for requests that are already seeded."""
     streamed = 0
 
     def report(advanced: list[Request]) -> None:
@@ -55,10 +70,9 @@ def generate(
         if on_batch and (ended := sum(request.done for request in advanced)):
             on_batch(ended)
 
-    requests = requests_for(model, tokenizer, prompts, max_new_tokens, seed)
     if streamer:
-        streamer.put(torch.tensor(prompts))
-    complete(model, requests, temperature, batch_size, report)
+        streamer.put(torch.tensor([request.prompt for request in requests]))
+    complete(model, requests, temperature, batch_size or default_batch_size(model.device), report)
     if streamer:
         streamer.end()
     return [answer_of(request, tokenizer) for request in requests]
@@ -78,10 +92,10 @@ def requests_for(
     return [
         Request(
             prompt,
-            np.random.default_rng([*seeds, place]).random(_room(model, prompt, max_new_tokens)),
+            np.random.default_rng([*seeds, index]).random(_room(model, prompt, max_new_tokens)),
             stops,
         )
-        for place, prompt in enumerate(prompts)
+        for index, prompt in enumerate(prompts)
     ]
 
 

@@ -1,4 +1,4 @@
-"""How fast a model reads and writes, for the forecast of the stages after training."""
+"""Times a model's prefill and decoding, for the forecast of the stages after training."""
 
 import time
 from collections.abc import Callable
@@ -8,9 +8,11 @@ import torch
 
 from ..models.sdpa import without_cudnn
 from ..records import Inference
+from .batch_size import default_batch_size
 from .sampler import generate
 
-_READ_TOKENS, _MANY_ANSWERS = 128, 16
+_READ_TOKENS = 128
+_MANY_ANSWERS = {"cpu": 16, "cuda": default_batch_size("cuda")}  # a GPU's cost shows only when full
 _NEW_TOKENS = {"cpu": 6, "cuda": 128}  # a call on a GPU starts by capturing its graph
 _ROWS_ON_A_GPU = 16
 
@@ -35,8 +37,9 @@ def time_inference(load: Callable[[], Any], tokenizer: Any, text: list[int]) -> 
         written = generate(model, tokenizer, [text[:1]] * answers, tokens, temperature=10)
         return (time.perf_counter() - began) / max(1, *(len(answer.ids) for answer in written))
 
-    few, many = step_seconds(2), step_seconds(_MANY_ANSWERS)
-    token_seconds = max(0.0, many - few) / (_MANY_ANSWERS - 2)
+    answers = _MANY_ANSWERS[model.device.type]
+    few, many = step_seconds(2), step_seconds(answers)
+    token_seconds = max(0.0, many - few) / (answers - 2)
     return Inference(
         load_seconds=load_seconds,
         read_seconds=read_seconds,

@@ -57,7 +57,7 @@ def _known_metric(name: str) -> str:
 MetricName = Annotated[str, AfterValidator(_known_metric)]
 
 
-def _file_alone(value: object) -> object:
+def _file_shorthand(value: object) -> object:
     return {"file": value} if isinstance(value, str) else value
 
 
@@ -108,7 +108,7 @@ class EvaluateSettings(Section):
     tokens: int = setting(
         10_000_000, "Use at most this many tokens of the held-out data, and of each task.", ge=1
     )
-    benchmarks: list[Annotated[BenchmarkSettings, BeforeValidator(_file_alone)]] = setting(
+    benchmarks: list[Annotated[BenchmarkSettings, BeforeValidator(_file_shorthand)]] = setting(
         [], "Multiple-choice and completion tasks, each a file name or a group of settings."
     )
     core: str | None = setting(None, "A folder in the layout of the CORE bundle; runs its tasks.")
@@ -143,7 +143,7 @@ class Turn(Section):
     tool_call_id: str | None = setting(None, "The id of the call that a result answers.")
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _has_content(self) -> Self:
         if not (self.tool_calls or "content" in self.model_fields_set):
             raise ValueError("a turn needs content or tool_calls")
         return self
@@ -167,7 +167,9 @@ class GenerationTest(Section):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    prompt: str | list[Turn] = setting(..., "A user's message, a conversation, or text to go on.")
+    prompt: str | list[Turn] = setting(
+        ..., "A user's message, a conversation, or text to continue."
+    )
     tools: Annotated[list[dict[str, Any]], BeforeValidator(_as_objects)] = setting(
         [], "The tools that the model is offered, as in the data."
     )
@@ -210,7 +212,7 @@ class GenerationTest(Section):
         return self
 
 
-def _prompt_alone(value: object) -> object:
+def _prompt_shorthand(value: object) -> object:
     return {"prompt": value} if isinstance(value, str) else value
 
 
@@ -219,7 +221,7 @@ class GenerateSettings(Section):
 
     affects = ("generate",)
 
-    tests: list[Annotated[GenerationTest, BeforeValidator(_prompt_alone)]] = setting(
+    tests: list[Annotated[GenerationTest, BeforeValidator(_prompt_shorthand)]] = setting(
         [], "Each a prompt, or a prompt with its checks."
     )
     file: str | None = setting(None, "More tests: a JSONL file with the same keys.")
@@ -232,8 +234,13 @@ class GenerateSettings(Section):
     temperature: float | None = setting(
         None, "0 is greedy. By default, 0 for chats and 0.8 for plain text.", ge=0
     )
-    seed: int = setting(0, "Decides the draws when the temperature is above 0.", ge=0, lt=2**63)
-    batch_size: int = setting(16, "Prompts answered together.", ge=1, affects=())
+    seed: int = setting(0, "Seeds sampling when the temperature is above 0.", ge=0, lt=2**63)
+    batch_size: int | None = setting(
+        None,
+        "The most prompts that are decoded together. By default 256 on a GPU, and 64 on a CPU.",
+        ge=1,
+        affects=(),
+    )
 
     @property
     def has_tests(self) -> bool:
@@ -285,8 +292,8 @@ class GateSettings(Section):
     )
     min_gains: dict[str, float] = setting(
         {},
-        "By the same names, or `loss`: the least gain over the base, at the bad end of its 95% "
-        "interval. 0 asks for a clear gain, and -0.02 allows a small loss.",
+        "By the same names, or `loss`: the minimum gain over the base, at the lower bound of its "
+        "95% interval. 0 asks for a clear gain, and -0.02 allows a small loss.",
     )
     max_drift: float | None = setting(
         None,

@@ -49,7 +49,7 @@ def trained(tmp_path_factory, tiny_model_folder, chats_file):
     write("test.csv", 31, {31})
     job = run_stages(workspace, TRAINING)
     with chdir(workspace.root):
-        forecast = evaluation_work(job)["evaluate"]
+        forecast = evaluation_work(job, "cpu")["evaluate"]
         run_stages(workspace, RESULTS)
         yield workspace, job, forecast
 
@@ -108,7 +108,7 @@ def test_the_base_is_shown_each_label_and_its_work_is_cached(trained, monkeypatc
     tokenizer = load_tokenizer(job.layout.tokenizer)
     prompts = evaluation_of(job, tokenizer).few_shot_prompts(encoder(job, tokenizer))
     assert all({"salt", "bread"} <= set(re.findall(r"\w+", tokenizer.decode(p))) for p in prompts)
-    saved = forecast.read_tokens - evaluation_work(job)["evaluate"].read_tokens
+    saved = forecast.read_tokens - evaluation_work(job, "cpu")["evaluate"].read_tokens
     assert saved > sum(map(len, prompts))
     monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
     run_stages(workspace, ["evaluate", "report"])

@@ -215,10 +215,10 @@ def test_the_forecast_s_work_bounds_what_is_written_and_leaves_out_a_cached_base
     workspace, monkeypatch
 ):
     job, written = workspace.job(), []
-    cached = evaluation_work(job)
+    cached = evaluation_work(job, "cpu")
     shutil.rmtree(job.layout.shared_answers)
     shutil.rmtree(job.layout.state / "answers")
-    expected, most = evaluation_work(job), evaluation_work(job, most=True)
+    expected, most = evaluation_work(job, "cpu"), evaluation_work(job, "cpu", most=True)
 
     def answer_of(request, tokenizer, real=sampling.answer_of):
         written.append(len(request.ids))
