@@ -25,7 +25,7 @@ from fournee.training.checkpoints.origin import Origin
 from fournee.training.data.library import Tokens, load_tokens
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.distributed.world import World
-from fournee.training.evaluation.likelihood import Request, Scorer
+from fournee.training.evaluation.likelihood import Continuation, Scorer
 from fournee.training.evaluation.results.intervals import paired
 from fournee.training.forward.language_model import LanguageModelWithLoss
 from fournee.training.loop.engine import Engine
@@ -103,7 +103,9 @@ def train(name: str, tokens: Tokens, tokenizer: Any, lr: float | None) -> dict[s
             setup = setup.with_recipe(lr=search.best_lr(trials))
         run = Run(engine_of(setup), Path(scratch), Origin({}), [])
         summary = run.complete()
-    requests = [Request(ids.tolist(), int(mask.sum())) for ids, mask in map(_scored, tokens.test)]
+    requests = [
+        Continuation(ids.tolist(), int(mask.sum())) for ids, mask in map(_scored, tokens.test)
+    ]
     scores = Scorer(run.engine.model).likelihoods(requests)
     return {
         "lr": setup.recipe.lr,

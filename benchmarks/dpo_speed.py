@@ -23,9 +23,10 @@ from speed import machine
 
 from fournee.training import Trainer, load, load_tokens
 from fournee.training.batching.order import shuffled
-from fournee.training.data.store import Sample, TokenStore, write_store
+from fournee.training.data.store import TokenStore, write_store
 from fournee.training.forward.cpu.products import matmul_backend
 from fournee.training.network.telemetry import turn_telemetry_off
+from fournee.training.sample import Sample
 from fournee.training.system.allocator import keep_freed_memory
 from fournee.training.system.memory import peak_memory
 

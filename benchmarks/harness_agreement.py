@@ -19,7 +19,7 @@ from lm_eval.evaluator import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 from fournee.training.evaluation.benchmarks.harness import as_harness_model
-from fournee.training.evaluation.benchmarks.scoring import Response, respond
+from fournee.training.evaluation.benchmarks.scoring import ScoredQuestion, respond
 from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
 from fournee.training.models.loading import load
 from fournee.training.settings.evaluation import BenchmarkSettings, EvaluateSettings
@@ -33,7 +33,7 @@ def posed(row: dict[str, Any], letters: bool) -> dict[str, Any]:
     return {"query": f"{query}\nAnswer:", "choices": choices, "gold": gold}
 
 
-def ours(model: Any, tokenizer: Any, file: Path) -> list[Response]:
+def ours(model: Any, tokenizer: Any, file: Path) -> list[ScoredQuestion]:
     settings = EvaluateSettings(benchmarks=[BenchmarkSettings(file=str(file), rule="sum")])
     return respond(model, tokenizer, read_benchmarks(settings)[0], None, settings.tokens)
 

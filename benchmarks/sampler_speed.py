@@ -19,7 +19,7 @@ from fournee.training.network.telemetry import turn_telemetry_off
 from fournee.training.sampling.sampler import generate
 from fournee.training.system.allocator import keep_freed_memory
 
-_LEAST_AGREEMENT = {"cpu": 0.95, "cuda": 0.5}  # in bf16, rounding decides many a near tie
+_MIN_AGREEMENT = {"cpu": 0.95, "cuda": 0.5}  # in bf16, rounding decides many a near tie
 
 
 def ours(model: Any, tokenizer: Any, prompts: list[list[int]], *how: int) -> list[list[int]]:
@@ -66,7 +66,7 @@ def main() -> None:
         "other_load": round(others.share(), 2),
     }
     print(json.dumps(figures))
-    if same < _LEAST_AGREEMENT[options.device]:
+    if same < _MIN_AGREEMENT[options.device]:
         sys.exit("The answers differ, so the contenders did different work.")
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from rich.text import Text
 
 from ..training.data.preview import Piece, Preview, Shown
-from ..training.data.store import Sample
 from ..training.data.summary import Lengths, columns_named, reasons
 from ..training.display.terminal import printable
+from ..training.sample import Sample
 from .printing import console, say
 
 _EDGE = 300  # characters shown at each end of a long piece

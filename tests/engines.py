@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from fournee.training import Callback
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
+from fournee.training.sample import Sample
 from tests.tiny import VOCABULARY
 
 PREFIX = np.arange(10, 22)

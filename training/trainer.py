@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .algorithms.base import Algorithm
 from .batching.examples import Items
 from .callbacks import Callback, as_callback
-from .checkpoints.folder import holding_run
+from .checkpoints.folder import run_lock
 from .checkpoints.origin import (
     CODE,
     TEACHER,
@@ -135,7 +135,7 @@ class Trainer:
         with ExitStack() as held:
             if self.leads:
                 folder = folder or Path(held.enter_context(TemporaryDirectory(prefix="fournee-")))
-                held.enter_context(holding_run(folder))
+                held.enter_context(run_lock(folder))
             engine.references.fill(self.total_steps)
             callbacks = [ProgressLogger(), *self._callbacks]
             run = Run(engine, engine.world.broadcast(folder), self._origin, callbacks)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from ...training.checkpoints.folder import checkpoint_path, find_damage, holding_run
+from ...training.checkpoints.folder import checkpoint_path, find_damage, run_lock
 from ...training.errors import UserError
 from ...training.records import RunSummary
 from ...training.settings.experiment import Experiment
@@ -63,7 +63,7 @@ def _require_checkpoint(job: Job, step: int) -> None:
     folder = run_folder(job.layout)
     last = checkpoint_path(folder, step)
     if job.settings.storage and find_damage(last):
-        with holding_run(folder):
+        with run_lock(folder):
             restore(folder, job.settings.storage)
     if damage := find_damage(last):
         why = f"is damaged ({damage})" if last.exists() else "was deleted or never saved"

@@ -19,7 +19,7 @@ from ...training.disk.files import replacing
 from ...training.display.progress import Progress
 from ...training.display.terminal import printable
 from ...training.errors import UserError
-from ...training.prediction.inputs import Inputs, read_inputs
+from ...training.prediction.inputs import InputTable, read_inputs
 from ...training.prediction.output import Format, ResultSummary, lines
 from ...training.prediction.prompts import PromptBuilder, prompt_formats
 from ...training.settings.data import Source
@@ -92,7 +92,7 @@ def _output_format(job: Job, source: Source, out: Path | None) -> Format:
 
 @contextmanager
 def _predictor(
-    job: Job, inputs: Inputs, max_new_tokens: int | None, temperature: float | None
+    job: Job, inputs: InputTable, max_new_tokens: int | None, temperature: float | None
 ) -> Iterator["Predictor"]:
     """Holds a device. The saved chunks are deleted only if the block succeeds."""
     from ...training.data.tokens.tokenizer import load_tokenizer

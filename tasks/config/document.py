@@ -1,4 +1,4 @@
-"""YAML as it was typed: every value is still text, and knows its line."""
+"""A YAML tree whose values are still text, each with its line number."""
 
 import codecs
 import re
@@ -34,7 +34,7 @@ class Node:
         return not self.quoted and self.value in ("", "~", "null", "Null", "NULL")
 
     def entries(self, what: str) -> "dict[str, Node]":
-        """Its keys, where it has to be a group of them."""
+        """The node's entries. Raises UserError unless it is a mapping."""
         if isinstance(self.value, dict):
             return self.value
         if self.is_null:

@@ -1,4 +1,4 @@
-"""launched.yaml: what Fournée has to remember, since it never rewrites params.yaml."""
+"""launched.yaml: the state that Fournée records, since it never rewrites params.yaml."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -17,7 +17,7 @@ from .validation import IMPORT_ADVICE, Keys, is_section, is_structure, kinds_at,
 _NAME = re.compile(r"[^\W_][\w.-]{0,79}")
 _NOT_TEXT = re.compile(r"[\d_.]+(e-?\d+)?|0[xob][\da-f_]+|\d{4}-\d\d-\d\d|true|false|null", re.I)
 _ORIGINS = ("name", "experiment", "depth", "family")
-_ALTERNATIVES: dict[Keys, list[Keys]] = {  # giving one of a group takes back what was inherited
+_ALTERNATIVES: dict[Keys, list[Keys]] = {  # setting one key of a group drops the inherited others
     ("train",): [LENGTHS, ("batch_size", "batch_tokens")],
     ("model",): [_ORIGINS],
     ("data",): [("source", "mix"), ("columns", "format")],
@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
 @dataclass(frozen=True)
 class Params:
     presets: dict[str, Node]
-    """The user's own, and the built-in ones that those do not shadow."""
+    """The user's presets, and the built-in ones that those do not shadow."""
     experiments: dict[str, Node]
     launched: dict[str, Variant]
     built_in: dict[str, str] = field(default_factory=dict)

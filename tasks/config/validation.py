@@ -1,4 +1,4 @@
-"""Typed text becomes settings. The field's type decides what `no`, `007` and `2e-5` mean."""
+"""Converts YAML text to settings. The field's type decides what `no`, `007` and `2e-5` mean."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from .document import Node
 _INTEGER = re.compile(r"[-+]?\d[\d_]*")
 _FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_CALLED_ELSEWHERE = {  # in transformers, TRL and their like
+_FOREIGN_NAMES = {  # in transformers, TRL and their like
     "learning_rate": "train.lr",
     "epochs": "train.passes",
     "num_epochs": "train.passes",
@@ -86,7 +86,7 @@ def is_structure(kind: Any) -> bool:
 
 
 def guess(text: str) -> str | bool | int | float:
-    """What `text` means where any type would do."""
+    """The value of `text` for a field that takes any type."""
     if text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
     if _INTEGER.fullmatch(text) and len(text) < 100:
@@ -169,7 +169,7 @@ def _report(unknown: list[_UnknownKey]) -> str:
             unexplained[".".join(above) or "an experiment"] = ", ".join(section.model_fields)
     lines += [f"The settings of {name} are {keys}." for name, keys in unexplained.items()]
     is_foreign = any(
-        one.key in _CALLED_ELSEWHERE or _BATCH_FACTOR.fullmatch(one.key) for one in unknown
+        one.key in _FOREIGN_NAMES or _BATCH_FACTOR.fullmatch(one.key) for one in unknown
     )
     lines += [IMPORT_ADVICE] * (is_foreign or len(unknown) > 2)
     return ("\n" if len(unknown) > 1 else " ").join(lines)
@@ -182,8 +182,8 @@ def _hint(key: str, entry: Node, section: Any) -> str:
     same_word = [path for path in _paths(Experiment) if path.endswith(f".{key}")]
     if _BATCH_FACTOR.fullmatch(key) and not (close and section is HardwareSettings):
         return " Set train.batch_size to the whole batch: micro-batch x accumulation x GPUs."
-    if key in _CALLED_ELSEWHERE:
-        return f" Did you mean {_CALLED_ELSEWHERE[key]}?"
+    if key in _FOREIGN_NAMES:
+        return f" Did you mean {_FOREIGN_NAMES[key]}?"
     if f"{key}s" in section.model_fields:
         return close
     if same_word:

@@ -39,7 +39,7 @@ from .metric_checks import check_metrics
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS, _FEWEST_ROWS = 500, 30
+_MAX_ROWS, _MIN_ROWS = 500, 30
 _LONGEST_ANSWER, _LONGEST_UNASKED_ANSWER = 1024, 192  # tokens
 # With no metric named, the answers may take this many tokens, or a hundredth of the data's.
 _UNASKED_TOKENS = 4096
@@ -77,7 +77,7 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
     # A round of rejection sampling holds out the model's own answers, which prove nothing.
     may_choose = settings.metrics is None and not (rounds and rounds.after)
     may_choose &= learnt_from(job) in ("answers", "prompts")  # preferences have their accuracy
-    most = (settings.rows or _MOST_ROWS) if asked_for or may_choose else 0
+    most = (settings.rows or _MAX_ROWS) if asked_for or may_choose else 0
     encode, max_length = encoder(job, tokenizer), job.settings.data.max_length
     asked = load_examples(job.layout.rows, held_out_split(job), encode, max_length, most)
     longest = _LONGEST_ANSWER if asked_for else _LONGEST_UNASKED_ANSWER
@@ -91,7 +91,7 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
             chosen = "accuracy"
     if not (asked_for or settings.rows or labels):
         trained_on = DataSummary.read(job.layout.tokens / "summary.json").splits["train"].tokens
-        asked = asked[: max(_FEWEST_ROWS, max(_UNASKED_TOKENS, trained_on // 100) // length)]
+        asked = asked[: max(_MIN_ROWS, max(_UNASKED_TOKENS, trained_on // 100) // length)]
     asked = asked if asked_for or chosen else []
     few_shot = None
     if asked and (chosen or settings.metrics) and not job.settings.model.from_scratch:

@@ -1,4 +1,4 @@
-"""What evaluation and generation could not do, found before training is paid for."""
+"""Preflight checks that evaluation and generation will fit, before training is paid for."""
 
 import gc
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ from ..evaluation.held_out import held_out_split
 from ..evaluation.models import exported_model
 from ..workspace.job import Job
 
-_LONGEST_SAMPLES_ON_A_GPU = 16  # enough to fill a micro-batch of evaluation
+_GPU_TRIAL_SAMPLES = 16  # enough to fill a micro-batch of evaluation
 
 
 def refuse_overlong_inputs(job: Job) -> None:
@@ -57,13 +57,13 @@ def refuse_overlong_inputs(job: Job) -> None:
 
 
 def refuse_too_large(job: Job, placement: Placement) -> None:
-    """By the weights alone, before any is loaded: a host that runs out gives no error to catch."""
+    """By the weights' size, before loading: a host that runs out of memory raises no error."""
     vocabulary = len(load_tokenizer(job.layout.tokenizer))
     shape = shape_of(job.settings.model, vocabulary, job.settings.data.max_length)
     if placement.device != "cpu":
         need, room = inference_bytes(shape, "cuda"), detect_devices(placement.device).memory_bytes
         if need > room:
-            raise _does_not_fit(f"its weights take {size(need)} of the card's {size(room)}")
+            raise _does_not_fit(f"its weights take {size(need)} of the GPU's {size(room)}")
     if (need := inference_bytes(shape, "cpu")) > (room := machine_memory()):
         raise UserError(
             f"The model could not be exported after training: that holds all of it in fp32, which "
@@ -91,14 +91,14 @@ def try_export(job: Job, folder: Path, tokenizer: Any) -> Inference:
 
 def _read_longest(job: Job, model: Any, scratch: Path) -> None:
     store = TokenStore(job.layout.tokens / held_out_split(job))
-    count = 1 if model.device.type == "cpu" else _LONGEST_SAMPLES_ON_A_GPU
+    count = 1 if model.device.type == "cpu" else _GPU_TRIAL_SAMPLES
     longest = (store.slice(int(n), 0, store.max_length) for n in np.argsort(-store.lengths)[:count])
     samples = [Sample(sample.ids, np.ones_like(sample.mask)) for sample in longest]
     held_out_losses(model, write_store(scratch, samples, "chat", store.max_length))
 
 
 def _own_prompts(job: Job) -> Iterator[tuple[str, Prompt]]:
-    """Each after the place that it is written in."""
+    """The user's prompts, each with the file or setting that it comes from."""
     generating, rounds = job.settings.generate, job.settings.rounds
     for place, test in enumerate(own_tests(generating)):
         where = "generate.tests" if place < len(generating.tests) else str(generating.file)
@@ -110,6 +110,6 @@ def _own_prompts(job: Job) -> Iterator[tuple[str, Prompt]]:
 def _does_not_fit(how: str) -> UserError:
     return UserError(
         "Evaluation could not run after training. It holds the whole model on one device, "
-        f"unsharded and not quantized, and {how}. Choose a larger card or a smaller model: "
-        "`fournee plan NAME --gpu CARD` says which cards are enough."
+        f"unsharded and not quantized, and {how}. Choose a larger GPU or a smaller model: "
+        "`fournee plan NAME --gpu CARD` says which GPUs are enough."
     )

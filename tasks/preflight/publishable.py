@@ -1,19 +1,19 @@
-"""What is sure to stop a run at its verdict or its push, found before training is paid for."""
+"""Preflight checks of the gates and the push, before training is paid for."""
 
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
 from ...training.evaluation.benchmarks.harness import task_directions, tasks_with_intervals
 from ...training.evaluation.results.gates import wrong_direction
-from ...training.evaluation.results.intervals import FEWEST_ROWS
+from ...training.evaluation.results.intervals import MIN_INTERVAL_ROWS
 from ...training.evaluation.results.metrics import PREFERENCE
 from ...training.publishing.files import refuse_secrets_in_model
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.held_out import evaluation_of, held_out_split
 from ..workspace.job import Job
 
-_HOLD_OUT = "Set data.test_size"
-_NAME_A_SCORE = "Name a metric in evaluate.metrics or a judge in evaluate.judge"
+_HOLD_OUT_ADVICE = "Set data.test_size"
+_SCORE_ADVICE = "Name a metric in evaluate.metrics or a judge in evaluate.judge"
 
 
 def refuse_unpublishable(job: Job) -> None:
@@ -58,13 +58,18 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
 
     if (gates.beats_base or (publishing and gates.beats_base is None)) and not settings.rounds:
         off = "set gates.beats_base: false"
-        need(len(held_out), "beats_base", "held-out rows", _HOLD_OUT, off)
-        need(has_loss or asked, "beats_base", "a score of held-out answers", _NAME_A_SCORE, off)
+        need(len(held_out), "beats_base", "held-out rows", _HOLD_OUT_ADVICE, off)
+        need(has_loss or asked, "beats_base", "a score of held-out answers", _SCORE_ADVICE, off)
     if gates.beats_commonest:
         answers = [example for example in asked if example.row.reference]
-        need(answers, "beats_commonest", "a metric on held-out rows with answers", _NAME_A_SCORE)
+        need(answers, "beats_commonest", "a metric on held-out rows with answers", _SCORE_ADVICE)
     if gates.writes_labels:
-        need(asked and evaluation.labels, "writes_labels", "held-out rows with labels", _HOLD_OUT)
+        need(
+            asked and evaluation.labels,
+            "writes_labels",
+            "held-out rows with labels",
+            _HOLD_OUT_ADVICE,
+        )
     if gates.min_tests or (publishing and gates.min_tests is None):
         tests, off = generation_suite(job, tokenizer).cases, "set gates.min_tests: 0"
         need(tests, "min_tests", "generation tests", "Write some in generate.tests", off)
@@ -90,12 +95,12 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
             need(is_chosen, f"{key}.accuracy", "that metric", remedy)
             of_answers.add("accuracy")
     for name in gates.min_scores.keys() & of_answers:
-        need(asked, f"min_scores.{name}", "held-out chats", _HOLD_OUT)
+        need(asked, f"min_scores.{name}", "held-out chats", _HOLD_OUT_ADVICE)
     for name in gates.min_gains.keys() & settings.evaluate.harness:
         has_interval = name in tasks_with_intervals(settings.evaluate)
-        remedy = "Limit its score with gates.min_scores or gates.max_scores in its place"
+        remedy = "Limit its score with gates.min_scores or gates.max_scores instead"
         need(has_interval, f"min_gains.{name}", "a score for each item", remedy)
     for name in gates.min_gains.keys() & {*of_answers, "loss", PREFERENCE}:
         rows = len(asked) if name in of_answers else len(held_out)
-        what = f"an interval, which takes {FEWEST_ROWS} held-out rows"
-        need(rows >= FEWEST_ROWS, f"min_gains.{name}", what, "Raise data.test_size")
+        what = f"an interval, which takes {MIN_INTERVAL_ROWS} held-out rows"
+        need(rows >= MIN_INTERVAL_ROWS, f"min_gains.{name}", what, "Raise data.test_size")

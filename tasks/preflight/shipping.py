@@ -1,4 +1,4 @@
-"""What would stop a later stage, found before training is paid for."""
+"""Preflight checks of export and publishing, before training is paid for."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def refuse_unshippable(job: Job) -> None:
-    """Training asks too, since a change to these settings does not repeat the dry run."""
+    """The train stage calls this too, as a change to these settings does not repeat the dry run."""
     if "RANK" in os.environ:  # a compute node may have no network; its launcher has checked
         return
     refuse_unpublishable(job)

@@ -28,7 +28,7 @@ def inherit(job: Job, run_folder: Path) -> None:
             f"This run resumes from checkpoints/*/{after.run}/step-{after.step}, which is missing "
             "or damaged. If a bucket has it, give the `fournee extend` command again."
         )
-    disk.clear_drafts(run_folder)
+    disk.clear_temporaries(run_folder)
     if (rehearsal := last.with_name("rehearsal.json")).exists():  # it spares a second dry run
         shutil.copyfile(rehearsal, run_folder / rehearsal.name)
     best = last.with_name(f"step-{disk.Manifest.of(last).best_step}")

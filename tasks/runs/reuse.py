@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ...training.checkpoints.folder import holding_run, list_checkpoints, step_of
+from ...training.checkpoints.folder import list_checkpoints, run_lock, step_of
 from ...training.disk.files import set_aside
 from ...training.errors import UserError
 from ...training.records import RunSummary
@@ -94,7 +94,7 @@ def take_over_renamed_run(layout: Layout, fingerprint: str) -> None:
             _take_over_results(old.runs / fingerprint, layout.runs / fingerprint)
         source, target = old.checkpoints / fingerprint, layout.checkpoints / fingerprint
         if (steps := _saved_steps(source)) > _saved_steps(target):
-            with holding_run(source):
+            with run_lock(source):
                 if target.exists():
                     log.info("%s is now %s.", target, set_aside(target, layout.aside))
                 _move(source, target)

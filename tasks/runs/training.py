@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from ...training.batching.examples import examples_of
 from ...training.callbacks import Callback
-from ...training.checkpoints.folder import find_damage, holding_run, list_checkpoints
+from ...training.checkpoints.folder import find_damage, list_checkpoints, run_lock
 from ...training.checkpoints.origin import (
     CHOSEN_LR,
     FINGERPRINT,
@@ -258,7 +258,7 @@ def open_run(job: Job, placement: Placement) -> Iterator[OpenRun]:
     opened = OpenRun(job, placement, world)
     with ExitStack() as held:
         if world.is_main:
-            held.enter_context(holding_run(opened.folder))
+            held.enter_context(run_lock(opened.folder))
             opened.mirror += held.enter_context(mirrored(job, opened.folder))
             inherit(job, opened.folder)
         is_wanted = world.is_main and opened.searches_lr

@@ -113,7 +113,7 @@ def test_a_comparison_names_a_winner_only_beyond_the_noise_and_shows_how_data_di
 
     said = fournee("compare tiny twin")
     assert "No winner: tiny and twin cannot be told apart" in said
-    assert "rows would settle" not in said  # these are too few to tell even that
+    assert re.search(r"About [\d,]+ rows would\s+settle", said)
     assert re.search(r"The train rows differ: \d+ are shared, \d+ are only in tiny", said)
     table = json.loads(fournee("compare brief tiny --json"))
     assert (table["brief"]["winner"], table["tiny"]["winner"]) == (False, True)

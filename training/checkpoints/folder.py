@@ -44,7 +44,7 @@ def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields | {"crc32": 0}, sort_keys=True).encode())
 
 
-def holding_run(run_folder: Path) -> AbstractContextManager[object]:
+def run_lock(run_folder: Path) -> AbstractContextManager[object]:
     return file_lock(run_folder / ".lock", f"Waiting: another run is using {run_folder}.")
 
 
@@ -97,23 +97,25 @@ def _damage(folder: Path) -> str | None:
     return None
 
 
-def draft_path(run_folder: Path, step: int) -> Path:
+def temporary_path(run_folder: Path, step: int) -> Path:
     return run_folder / f".draft-{step}"
 
 
-def seal(draft: Path, manifest: Manifest) -> None:
-    manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(draft / MANIFEST)
-    flush_to_disk(draft)
+def seal(temporary: Path, manifest: Manifest) -> None:
+    manifest.model_copy(update={"crc32": _checksum(manifest.model_dump())}).write(
+        temporary / MANIFEST
+    )
+    flush_to_disk(temporary)
 
 
 def commit(run_folder: Path, manifest: Manifest) -> Path:
-    """Give a finished draft its manifest, and then its name."""
-    draft = draft_path(run_folder, manifest.step)
+    """Write the manifest of a finished temporary folder, and then rename it into place."""
+    temporary = temporary_path(run_folder, manifest.step)
     folder = checkpoint_path(run_folder, manifest.step)
-    seal(draft, manifest)
+    seal(temporary, manifest)
     if folder.exists():
         discard(folder)
-    draft.rename(folder)
+    temporary.rename(folder)
     flush_to_disk(run_folder)
     return folder
 
@@ -121,13 +123,13 @@ def commit(run_folder: Path, manifest: Manifest) -> Path:
 def copy_in(checkpoint: Path, run_folder: Path) -> None:
     manifest = Manifest.of(checkpoint)
     shutil.copytree(
-        checkpoint, draft_path(run_folder, manifest.step), copy_function=shutil.copyfile
+        checkpoint, temporary_path(run_folder, manifest.step), copy_function=shutil.copyfile
     )
     commit(run_folder, manifest)
 
 
 def prune(run_folder: Path, keep: int) -> None:
-    """Keep the newest, and the best that any of those would export if the run went on from it."""
+    """Keep the newest, and the best that any of those would export if the run resumed from it."""
     checkpoints = list_checkpoints(run_folder)
     try:
         needed = {Manifest.of(folder).best_step for folder in checkpoints[-keep:]}
@@ -146,10 +148,10 @@ def discard(folder: Path) -> None:
 
 
 def put_aside(folder: Path) -> Path:
-    """Take a checkpoint out of its run's course without deleting it. Returns where it is."""
+    """Move a checkpoint out of its run without deleting it. Returns its new path."""
     return set_aside(folder, folder.parent / "set-aside")
 
 
-def clear_drafts(run_folder: Path) -> None:
-    for draft in run_folder.glob(".draft-*"):
-        shutil.rmtree(draft, ignore_errors=True)
+def clear_temporaries(run_folder: Path) -> None:
+    for temporary in run_folder.glob(".draft-*"):
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -47,7 +47,7 @@ class Mirror:
     def push(self) -> None:
         """Upload what the mirror lacks, newest first, and then drop what was pruned here."""
         self.bucket.probe()
-        remote = self._place()
+        remote = self._remote_folder()
         local = list_checkpoints(self.folder)
         self._seen |= {folder.name for folder in local}
         self._set_aside_likewise(remote)
@@ -67,7 +67,7 @@ class Mirror:
 
     def _pull(self) -> None:
         """First what the run needs to resume, and then the older ones that a rollback may want."""
-        remote = self._place()
+        remote = self._remote_folder()
         self._set_aside_likewise(remote)
         stored = _by_checkpoint(remote.names())
         whole = (name for name, files in stored.items() if MANIFEST in files)
@@ -110,8 +110,8 @@ class Mirror:
                 _delete(remote / name, files)
                 log.info("The bucket's %s is set aside as %s.", name, target.url)
 
-    def _place(self) -> Bucket:
-        """Where this run belongs in the bucket.
+    def _remote_folder(self) -> Bucket:
+        """The run's prefix in the bucket.
 
         A run with a budget that starts on a new machine with no `storage` chooses a step count of
         its own. Its checkpoints must not mix with those of the first, nor replace them.
@@ -134,22 +134,22 @@ class Mirror:
 
     def _fetch(self, remote: Bucket, files: set[str], target: Path) -> bool:
         log.info("Fetching %s.", remote.url)
-        draft = self.folder / ".draft-fetched"
-        shutil.rmtree(draft, ignore_errors=True)
+        temporary = self.folder / ".draft-fetched"
+        shutil.rmtree(temporary, ignore_errors=True)
         try:
             for file in files:
-                remote.download(file, draft / file)
-                flush_to_disk(draft / file)
-            if damage := find_damage(draft):
+                remote.download(file, temporary / file)
+                flush_to_disk(temporary / file)
+            if damage := find_damage(temporary):
                 log.warning("Skipping %s, which is damaged: %s", remote.url, damage)
                 remote.delete(MANIFEST)  # so that a good one of this step takes its place
                 return False
             if target.exists():
                 set_aside(target, self.folder / SET_ASIDE)
-            draft.rename(target)
+            temporary.rename(target)
             return True
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _send(folder: Path, remote: Bucket) -> bool:

@@ -25,7 +25,7 @@ CODE, TEACHER = "the digest of your code", "the teacher's commit or digest"
 FINGERPRINT, STEP_COUNT = "the run's fingerprint", "the step count"
 CHOSEN_LR = "the learning rate that was chosen"
 
-_NEW_IN_AN_EXTENSION = EXTENDABLE | {
+_CHANGED_BY_EXTENSION = EXTENDABLE | {
     *("train.after", "validation.tokens"),
     *(FINGERPRINT, STEP_COUNT, CHOSEN_LR),
 }
@@ -72,7 +72,7 @@ class Origin:
         if TEACHER in keys:
             keys.discard("teacher_revision")
         if (after := ours.get("train.after")) and after["run"] == theirs.get(FINGERPRINT):
-            keys -= _NEW_IN_AN_EXTENSION
+            keys -= _CHANGED_BY_EXTENSION
         for key in sorted(keys):
             if theirs.get(key) != ours.get(key):
                 was, became = (side.get(key, "its default") for side in (theirs, ours))
@@ -123,7 +123,8 @@ def _digests(model: nn.Module) -> StartingWeights:
 
 
 def _digest(weights: Iterable[nn.Parameter]) -> str:
-    """Of the first values of each weight, which leaves out the random rows of added tokens."""
+    """A digest of the first values of each weight, which leaves out the random rows of added
+    tokens."""
     digest = hashlib.sha256()
     for weight in weights:
         first = shards.local(weight).flatten()[:_VALUES_PER_TENSOR]
@@ -132,17 +133,16 @@ def _digest(weights: Iterable[nn.Parameter]) -> str:
 
 
 def starting_weights(model: nn.Module, folder: Path | None) -> StartingWeights:
-    """Those from when `model` first met `folder`.
-
-    A notebook that resumes after an interruption hands over the half-trained model.
-    """
+    """The digests from when `model` was first trained in `folder`. A notebook that resumes after an
+    interruption passes the half-trained model."""
     now = _digests(model)
     then = _first_seen.setdefault(model, {}).setdefault(folder.resolve(), now) if folder else now
     return then._replace(unchanged=then.whole == now.whole)
 
 
 def random_weights(model: nn.Module) -> set[str]:
-    """Those that the same program may build otherwise each time, and that a checkpoint replaces."""
+    """The weights that the same program may initialise differently each time, and that a checkpoint
+    replaces."""
     is_named = bool(getattr(model, "name_or_path", ""))
     # `from_pretrained` leaves this attribute, and evaluation mode, which a program may end.
     is_loaded = is_named and (hasattr(model, "_weight_conversions") or not model.training)

@@ -23,7 +23,7 @@ from . import folder as disk
 from .state import STATE_FILE, RunState
 from .tensors import Part, load_optimizers, load_weights, state_of, take_parts, weights_of
 
-_SLOWEST_DISK_SECONDS = 3600  # how long devices wait for one that is reading or writing
+_DISK_TIMEOUT_SECONDS = 3600  # how long devices wait for one that is reading or writing
 
 
 class Saver:
@@ -41,12 +41,12 @@ class Saver:
     ) -> None:
         self.folder, self.model, self.optimizers = folder, model, optimizers
         self.settings, self.gather, self.on_saved = settings, gather, on_saved
-        self.world = world.new_group(_SLOWEST_DISK_SECONDS)
+        self.world = world.new_group(_DISK_TIMEOUT_SECONDS)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Event | None] | None = None
         if world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
-            disk.clear_drafts(folder)
+            disk.clear_temporaries(folder)
 
     def save(self, state: RunState, essential: bool) -> list[Event]:
         """Start a save. If an `essential` one fails, training must not continue without it."""
@@ -66,7 +66,7 @@ class Saver:
         return events
 
     def wait(self) -> list[Event]:
-        """Let the save in flight end, and report its failure."""
+        """Wait for the save in flight, and report its failure."""
         pending, self._pending = self._pending, None
         failure = pending and pending.result()
         return [failure] if failure else []
@@ -118,8 +118,8 @@ class Saver:
         essential: bool,
         parts: Iterator[tuple[str, Part]],
     ) -> Event | None:
-        draft = disk.draft_path(self.folder, manifest.step)
-        outcome = _attempt(self._write_files, draft, parts, state)
+        temporary = disk.temporary_path(self.folder, manifest.step)
+        outcome = _attempt(self._write_files, temporary, parts, state)
         for _, part in parts:  # after a failure, the other devices still wait for their gathers
             part.tensors.clear()
         outcomes = self.world.gather(outcome)
@@ -135,7 +135,7 @@ class Saver:
                 self.on_saved(manifest.step, saved, held_bytes)
         if not (cause := self.world.broadcast(cause)):
             return None
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
         message = (
             f"Step {manifest.step} could not be saved in {self.folder} ({cause}). Earlier "
             "checkpoints are untouched. Free some disk space, or lower checkpoint.keep"
@@ -145,15 +145,15 @@ class Saver:
         return Event(step=manifest.step, kind="save_failed", message=f"{message}.")
 
     def _write_files(
-        self, draft: Path, parts: Iterator[tuple[str, Part]], state: str
+        self, temporary: Path, parts: Iterator[tuple[str, Part]], state: str
     ) -> dict[str, disk.FileEntry]:
-        draft.mkdir(exist_ok=True)
+        temporary.mkdir(exist_ok=True)
         written = []
         for name, part in parts:
-            written.append(draft / name)
+            written.append(temporary / name)
             part.write(written[-1])
         if self.world.is_main:
-            written.append(draft / STATE_FILE)
+            written.append(temporary / STATE_FILE)
             write_atomically(written[-1], state)
         return {path.name: disk.FileEntry.of(path) for path in written}
 

@@ -41,5 +41,5 @@ class RunState(StoredRecord):
     seconds: float = 0.0
     saving_seconds: float = 0.0
     peak_disk_bytes: int = 0
-    price: float | None = None  # an hour's, in a run that is sized in dollars
+    price: float | None = None  # per hour, in a run that is sized in dollars
     surcharge: float = 0.0  # what its earlier hours cost beyond that price

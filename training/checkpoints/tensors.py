@@ -32,7 +32,7 @@ class Part:
     numbers: dict[str, Any] = field(default_factory=dict)  # state that is not a tensor
 
     def write(self, path: Path) -> None:
-        """Lets go of the tensors, so that the next part can have their memory."""
+        """Releases the tensors, so that the next part can use their memory."""
         notes = {"first_rows": json.dumps(self.first_rows), "numbers": json.dumps(self.numbers)}
         save_file(self.tensors, path, notes)
         self.tensors.clear()
@@ -42,7 +42,7 @@ class Part:
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """What training changes: so with LoRA, the adapter alone."""
+    """The trainable weights: with LoRA, the adapter alone."""
     persistent = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
     return buffers | {name: p for name, p in model.named_parameters() if p.requires_grad}

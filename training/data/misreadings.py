@@ -12,7 +12,7 @@ def read_differently(data: DataSettings, summary: DataSummary) -> str | None:
     sentences = [
         f"{stored.source} was learnt as {stored.shape}, and {change}."
         for (_, source), stored in zip(data.sources(), summary.sources, strict=False)
-        if source.place == "local" and (change := _change(source, stored.shape))
+        if source.place == "local" and (change := _change(source, str(stored.shape)))
     ]
     return " ".join(sentences) or None
 

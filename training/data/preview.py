@@ -1,4 +1,4 @@
-"""What a model would learn from a source: the stages' own steps, with nothing written down."""
+"""A preview of the training samples: the data stages' own steps, with nothing saved."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from ..sample import Sample
 from ..settings.data import DataSettings
 from .row import Row
 from .shapes.cleaning import Filtered, refusal, refuse_too_many
 from .sources.records import BadRow
 from .splits.download import no_rows
 from .splits.reading import Bookmark, Forms, read_source
-from .store import Kind, Sample, StoredRow
+from .store import Kind, StoredRow
 from .tokens.encoding import Encoded, Encoder
 from .tokens.tokenizer import fit_tokenizer
 from .tokens.tokenizing import nothing_left, refuse_loss_on_all
@@ -48,7 +49,7 @@ class Preview:
         """For each source, the columns that are not learnt."""
         self.records = self.truncated = self.supervised = self.tokens = 0
         self.lengths: list[int] = []
-        """Of each sample that could be tokenized, before any cut."""
+        """The length of each sample that could be tokenized, before truncation."""
         self.dropped, self.notes = Counter[str](), Counter[str]()
         self.bad: list[BadRow] = []
         self.is_partial = False
@@ -138,7 +139,7 @@ class Preview:
                         seen.update([content] if self.settings.deduplicate else [])
                         self._forms.add(outcome.row, self.settings)
                         rows.append(outcome.row)
-                self.shapes[source.location] = mark.shape
+                self.shapes[source.location] = str(mark.shape or "")
                 self.left_out[source.location] = list(mark.left_out)
                 if rows:
                     yield rows

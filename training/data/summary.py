@@ -1,7 +1,7 @@
 """What became of the data: every row that was read is in a split or counted with a reason."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +12,30 @@ from .store import Kind, LearnFrom, TokenStore
 SPLITS = ("train", "validation", "test")
 
 
+class ShapeSummary(Record):
+    """The shape that a source was recognised as."""
+
+    name: str
+    columns: tuple[str, ...]
+    """Those that its rows are made from, with the prompt's first."""
+
+    def __str__(self) -> str:
+        """Such as `prompt and completion (question, answer)`."""
+        columns = ", ".join(self.columns)
+        return self.name if columns in ("text", "messages") else f"{self.name} ({columns})"
+
+
+def upgrade_shape(shape: Any) -> Any:
+    """Earlier releases stored a shape as its description."""
+    if not isinstance(shape, str):
+        return shape
+    if not shape:
+        return None
+    name, _, columns = shape.removesuffix(")").partition(" (")
+    implied = "text" if name.endswith("text") else "messages"
+    return {"name": name, "columns": (columns or implied).split(", ")}
+
+
 class SourceSummary(Record):
     source: str
     """A Hub id, a URL or a file's name. Never an absolute path."""
@@ -19,15 +43,23 @@ class SourceSummary(Record):
     revision: str | None = None
     subset: str | None = None
     feeds: str = "train"
-    shape: str
-    """As recognised, such as `prompt and completion (question, answer)`."""
+    shape: ShapeSummary
     rows: int
     repeats: float = 1.0
     """How often a pass shows each training row, to give the source its weight, once tokenized."""
     token_limit: int | None = None
 
 
-class RowsSummary(StoredRecord):
+class _SummaryFile(StoredRecord):
+    format: int = 2
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        sources = [one | {"shape": upgrade_shape(one["shape"])} for one in fields["sources"]]
+        return fields | {"sources": sources}
+
+
+class RowsSummary(_SummaryFile):
     """The download stage's account."""
 
     kind: Kind
@@ -92,7 +124,7 @@ class Overlap(Record):
     """Rows whose prompt nearly copies a training row's, or documents that nearly copy one."""
 
 
-class DataSummary(StoredRecord):
+class DataSummary(_SummaryFile):
     """The account of download and tokenize together: tokens/summary.json."""
 
     kind: Kind

@@ -2,7 +2,7 @@
 
 The base answers each prompt. At each token of that answer, drift is the KL divergence from the
 base's prediction to the trained model's. Only one model is in memory at a time, so the base's
-predictions are kept as its likeliest tokens, and all other tokens count as one.
+predictions are kept as its top-k tokens, and all other tokens count as one.
 """
 
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from ..data.store import Kind
 from ..disk.stored import Record
 from ..sampling.sampler import context_length, generate
 from .cached_model import CachedModel
-from .likelihood import Request, predictions
+from .likelihood import Continuation, predictions
 from .results.answers import GeneralAnswer
 
 ANSWER_TOKENS = 48
 SHOWN = 3
-_LIKELIEST = 16
+_TOP_K = 16
 
 
 class BaseAnswer(Record):
@@ -26,7 +26,7 @@ class BaseAnswer(Record):
     text: str
     ids: list[int]  # with the stop token, if it came
     likeliest: list[list[int]]  # for each of those ids
-    chances: list[list[float]]
+    probabilities: list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class DriftProbe:
         """Those that moved most come first, and have the trained model's own answer."""
 
         def work() -> list[GeneralAnswer]:
-            requests = [Request(self.ids[a.place] + a.ids, len(a.ids)) for a in answers]
+            requests = [Continuation(self.ids[a.place] + a.ids, len(a.ids)) for a in answers]
             drifts = {
                 place: _divergence(answers[place], logits)
                 for place, logits in predictions(tuned.model, requests)
@@ -70,18 +70,19 @@ class DriftProbe:
         answers = base.answers([self.ids[place] for place in places], self.answer_tokens)
         written = [a.ids + [base.tokenizer.eos_token_id] * a.stopped for a in answers]
         requests = [
-            Request(self.ids[p] + ids, len(ids)) for p, ids in zip(places, written, strict=True)
+            Continuation(self.ids[p] + ids, len(ids))
+            for p, ids in zip(places, written, strict=True)
         ]
         found = []
         for n, logits in predictions(base.model, requests):
-            chances, likeliest = logits.softmax(-1).topk(min(_LIKELIEST, logits.shape[-1]))
+            probabilities, likeliest = logits.softmax(-1).topk(min(_TOP_K, logits.shape[-1]))
             found.append(
                 BaseAnswer(
                     place=places[n],
                     text=answers[n].text,
                     ids=written[n],
                     likeliest=likeliest.tolist(),
-                    chances=chances.tolist(),
+                    probabilities=probabilities.tolist(),
                 )
             )
         return found
@@ -89,7 +90,7 @@ class DriftProbe:
 
 def _divergence(base: BaseAnswer, logits: torch.Tensor) -> float:
     likeliest = torch.tensor(base.likeliest, device=logits.device)
-    theirs = torch.tensor(base.chances, device=logits.device)
+    theirs = torch.tensor(base.probabilities, device=logits.device)
     theirs = torch.cat([theirs, (1 - theirs.sum(-1, keepdim=True)).clamp(min=0)], -1)
     logs = logits.log_softmax(-1)
     rest = logs.scatter(-1, likeliest, -100).logsumexp(-1, keepdim=True)

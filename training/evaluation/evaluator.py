@@ -1,4 +1,4 @@
-"""All that the evaluate stage measures of one model."""
+"""Everything that the evaluate stage measures of one model."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -51,7 +51,8 @@ class Evaluation:
     answer_form: AnswerForm | None
     few_shot: FewShot | None
     labels: tuple[str, ...] = ()
-    """A classifier's. Each model's answer to a row is then the label that it scores highest."""
+    """A classifier's labels. Each model's answer to a row is then the label that it scores highest.
+    """
 
     def measure(self, model: CachedModel, held_out: TokenStore) -> ModelResults:
         """The answers are not scored yet: that needs no device, and may fail."""

@@ -1,4 +1,4 @@
-"""How likely a model finds the end of a text, given its start."""
+"""The log-likelihood of a continuation, given its context."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from ..sample import Sample
 
 
 @dataclass(frozen=True)
-class Request:
+class Continuation:
     ids: list[int]
     targets: int
     """How many of the last ids are scored."""
@@ -35,7 +35,7 @@ class Likelihood:
     """Each target is the model's first choice."""
 
 
-def encode(tokenizer: Any, context: str, ending: str, limit: int | None) -> Request:
+def encode(tokenizer: Any, context: str, ending: str, limit: int | None) -> Continuation:
     """Tokenize as one text. Past `limit`, the start is cut: the examples go before the question."""
     stem = context.rstrip()  # a space belongs to the token that follows it
     start, whole = tokenizer([stem, context + ending], add_special_tokens=False)["input_ids"]
@@ -47,12 +47,12 @@ def encode(tokenizer: Any, context: str, ending: str, limit: int | None) -> Requ
             f"A benchmark answer of {len(targets):,} tokens is longer than the {limit:,} that the "
             f"model can read: “{ending[:60]}”. Remove that row."
         )
-    return Request(ids[-(limit + 1) :] if limit else ids, len(targets))
+    return Continuation(ids[-(limit + 1) :] if limit else ids, len(targets))
 
 
 def encode_for_core(
     tokenizer: Any, texts: list[tuple[str, str]], limit: int | None
-) -> list[Request]:
+) -> list[Continuation]:
     """By nanochat's rules, which find the part to score by comparing the options' tokens."""
     opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     wholes = [[opening, *tokenizer.encode("".join(t), add_special_tokens=False)] for t in texts]
@@ -65,7 +65,9 @@ def encode_for_core(
     else:
         counts = [max(1, min(_shared([ids[::-1] for ids in wholes]), shortest - 1))] * len(wholes)
     cut = [ids[-limit:] if limit else ids for ids in wholes]
-    return [Request(ids, min(count, len(ids) - 1)) for ids, count in zip(cut, counts, strict=True)]
+    return [
+        Continuation(ids, min(count, len(ids) - 1)) for ids, count in zip(cut, counts, strict=True)
+    ]
 
 
 def _shared(sequences: list[list[int]]) -> int:
@@ -84,7 +86,7 @@ class Scorer:
         self._forward: ForwardOnly | None = None
 
     def likelihoods(
-        self, requests: Sequence[Request], on_batch: Callable[[int], None] = lambda done: None
+        self, requests: Sequence[Continuation], on_batch: Callable[[int], None] = lambda done: None
     ) -> list[Likelihood]:
         found: dict[int, Likelihood] = {}
         for indices, scores in self._scores(requests, _TargetsAndRanks()):
@@ -94,14 +96,14 @@ class Scorer:
             on_batch(len(indices))
         return [found[index] for index in range(len(requests))]
 
-    def predictions(self, requests: Sequence[Request]) -> Iterator[tuple[int, Tensor]]:
+    def predictions(self, requests: Sequence[Continuation]) -> Iterator[tuple[int, Tensor]]:
         """Each request's index, and the [targets, vocabulary] log-probabilities at its targets."""
         for indices, scores in self._scores(requests, _Distributions()):
             rows = scores.split([requests[index].targets for index in indices])
             yield from zip(indices, rows, strict=True)
 
     def _scores(
-        self, requests: Sequence[Request], algorithm: Objective
+        self, requests: Sequence[Continuation], algorithm: Objective
     ) -> Iterator[tuple[list[int], Tensor]]:
         """By micro-batch: the indices of its requests, and a row for each of their targets."""
         if not requests:
@@ -113,22 +115,22 @@ class Scorer:
 
 
 def likelihoods(
-    model: Any, requests: Sequence[Request], on_batch: Callable[[int], None]
+    model: Any, requests: Sequence[Continuation], on_batch: Callable[[int], None]
 ) -> list[Likelihood]:
     return Scorer(model).likelihoods(requests, on_batch)
 
 
-def predictions(model: Any, requests: Sequence[Request]) -> Iterator[tuple[int, Tensor]]:
+def predictions(model: Any, requests: Sequence[Continuation]) -> Iterator[tuple[int, Tensor]]:
     return Scorer(model).predictions(requests)
 
 
-def _trial_sample(requests: Sequence[Request]) -> Sample:
+def _trial_sample(requests: Sequence[Continuation]) -> Sample:
     """The longest, as only a prefix of some length is shared."""
     return max(requests, key=lambda request: len(request.ids)).sample
 
 
 class _Requests(Examples):
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Continuation]) -> None:
         self.requests, self.sizes = requests, np.array([len(each.ids) for each in requests])
 
     def get(self, index: int, epoch: int = 0) -> tuple[int, Sample]:

@@ -1,4 +1,4 @@
-"""One round's sampling: draw candidates, score them, and keep each prompt's best."""
+"""One round of rejection sampling: sample candidates, score them, and keep each prompt's best."""
 
 import json
 import random

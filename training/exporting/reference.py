@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from ..data.store import Sample, TokenStore
+from ..data.store import TokenStore
 from ..evaluation.generation.results import Generations
 from ..evaluation.generation.suite import GenerationSuite
+from ..sample import Sample
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class InputRow(NamedTuple):
 
 
 @dataclass
-class Inputs:
+class InputTable:
     """Every row of a source, in order. Editing the source meanwhile changes nothing here."""
 
     spool: IO[bytes]
@@ -47,9 +47,9 @@ class Inputs:
         return (pickle.load(self.spool) for _ in range(self.count))
 
 
-def read_inputs(source: Source, builder: PromptBuilder, spool: IO[bytes]) -> Inputs:
+def read_inputs(source: Source, builder: PromptBuilder, spool: IO[bytes]) -> InputTable:
     """`spool` is an empty temporary file that only this process can reach."""
-    inputs, digest = Inputs(spool), hashlib.sha256()
+    inputs, digest = InputTable(spool), hashlib.sha256()
     with Progress("Reading", None) as progress:
         for file in list_files(source):
             with remote_errors(source), file.open() as (stored, _):

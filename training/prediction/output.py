@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..data.sources.json_files import Decimal
 from ..disk.csv_files import csv_lines
-from .inputs import InputRow, Inputs
+from .inputs import InputRow, InputTable
 
 if TYPE_CHECKING:
     from .predictor import RowResult
@@ -33,7 +33,7 @@ class ResultSummary:
         self.errors += result.error is not None
         self.first_error = self.first_error or added["error"]
 
-    def column_names(self, inputs: Inputs) -> dict[str, str]:
+    def column_names(self, inputs: InputTable) -> dict[str, str]:
         """The name of each added column. The user's own columns keep theirs."""
 
         def free(name: str) -> str:

@@ -14,7 +14,7 @@ from ..evaluation.classification.classifier import Classifier
 from ..records import Answer
 from ..sampling.sampler import context_length, generate
 from ..scoring.reader import read_response
-from .inputs import InputRow, Inputs
+from .inputs import InputRow, InputTable
 
 Advance = Callable[[int], None]
 _CLASSIFIER_BATCH = 32  # rows between two reports of progress
@@ -40,7 +40,7 @@ class Predictor:
     chunk_rows: int
 
     def predict(
-        self, inputs: Inputs, advance: Advance = lambda count: None
+        self, inputs: InputTable, advance: Advance = lambda count: None
     ) -> Iterator[tuple[InputRow, RowResult]]:
         """Every row in order. The model is loaded only if a chunk has not been saved."""
         rows, start = iter(inputs), 0

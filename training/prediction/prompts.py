@@ -1,7 +1,6 @@
 """Builds the prompt of a new record as training built its own, with no need of the answer."""
 
 import logging
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,21 @@ from typing import Any, NamedTuple
 from ..data.row import Row
 from ..data.shapes.advice import listed
 from ..data.shapes.column_names import CLASSIFICATION, USUAL_NAMES, candidates, named
-from ..data.shapes.fields import as_text, fill, find_column, is_blank, places, split_path, value_at
+from ..data.shapes.fields import (
+    as_text,
+    fill,
+    find_column,
+    is_blank,
+    placeholders,
+    split_path,
+    value_at,
+)
 from ..data.shapes.shape import Shape
 from ..data.shapes.turns import Message
 from ..data.sources.records import RowError
 from ..data.splits.rows import read_index, read_summary, rows_at
 from ..data.store import Kind
+from ..data.summary import ShapeSummary
 from ..settings.data import ChatFormat, Columns, DataSettings, Source
 
 log = logging.getLogger(__name__)
@@ -167,23 +175,20 @@ def prompt_formats(rows: Path, settings: DataSettings) -> list[PromptFormat]:
     return [*formats, *general]
 
 
-def _trained(kind: Kind, source: Source, shape: str, sample: list[Row]) -> PromptFormat:
-    """`shape` is as the download stage recorded it: `NAME (COLUMN, COLUMN)`, the prompt first."""
+def _trained(kind: Kind, source: Source, shape: ShapeSummary, sample: list[Row]) -> PromptFormat:
     names = tuple(dict.fromkeys(name for row in sample for name in row.columns))
     if source.format is not None:
         paths = _prompt_places(source.format, kind)
         return PromptFormat(kind, source, {f"{{{p}}}": p for p in paths}, training_columns=names)
-    name, _, inner = shape.removesuffix(")").partition(" (")
-    with_commas = sorted((re.escape(n) for n in names if "," in n), key=len, reverse=True)
-    used = re.findall("|".join([*with_commas, r"[^,\s][^,]*"]), inner)
+    name, used = shape.name, shape.columns
     if kind == "text":
-        return PromptFormat(kind, source, {"text": used[0] if used else "text"})
+        return PromptFormat(kind, source, {"text": used[0]})
 
     def by_name(path: str) -> str:
         """A position means another column once the answer's is gone."""
         return (find_column(names, path) or path) if path.isdecimal() else path
 
-    used, is_classification = used or ["messages"], name == CLASSIFICATION
+    is_classification = name == CLASSIFICATION
     found = candidates(used, source)
     if name in ("messages", "ShareGPT") or used[0] in found["messages"]:
         required = {"messages": used[0]}
@@ -229,13 +234,13 @@ def _with_numbering(quiz: PromptFormat, row: Row) -> PromptFormat:
 
 def _prompt_places(template: str | ChatFormat, kind: Kind) -> list[str]:
     if isinstance(template, ChatFormat):
-        return places(f"{template.prompt} {template.system or ''}")
-    return places(_before_answer(template) if kind == "text" else template)
+        return placeholders(f"{template.prompt} {template.system or ''}")
+    return placeholders(_before_answer(template) if kind == "text" else template)
 
 
 def _before_answer(template: str) -> str:
     """Of a document's format string: up to its last place, or through its only one."""
-    paths = places(template)
+    paths = placeholders(template)
     before, place, _ = template.rpartition(f"{{{paths[-1]}}}")
     # A space belongs to the token that follows it.
     return before.rstrip(" ") if len(paths) > 1 else before + place

@@ -11,7 +11,7 @@ from .page import render
 
 Point = tuple[float, float]
 
-_MOST_POINTS = 400  # about one for every two pixels
+_MAX_POINTS = 400  # about one for every two pixels
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _drawable(points: Iterable[Point], log_x: bool, log_y: bool) -> list[Point]:
 
 def _thin(points: list[Point]) -> list[Point]:
     """Average neighbours, so that a run of a million steps still makes a small page."""
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
+    size = max(1, math.ceil(len(points) / _MAX_POINTS))
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 

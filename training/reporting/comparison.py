@@ -1,4 +1,4 @@
-"""Runs side by side: the settings that differ, and what came of them."""
+"""Runs side by side: the settings that differ, and their results."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -36,13 +36,13 @@ def training_charts(history: History, shows_loss: bool) -> list[Markup]:
     }
     charts = {"loss": _loss_chart(history)} if shows_loss else {}
     for key in dict.fromkeys(key for r in (*steps, *history.validations) for key in r.figures):
-        charts[key] = _figure_chart(history, key)
+        charts[key] = _metric_chart(history, key)
     for title, points in curves.items():
         charts[title] = line_chart(title, [Series(title, points)], from_zero=True)
     return [charts[key] for key in sorted(charts, key=lambda key: key not in ("loss", "reward"))]
 
 
-def _figure_chart(history: History, key: str) -> Markup:
+def _metric_chart(history: History, key: str) -> Markup:
     series = [
         Series(name, [(r.step, r.figures[key]) for r in records if key in r.figures], dots)
         for name, records, dots in (

@@ -18,12 +18,12 @@ from .curves import rounds_chart, training_charts
 from .page import render, spelled
 from .results import Results
 
-_MOST_TESTS = 50
-_MOST_EVENTS = 100
+_MAX_TESTS = 50
+_MAX_EVENTS = 100
 _EXAMPLES = 3  # at each end
 _SHOWCASE_CHARACTERS = 400
 # Other events quote an exception, which may name folders, buckets and the user's code.
-_IN_OUR_OWN_WORDS = ("non_finite", "out_of_memory", "paused", "resized", "resumed", "rollback")
+_PUBLIC_EVENTS = ("non_finite", "out_of_memory", "paused", "resized", "resumed", "rollback")
 
 
 def report_page(
@@ -36,8 +36,8 @@ def report_page(
 ) -> str:
     """`spent` has the seconds of each stage, over all its attempts."""
     tests = run.generations.tests
-    if len(tests) > _MOST_TESTS:
-        tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MOST_TESTS]
+    if len(tests) > _MAX_TESTS:
+        tests = sorted(tests, key=lambda test: test.tuned.passed)[:_MAX_TESTS]
     return render(
         "report.html.jinja",
         run=run,
@@ -55,8 +55,8 @@ def report_page(
         tests=tests,
         sampled_steps=[record for record in history.steps if record.answers],
         showcase=_showcase(run.generations.tests),
-        events=[_public(event) for event in history.events[-_MOST_EVENTS:]],
-        earlier_events=max(0, len(history.events) - _MOST_EVENTS),
+        events=[_public(event) for event in history.events[-_MAX_EVENTS:]],
+        earlier_events=max(0, len(history.events) - _MAX_EVENTS),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
         bill=_bill(plan, spent, run.settings.cost),
         charts=training_charts(history, run.recipe.algorithm.loss_shows_progress),
@@ -67,7 +67,7 @@ def report_page(
 
 
 def _public(event: Event) -> Event:
-    if event.kind in _IN_OUR_OWN_WORDS:
+    if event.kind in _PUBLIC_EVENTS:
         return event
     message = f"{event.kind.replace('_', ' ').capitalize()}. history.json has the message."
     return event.model_copy(update={"message": message})
@@ -93,7 +93,7 @@ def _tests_change(tests: list[GenerationOutcome]) -> str:
 
 
 def _showcase(tests: list[GenerationOutcome]) -> GenerationOutcome | None:
-    """The first test that training has mended, and that is short enough to take in at a glance."""
+    """The first test that training has fixed, and that is short enough to take in at a glance."""
     for test in tests:
         is_short = len(test.prompt + test.base.text + test.tuned.text) <= _SHOWCASE_CHARACTERS
         if is_short and test.tuned.passed and not (test.base.passed or test.seen_in_training):

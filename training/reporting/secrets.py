@@ -24,5 +24,5 @@ def without_secrets(text: str) -> str:
 
 
 def without_folders(message: str) -> str:
-    """For what a library said, in which every path is one of this machine."""
+    """For a library's error message, in which every path is local."""
     return _FOLDERS.sub("…/", message)

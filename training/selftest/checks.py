@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from ..callbacks import Callback
-from ..data.store import Sample
 from ..forward.fast_path import check_kernels
 from ..forward.trial import TrialResult
+from ..sample import Sample
 from ..trainer import Trainer
 from .machine import CheckFailed, Machine, Mismatch, Skip, relative_error
 from .random_runs import (

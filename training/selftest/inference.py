@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.store import Sample
 from ..models.export import export_trained
 from ..models.loading import cast_weights
+from ..sample import Sample
 from ..sampling.requests import Request
 from ..sampling.sampler import check_sampler, complete, requests_for
 from ..settings.model import LoraSettings

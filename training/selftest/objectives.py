@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..data.row import Row
-from ..data.store import Sample, StoredRow, TokenStore, write_rows
+from ..data.store import StoredRow, TokenStore, write_rows
+from ..sample import Sample
 from ..settings.model import LoraSettings
 from .machine import CheckFailed, Machine, within
 from .pretrained import model_folder, of_targets, plain_logprobs, plain_model, size_on, trainable

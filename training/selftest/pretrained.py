@@ -16,9 +16,9 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from ..data.store import Sample
 from ..models.loading import build_trainable, open_model
 from ..models.sdpa import without_cudnn
+from ..sample import Sample
 from ..settings.model import LoraSettings, ModelSettings
 from .machine import Machine, Skip
 from .random_runs import SMALL, SMOLLM3_3B, SPECIAL_TOKENS, Size, random_model

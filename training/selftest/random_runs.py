@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..data.store import Sample, TokenStore, write_store
+from ..data.store import TokenStore, write_store
+from ..sample import Sample
 from ..trainer import Trainer
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.origin import Origin
-from ..data.store import Sample
 from ..forward.cpu.products import matmul_backend
 from ..loop.profiling import raise_token_budget
 from ..loop.progress import ProgressLogger
@@ -19,6 +18,7 @@ from ..loop.run import Run
 from ..models.layers import repeated_layers
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
+from ..sample import Sample
 from ..system.memory import peak_memory
 from .machine import Machine, Skip
 from .random_runs import store_of, trainer_for

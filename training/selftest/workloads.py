@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.store import Sample
 from ..disk.stored import Record
 from ..display.units import percent, size
 from ..models.lora import add_adapter
@@ -15,6 +14,7 @@ from ..models.shape import ModelShape
 from ..planning.devices import peak_flops
 from ..planning.placement import Workload
 from ..records import Placement
+from ..sample import Sample
 from ..settings.hardware import HardwareSettings
 from ..settings.model import LoraSettings
 from ..settings.train import TrainSettings

@@ -51,7 +51,7 @@ class Columns(Section):
 
 
 class LabelValues(Section):
-    """The values of the label column, where they are not the usual ones."""
+    """The values of the label column, where they are not the default ones."""
 
     model_config = _NUMBERS_ARE_TEXT
 
@@ -107,7 +107,8 @@ class Reading(Section):
         [], "Columns to leave out, though they look like part of the task."
     )
     label_values: LabelValues | None = setting(
-        None, "Which labels are good and which bad. By default, the usual words."
+        None,
+        "Which labels are good and which bad. By default, common words such as `good` and `bad`.",
     )
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = setting(
         {}, "The role that each unusual speaker name stands for."
@@ -127,13 +128,14 @@ class Reading(Section):
         "By default, what the objective needs, or else what the columns hold.",
     )
     classification: bool | None = setting(
-        None, "Whether the answers are a closed set of labels. By default, told from their values."
+        None,
+        "Whether the answers are a closed set of labels. By default, inferred from their values.",
     )
     min_characters: int = setting(0, "Drop rows with less text than this.", ge=0)
     max_characters: int | None = setting(None, "Drop rows with more text than this.", ge=1)
     first_option: int | None = setting(
         None,
-        "The number that a quiz's answers give its first option. By default, told from them.",
+        "The number that a quiz's answers give its first option. By default, inferred.",
         ge=0,
         le=1,
     )
@@ -177,7 +179,7 @@ class Source(Reading):
 
     @property
     def location(self) -> str:
-        """The path, URL or Hub id, with a shortcut spelt out."""
+        """The path, URL or Hub id, with a shortcut expanded."""
         name = self.source or ""
         return SHORTCUTS[name][0] if name in SHORTCUTS else name
 
@@ -209,7 +211,7 @@ class DataSettings(Reading):
     deduplicate: bool = setting(True, "Keep only the first of identical rows.")
     on_bad_row: Literal["stop", "skip"] = setting(
         "stop",
-        "`skip` goes on, and saves each bad row with its reason.",
+        "`skip` continues, and saves each bad row with its reason.",
         affects=("download", "tokenize"),
     )
     max_bad_rows: float = setting(

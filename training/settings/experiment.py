@@ -36,7 +36,7 @@ class Experiment(Section):
     validation: ValidationSettings = setting(ValidationSettings(), "Validation during training.")
     checkpoint: CheckpointSettings = setting(CheckpointSettings(), "Saves during training.")
     repair: RepairSettings = setting(RepairSettings(), "Rollback after a spike or NaN.")
-    window: WindowSettings = setting(WindowSettings(), "Pause after a while.")
+    window: WindowSettings = setting(WindowSettings(), "Pause after a time or a number of passes.")
     hardware: HardwareSettings = setting(HardwareSettings(), "Devices, parallelism and memory.")
     cost: CostSettings = setting(CostSettings(), "The hourly price and the spending cap.")
     tracking: TrackingSettings = setting(TrackingSettings(), "Dashboards and alerts.")
@@ -88,7 +88,7 @@ class Experiment(Section):
         return self
 
     def with_max_length(self, tokens: int) -> Self:
-        """As the stages after tokenize see it. No identity changes."""
+        """The settings as the stages after tokenize see them. No identity changes."""
         return self.model_copy(update={"data": self.data.with_max_length(tokens)})
 
     def under(self, edition: int) -> Self:

@@ -3,7 +3,7 @@
 import re
 
 from . import shared, sources
-from .options import Options
+from .options import RecipeOptions
 from .sources import SourceSettings
 
 _OBJECTIVES = ("sft", "dpo", "ipo", "simpo", "orpo", "kto", "grpo", "gdpo")
@@ -23,7 +23,7 @@ _COLUMNS = {
 _KERNEL_PLUGINS = r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels)\..*"
 
 
-def convert(file: Options, gpus: int | None) -> None:
+def convert(file: RecipeOptions, gpus: int | None) -> None:
     _model(file)
     group = _objective(file)
     _data(file)
@@ -60,7 +60,7 @@ def convert(file: Options, gpus: int | None) -> None:
         file.skip("kernels are chosen for the device", "plugins")
 
 
-def _model(file: Options) -> None:
+def _model(file: RecipeOptions) -> None:
     file.set("model.name", file.require("base_model", str), "base_model")
     file.carry("revision_of_model", "model.revision", str)
     if file.get("reinit_weights", bool):
@@ -87,7 +87,7 @@ def _model(file: Options) -> None:
     file.used("model.lora.targets", "lora_target_linear")
 
 
-def _objective(file: Options) -> int:
+def _objective(file: RecipeOptions) -> int:
     """Returns the number of answers that are sampled for a row."""
     for key in ("reward_model", "process_reward_model", "diffusion"):
         if file.holds(key, dict) or file.get(key, bool):
@@ -116,7 +116,7 @@ def _objective(file: Options) -> int:
     return 1
 
 
-def _warmup(file: Options) -> float:
+def _warmup(file: RecipeOptions) -> float:
     if (warmup := file.get("warmup_steps", float)) is None:
         warmup = shared.warmup_share(file, 0.03)
         most = None if "warmup_ratio" in file else 100
@@ -128,7 +128,7 @@ def _warmup(file: Options) -> float:
     return 2 if warmup == 1 else warmup  # as Axolotl does
 
 
-def _data(file: Options) -> None:
+def _data(file: RecipeOptions) -> None:
     key = "pretraining_dataset" if "pretraining_dataset" in file else "datasets"
     if key == "pretraining_dataset" and file.holds(key, str):
         train = sources.loaded(file, key, "", "")
@@ -150,7 +150,7 @@ def _data(file: Options) -> None:
     shared.template_options(file)
 
 
-def _template(options: Options) -> None:
+def _template(options: RecipeOptions) -> None:
     template = options.get("chat_template", str, "tokenizer_default")
     if template == "chatml":
         options.set("data.template", "chatml", "chat_template")
@@ -161,7 +161,7 @@ def _template(options: Options) -> None:
     options.lose(shared.OWN_TEMPLATE, "chat_template_jinja")
 
 
-def _dataset(entry: Options) -> list[SourceSettings]:
+def _dataset(entry: RecipeOptions) -> list[SourceSettings]:
     fields = entry.group("type") if entry.holds("type", dict) else entry
     columns = {part: fields.get(key, str) for key, part in _COLUMNS.items() if key in fields}
     fields.used("data.columns", *_COLUMNS)

@@ -3,7 +3,7 @@
 import re
 
 from ...config.validation import guess
-from .options import Options
+from .options import RecipeOptions
 
 _NOT_NEEDED = {
     "credentials come from the environment": r"(.*_)?(hub|hf|auth|access|api)_(token|key)|token"
@@ -73,7 +73,7 @@ _AS_HERE: dict[str, object] = {  # the value at which a key changes nothing, whe
 }
 
 
-def account_for_the_rest(file: Options) -> None:
+def account_for_the_rest(file: RecipeOptions) -> None:
     for options, key in list(file.unaccounted()):
         node = options.nodes[key]
         value = guess(node.value) if isinstance(node.value, str) else node.value

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from . import shared, sources
-from .options import Draft, Options
+from .options import Draft, RecipeOptions
 from .sources import SourceSettings
 
 _CATALOGUE = "dataset_info.json"
@@ -13,7 +13,7 @@ _PAIRS = {"chosen": "chosen", "rejected": "rejected", "kto_tag": "label"}
 _ALPACA = {"prompt": "prompt", "query": "context", "response": "completion"}
 
 
-def convert(file: Options, gpus: int | None, path: Path) -> None:
+def convert(file: RecipeOptions, gpus: int | None, path: Path) -> None:
     if "model" in file and "model_name_or_path" not in file:
         raise file.error("model", "marks LLaMA-Factory's v1 format. Only its classic one is read.")
     if "dataset" not in file:
@@ -32,7 +32,7 @@ def convert(file: Options, gpus: int | None, path: Path) -> None:
     shared.run(file)
 
 
-def _model(file: Options) -> None:
+def _model(file: RecipeOptions) -> None:
     file.set("model.name", file.require("model_name_or_path", str), "model_name_or_path")
     file.carry("model_revision", "model.revision", str)
     if file.get("train_from_scratch", bool):
@@ -59,7 +59,7 @@ def _model(file: Options) -> None:
         file.set("model.lora.quantize", True, "quantization_bit")
 
 
-def _objective(file: Options, stage: str) -> None:
+def _objective(file: RecipeOptions, stage: str) -> None:
     if stage not in ("sft", "pt", "dpo", "kto"):
         raise file.error("stage", "is not one that Fournée has: sft, pt, dpo or kto.")
     if stage in ("sft", "pt"):
@@ -83,7 +83,7 @@ def _objective(file: Options, stage: str) -> None:
         file.set("train.sft_weight", 1 + file.get("pref_ftx", float, 0.0), "pref_ftx")
 
 
-def _data(file: Options, stage: str, path: Path) -> None:
+def _data(file: RecipeOptions, stage: str, path: Path) -> None:
     folder = file.get("dataset_dir", str, "data")
     # LLaMA-Factory runs in its checkout, which is above the file.
     places = (Path(above, folder, _CATALOGUE) for above in (Path(), *path.absolute().parents))
@@ -122,14 +122,16 @@ def _data(file: Options, stage: str, path: Path) -> None:
         file.lose(shared.OWN_TEMPLATE, "template")
 
 
-def _datasets(file: Options, key: str, stage: str, catalogue: Path | None) -> list[SourceSettings]:
+def _datasets(
+    file: RecipeOptions, key: str, stage: str, catalogue: Path | None
+) -> list[SourceSettings]:
     names = file.items(key, str, commas=True)
     file.used("data", key)
     if catalogue is None or not names:
         if file.get("dataset_dir", str) != "ONLINE":
             file.lose(f"no {_CATALOGUE} is in dataset_dir; put each file's path in `source`", key)
         return [{"source": name} for name in names]
-    known = Options.read(catalogue, Draft())
+    known = RecipeOptions.read(catalogue, Draft())
     found = []
     for name in names:
         if name not in known:
@@ -139,7 +141,7 @@ def _datasets(file: Options, key: str, stage: str, catalogue: Path | None) -> li
     return found
 
 
-def _location(entry: Options, folder: Path) -> SourceSettings:
+def _location(entry: RecipeOptions, folder: Path) -> SourceSettings:
     source = sources.split_of(entry, "split")
     if rows := entry.get("num_samples", int):
         source["limit"] = {"rows": rows}
@@ -158,7 +160,7 @@ def _location(entry: Options, folder: Path) -> SourceSettings:
     return {"source": os.path.relpath(folder / name) if key == "file_name" else name} | source
 
 
-def _reading(entry: Options, stage: str) -> SourceSettings:
+def _reading(entry: RecipeOptions, stage: str) -> SourceSettings:
     named, tags = entry.group("columns"), entry.group("tags")
     entry.skip("the shape is recognised", "formatting", "ranking")
     if stage == "pt":

@@ -37,16 +37,16 @@ class Draft:
             self.notes.append(text)
 
 
-class Options:
+class RecipeOptions:
     """One mapping of the file. A key that is null counts as not given, as it does in each tool."""
 
     def __init__(self, node: Node, draft: Draft, prefix: str = "") -> None:
         self.draft, self.where, self._prefix = draft, node.where, prefix
         self.nodes = node.entries(prefix.rstrip(".") or "the file")
-        self._groups: dict[str, list[Options]] = {}
+        self._groups: dict[str, list[RecipeOptions]] = {}
 
     @classmethod
-    def read(cls, path: Path, draft: Draft) -> "Options":
+    def read(cls, path: Path, draft: Draft) -> "RecipeOptions":
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
@@ -100,27 +100,27 @@ class Options:
     def holds(self, key: str, kind: type) -> bool:
         return key in self and isinstance(self.nodes[key].value, kind)
 
-    def group(self, key: str) -> "Options":
+    def group(self, key: str) -> "RecipeOptions":
         """The mapping under `key`. Its keys are then accounted for one by one."""
         if key not in self._groups:
             node = self.nodes.get(key, Node("", self.where))
-            self._groups[key] = [Options(node, self.draft, f"{self._prefix}{key}.")]
+            self._groups[key] = [RecipeOptions(node, self.draft, f"{self._prefix}{key}.")]
         return self._groups[key][0]
 
-    def groups(self, key: str) -> "list[Options]":
+    def groups(self, key: str) -> "list[RecipeOptions]":
         """The same for a list of mappings."""
         node = self.nodes.get(key)
         if node is None or not isinstance(node.value, list):
             return [self.group(key)] if key in self else []
         self._groups[key] = [
-            Options(item, self.draft, f"{self._prefix}{key}.{number}.")
+            RecipeOptions(item, self.draft, f"{self._prefix}{key}.{number}.")
             for number, item in enumerate(node.value)
         ]
         return self._groups[key]
 
-    def include(self, name: str, node: Node) -> "Options":
+    def include(self, name: str, node: Node) -> "RecipeOptions":
         """A mapping of another file that this one refers to. Its keys are accounted for too."""
-        self._groups[name] = [Options(node, self.draft, f"{name}.")]
+        self._groups[name] = [RecipeOptions(node, self.draft, f"{name}.")]
         return self._groups[name][0]
 
     def carry(self, key: str, setting: str, kind: type[T], default: T | None = None) -> None:
@@ -144,7 +144,7 @@ class Options:
     def lose(self, why: str, *keys: str) -> None:
         self._record("lost", why, keys)
 
-    def unaccounted(self) -> "Iterator[tuple[Options, str]]":
+    def unaccounted(self) -> "Iterator[tuple[RecipeOptions, str]]":
         for key in self.nodes | self._groups:
             groups = [group for group in self._groups.get(key, []) if group.nodes]
             if key in self.nodes and not groups and self.name_of(key) not in self.draft.fates:

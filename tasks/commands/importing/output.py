@@ -12,7 +12,7 @@ from .options import Draft, Fate
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z][\w./-]*", re.ASCII)
 
 
-class _Dumper(yaml.SafeDumper):
+class _RecipeDumper(yaml.SafeDumper):
     """Quotes all text that any reader could take for something else."""
 
     def ignore_aliases(self, data: Any) -> bool:
@@ -32,9 +32,9 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
 
 
-_Dumper.add_representer(str, _Dumper.text)
-_Dumper.add_representer(float, _Dumper.number)
-_Dumper.add_representer(list, _Dumper.sequence)
+_RecipeDumper.add_representer(str, _RecipeDumper.text)
+_RecipeDumper.add_representer(float, _RecipeDumper.number)
+_RecipeDumper.add_representer(list, _RecipeDumper.sequence)
 
 
 def experiment_text(name: str, draft: Draft) -> str:
@@ -46,7 +46,9 @@ def experiment_text(name: str, draft: Draft) -> str:
             branch = branch.setdefault(section, {})
         branch[key] = value
     experiment = {name: {section: values for section, values in tree.items() if values}}
-    return yaml.dump(experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
+    return yaml.dump(
+        experiment, Dumper=_RecipeDumper, sort_keys=False, allow_unicode=True, width=1 << 30
+    )
 
 
 def comments(draft: Draft, tool: str, file_name: str) -> str:

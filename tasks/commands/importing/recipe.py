@@ -11,7 +11,7 @@ from ...config.params import Params, check_name
 from ...config.validation import validate
 from . import axolotl, llama_factory, trl
 from .leftovers import account_for_the_rest
-from .options import Draft, Options
+from .options import Draft, RecipeOptions
 from .output import comments, experiment_text
 
 _SIGNS = {  # keys that only this tool has, or only it and those before it
@@ -35,7 +35,7 @@ def import_recipe(
     name = name or _name_of(path)
     check_name(name)
     draft = Draft()
-    file = Options.read(path, draft)
+    file = RecipeOptions.read(path, draft)
     tool = next((tool for tool, keys in _SIGNS.items() if any(key in file for key in keys)), None)
     if tool is None:
         raise UserError(

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ...config.validation import guess
-from .options import Options
+from .options import RecipeOptions
 
 _ADAMW = r"adamw(_(torch(_fused|_xla|_npu_fused)?|hf|apex_fused))?|paged_adamw_32bit|optimi_adamw"
 _ADAMW_8BIT = r"(paged_)?adamw_(bnb_|torch_)?8bit"
@@ -18,7 +18,12 @@ OWN_TEMPLATE = "the model's own chat template is used; data.template takes a Jin
 
 
 def batch(
-    file: Options, sizes: dict[str, int], gpus: int | None, *, packed: bool = False, group: int = 1
+    file: RecipeOptions,
+    sizes: dict[str, int],
+    gpus: int | None,
+    *,
+    packed: bool = False,
+    group: int = 1,
 ) -> None:
     """The global batch. `sizes` are one device's factors by key, and `group` a prompt's answers."""
     sharing = 1  # devices that work on the same rows
@@ -56,7 +61,7 @@ def batch(
         file.set("train.batch_size", rows // group, *sizes)
 
 
-def length(file: Options, epochs_key: str, default_epochs: float) -> None:
+def length(file: RecipeOptions, epochs_key: str, default_epochs: float) -> None:
     if file.get("max_steps", int, -1) > 0:
         file.carry("max_steps", "train.steps", int)
         file.skip("max_steps overrules it", epochs_key)
@@ -65,7 +70,7 @@ def length(file: Options, epochs_key: str, default_epochs: float) -> None:
         file.used("train.passes", "max_steps")
 
 
-def optimizer(file: Options, key: str) -> None:
+def optimizer(file: RecipeOptions, key: str) -> None:
     name = file.get(key, str, "adamw")
     file.set("train.optimizer", "adamw-8bit" if re.fullmatch(_ADAMW_8BIT, name) else "adamw", key)
     if not re.fullmatch(f"{_ADAMW}|{_ADAMW_8BIT}", name):
@@ -77,7 +82,7 @@ def optimizer(file: Options, key: str) -> None:
     file.set("train.clip", max(0.0, file.get("max_grad_norm", float, 1.0)), "max_grad_norm")
 
 
-def schedule(file: Options, key: str, default: str, warmup: float) -> None:
+def schedule(file: RecipeOptions, key: str, default: str, warmup: float) -> None:
     """Needs `train.lr`. `warmup` is in steps, or a share if it is below 1."""
     name, rate = file.get(key, str, default), file.draft.settings["train.lr"]
     file.set("train.schedule", _SCHEDULES.get(name, "cosine"), key)
@@ -103,7 +108,7 @@ def schedule(file: Options, key: str, default: str, warmup: float) -> None:
             arguments.set("train.final_lr", share * rate, "min_lr_rate")
 
 
-def training_arguments(file: Options, default_lr: float) -> None:
+def training_arguments(file: RecipeOptions, default_lr: float) -> None:
     """transformers' TrainingArguments under their own names, apart from the batch."""
     length(file, "num_train_epochs", 3.0)
     file.set("train.short_last_batch", True)
@@ -124,18 +129,18 @@ def training_arguments(file: Options, default_lr: float) -> None:
         file.skip("push_to_hub is off", "hub_model_id", "hub_private_repo")
 
 
-def device_batch(file: Options) -> dict[str, int]:
+def device_batch(file: RecipeOptions) -> dict[str, int]:
     sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     return {key: file.count(key, default) for key, default in sizes.items()}
 
 
-def warmup_share(file: Options, default: float) -> float:
+def warmup_share(file: RecipeOptions, default: float) -> float:
     if not 0 <= (share := file.get("warmup_ratio", float, default)) < 1:
         raise file.error("warmup_ratio", "should be at least 0 and below 1.")
     return share
 
 
-def run(file: Options) -> None:
+def run(file: RecipeOptions) -> None:
     """Precision, seed, logging and validation. Needs the data and the objective."""
     settings = file.draft.settings
     bf16 = file.get("bf16", str, "auto").lower()
@@ -169,7 +174,7 @@ def run(file: Options) -> None:
         file.skip("validation.every is chosen from the run's length", *keys)
 
 
-def push(file: Options) -> None:
+def push(file: RecipeOptions) -> None:
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo := file.get("hub_model_id", str, "")):
         file.set("push.repo", repo, "hub_model_id", "push_to_hub")
         if "hub_private_repo" in file:
@@ -178,7 +183,7 @@ def push(file: Options) -> None:
         file.lose("set push.repo to OWNER/NAME", "hub_model_id", "push_to_hub")
 
 
-def lora_targets(file: Options, *, all_linear: bool) -> None:
+def lora_targets(file: RecipeOptions, *, all_linear: bool) -> None:
     """peft's `target_modules` and `target_parameters`."""
     modules_key, parameters_key = keys = "lora_target_modules", "lora_target_parameters"
     modules, parameters = (file.items(key, str) for key in keys)
@@ -198,7 +203,7 @@ def lora_targets(file: Options, *, all_linear: bool) -> None:
         )
 
 
-def dpo_loss(file: Options, loss_key: str, weights_key: str, smoothing_key: str) -> None:
+def dpo_loss(file: RecipeOptions, loss_key: str, weights_key: str, smoothing_key: str) -> None:
     """TRL's list of losses. One of ours, with or without an SFT term, can be expressed."""
     losses = file.items(loss_key, str) or ["sigmoid"]
     weights = file.items(weights_key, float) or [1.0] * len(losses)
@@ -214,20 +219,20 @@ def dpo_loss(file: Options, loss_key: str, weights_key: str, smoothing_key: str)
         file.lose("the plain loss of train.objective takes its place", loss_key, weights_key)
 
 
-def kto_weights(file: Options, good_key: str, bad_key: str) -> None:
+def kto_weights(file: RecipeOptions, good_key: str, bad_key: str) -> None:
     good, bad = file.get(good_key, float) or 1.0, file.get(bad_key, float) or 1.0
     file.set("train.bad_weight", bad / good, good_key, bad_key)
     if good != 1:
         file.draft.note(f"A good answer weighs 1 here, so the loss is that one over {good:g}.")
 
 
-def simpo(file: Options) -> None:
+def simpo(file: RecipeOptions) -> None:
     """As TRL's CPO trainer has it."""
     file.carry("simpo_gamma", "train.gamma", float, 0.5)
     file.carry("cpo_alpha", "train.sft_weight", float, 1.0)
 
 
-def grpo(file: Options) -> int:
+def grpo(file: RecipeOptions) -> int:
     """The keys of TRL's GRPOConfig. Returns the number of answers to a prompt."""
     names = file.items("reward_funcs", str)
     weights = file.items("reward_weights", float) or [1.0] * len(names)
@@ -263,7 +268,7 @@ def grpo(file: Options) -> int:
     return file.count("num_generations", 8)
 
 
-def template_options(file: Options) -> None:
+def template_options(file: RecipeOptions) -> None:
     options = file.group("chat_template_kwargs")
     for key in options.nodes:
         if key.isidentifier() and options.holds(key, str):

@@ -9,7 +9,7 @@ from ....training.data.sources.locations import list_files
 from ....training.data.sources.records import RawRecord
 from ....training.errors import UserError
 from ....training.settings.data import Source
-from .options import Options
+from .options import RecipeOptions
 
 SourceSettings = dict[str, Any]
 
@@ -21,7 +21,7 @@ PLAIN_TEXT = (
 
 
 def loaded(
-    entry: Options, path_key: str = "path", subset_key: str = "name", split_key: str = "split"
+    entry: RecipeOptions, path_key: str = "path", subset_key: str = "name", split_key: str = "split"
 ) -> list[SourceSettings]:
     path = entry.require(path_key, str)
     entry.used("data", path_key)
@@ -57,7 +57,7 @@ def local_columns(settings: SourceSettings) -> set[str]:
     return set()
 
 
-def split_of(entry: Options, key: str, default: str = "train") -> SourceSettings:
+def split_of(entry: RecipeOptions, key: str, default: str = "train") -> SourceSettings:
     spelt = entry.get(key, str, default)
     name = re.split(r"[\[+]", spelt)[0].strip()
     first_rows = re.fullmatch(r"[^\[+]+\[0?:([1-9]\d{0,15})\]", spelt)
@@ -68,7 +68,7 @@ def split_of(entry: Options, key: str, default: str = "train") -> SourceSettings
     return {"split": None if name == "train" else name, "limit": limit}
 
 
-def turn_keys(entry: Options, *keys: str) -> None:
+def turn_keys(entry: RecipeOptions, *keys: str) -> None:
     """The keys that say what a turn calls its role and its content."""
     for key in keys:
         if entry.get(key, str) in _USUAL_TURN_KEYS:
@@ -78,7 +78,7 @@ def turn_keys(entry: Options, *keys: str) -> None:
 
 
 def set_data(
-    file: Options, train: list[SourceSettings], held_out: list[SourceSettings], size_key: str
+    file: RecipeOptions, train: list[SourceSettings], held_out: list[SourceSettings], size_key: str
 ) -> None:
     """The tools train on every row that is not asked to be held out, and so does the import."""
     train, held_out = [*map(_compact, train)], [*map(_compact, held_out)]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from . import shared, sources
-from .options import Options
+from .options import RecipeOptions
 from .sources import SourceSettings
 
 TRAINERS = ("sft", "dpo", "kto", "orpo", "simpo", "grpo")
@@ -16,7 +16,7 @@ _OWN_KEYS = {
 _OWN_LOSSES = {"simpo": "simpo", "kto": "kto", "nll": "sft", "dft": "sft", "chunked_nll": "sft"}
 
 
-def convert(file: Options, gpus: int | None, path: Path, trainer: str | None) -> None:
+def convert(file: RecipeOptions, gpus: int | None, path: Path, trainer: str | None) -> None:
     if teacher := next((key for key in file.nodes if key.startswith("teacher_model")), None):
         raise file.error(
             teacher, "asks for distillation, which is not imported. Set train.teacher."
@@ -47,7 +47,7 @@ def convert(file: Options, gpus: int | None, path: Path, trainer: str | None) ->
     shared.run(file)
 
 
-def _model(file: Options) -> None:
+def _model(file: RecipeOptions) -> None:
     file.set("model.name", file.require("model_name_or_path", str), "model_name_or_path")
     file.carry("model_revision", "model.revision", str)
     if not file.get("use_peft", bool):
@@ -63,7 +63,7 @@ def _model(file: Options) -> None:
     shared.lora_targets(file, all_linear=False)
 
 
-def _sources(file: Options) -> tuple[list[SourceSettings], list[SourceSettings]]:
+def _sources(file: RecipeOptions) -> tuple[list[SourceSettings], list[SourceSettings]]:
     if train := [source for entry in file.groups("datasets") for source in sources.loaded(entry)]:
         file.skip("datasets overrules it", "dataset_name", "dataset_config")
         return train, []
@@ -74,7 +74,7 @@ def _sources(file: Options) -> tuple[list[SourceSettings], list[SourceSettings]]
     return train, [train[0] | sources.split_of(file, "dataset_test_split", "test")]
 
 
-def _trainer(file: Options, path: Path, columns: set[str]) -> str | None:
+def _trainer(file: RecipeOptions, path: Path, columns: set[str]) -> str | None:
     """The command names the trainer, so the file has only signs of it."""
     losses = file.items("loss_type", str)
     signs = [
@@ -91,7 +91,7 @@ def _trainer(file: Options, path: Path, columns: set[str]) -> str | None:
     return trainer
 
 
-def _objective(file: Options, trainer: str) -> int:
+def _objective(file: RecipeOptions, trainer: str) -> int:
     """Returns the number of answers that are sampled for a row."""
     file.set("train.objective", trainer)
     if trainer == "grpo":
@@ -110,7 +110,7 @@ def _objective(file: Options, trainer: str) -> int:
     return 1
 
 
-def _supervision(file: Options, columns: set[str]) -> None:
+def _supervision(file: RecipeOptions, columns: set[str]) -> None:
     """By default TRL learns the completion of a prompt, but all of a chat."""
     keys = "assistant_only_loss", "completion_only_loss"
     completion_only = file.get("completion_only_loss", bool)

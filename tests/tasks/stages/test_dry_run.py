@@ -36,7 +36,7 @@ def test_a_later_stage_that_runs_out_of_memory_fails_the_dry_run(workspace, monk
 
     job = workspace.job("tiny", ["generate.tests=[Salut]"])
     monkeypatch.setattr(later_stages, work, too_large)
-    with pytest.raises(UserError, match=r"Evaluation could not run.*larger card"):
+    with pytest.raises(UserError, match=r"Evaluation could not run.*larger GPU"):
         dry_run.run(job)
     assert not job.layout.plan.exists()
 

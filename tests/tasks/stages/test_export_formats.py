@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from fournee.training.data.store import Sample, TokenStore, write_store
+from fournee.training.data.store import TokenStore, write_store
 from fournee.training.models.loading import open_model
+from fournee.training.sample import Sample
 from fournee.training.sampling.sampler import generate
 from tests.finished import ANSWER, finished_workspace, run_stages
 from tests.hub_server import hub_in_use

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from fournee.training import Trainer
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
+from fournee.training.sample import Sample
 from tests.tiny import tiny_model, tiny_tokenizer
 
 trl = pytest.importorskip("trl")

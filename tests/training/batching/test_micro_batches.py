@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from fournee.training import Trainer
 from fournee.training.batching.micro_batches import MicroBatchLimits, Parts
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
 from fournee.training.forward.packing import pack
 from fournee.training.loop import memory
+from fournee.training.sample import Sample
 from tests.training.forward.references import assert_matches_reference, lively, tree_samples
 
 

@@ -40,11 +40,11 @@ def proxy(bucket, s3_proxy):
 
 
 def save(run, step, content=b"weights", best=None):
-    draft = disk.draft_path(run, step)
-    draft.mkdir(parents=True)
-    (draft / "weights.safetensors").write_bytes(content * step)
-    (draft / "state.json").write_text(f'{{"step": {step}}}')
-    files = {path.name: disk.FileEntry.of(path) for path in draft.iterdir()}
+    temporary = disk.temporary_path(run, step)
+    temporary.mkdir(parents=True)
+    (temporary / "weights.safetensors").write_bytes(content * step)
+    (temporary / "state.json").write_text(f'{{"step": {step}}}')
+    files = {path.name: disk.FileEntry.of(path) for path in temporary.iterdir()}
     return disk.commit(run, disk.Manifest(step=step, best_step=best, files=files))
 
 

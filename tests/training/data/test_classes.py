@@ -13,7 +13,7 @@ def classified(tmp_path, *labels):
 def test_a_misspelt_class_is_a_bad_row_unless_the_user_names_the_columns(tmp_path, slip):
     path = classified(tmp_path, *["positive", "negative"] * 6, slip)
     (fault,) = faults(path)
-    assert f"line 14: the label {slip!r} looks like a slip for 'positive'" in fault
+    assert f"line 14: the label {slip!r} looks like a typo for 'positive'" in fault
     assert pairs(path, columns={"prompt": "text", "completion": "label"})[-1][1] == slip
 
 

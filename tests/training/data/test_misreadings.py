@@ -1,7 +1,7 @@
 import pytest
 
 from fournee.training.data.misreadings import read_differently
-from fournee.training.data.summary import DataSummary, SourceSummary
+from fournee.training.data.summary import DataSummary, SourceSummary, upgrade_shape
 from fournee.training.settings.data import DataSettings
 from tests.training.data.samples import write
 
@@ -18,7 +18,7 @@ EXCHANGE = "prompt and completion (prompt, completion)"
     ],
 )
 def test_a_run_is_told_if_its_file_is_now_read_otherwise(tmp_path, table, stored, told):
-    source = SourceSummary(source="a.csv", place="local", shape=stored, rows=1)
+    source = SourceSummary(source="a.csv", place="local", shape=upgrade_shape(stored), rows=1)
     data = DataSettings(source=str(write(tmp_path / "a.csv", table)))
     sentence = read_differently(data, DataSummary.model_construct(sources=[source]))
     assert sentence is None if told is None else told in sentence

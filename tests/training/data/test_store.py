@@ -3,7 +3,8 @@ import random
 
 import numpy as np
 
-from fournee.training.data.store import Sample, TokenStore, write_store
+from fournee.training.data.store import TokenStore, write_store
+from fournee.training.sample import Sample
 
 
 def samples(count):

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
+from fournee.training.sample import Sample
 from fournee.training.trainer import Trainer
 from tests.tiny import VOCABULARY, tiny_model
 from tests.training.planning.profiles import experiment

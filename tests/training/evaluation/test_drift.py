@@ -12,7 +12,7 @@ from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 
 @pytest.mark.parametrize("kept", [VOCABULARY, 16])
 def test_drift_is_the_kl_divergence_along_the_base_s_answers(tmp_path, monkeypatch, kept):
-    monkeypatch.setattr(drift, "_LIKELIEST", kept)
+    monkeypatch.setattr(drift, "_TOP_K", kept)
     tokenizer, base = tiny_tokenizer(), tiny_model(initializer_range=0.8).eval()
     moved = copy.deepcopy(base)
     moved.lm_head.weight.data += 0.1 * torch.randn_like(moved.lm_head.weight)

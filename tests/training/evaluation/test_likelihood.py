@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from fournee.training.evaluation.likelihood import Request, Scorer
+from fournee.training.evaluation.likelihood import Continuation, Scorer
 from tests.tiny import tiny_model
 
 PROMPT = list(range(10, 70))
-REQUESTS = [Request([*PROMPT, 100 + n, *[7] * (n % 3)], 1 + n % 3) for n in range(12)]
+REQUESTS = [Continuation([*PROMPT, 100 + n, *[7] * (n % 3)], 1 + n % 3) for n in range(12)]
 
 
 def own_log_probs(model, request):
@@ -18,7 +18,7 @@ def test_endings_of_one_prompt_get_the_models_own_scores(family):
     model = tiny_model(family, initializer_range=0.5).eval()
     requests = [
         *REQUESTS[:3],
-        Request([*PROMPT, int(own_log_probs(model, REQUESTS[0]).argmax())], 1),
+        Continuation([*PROMPT, int(own_log_probs(model, REQUESTS[0]).argmax())], 1),
     ]
     scorer = Scorer(model)
     found, rows = scorer.likelihoods(requests), dict(scorer.predictions(requests))

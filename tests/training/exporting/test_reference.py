@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
 from fournee.training.exporting.reference import ReferenceLoss, good_answers
+from fournee.training.sample import Sample
 from tests.tiny import tiny_model, tiny_tokenizer
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fournee.training import Trainer
-from fournee.training.data.store import Sample
+from fournee.training.sample import Sample
 from tests.engines import Gradients, reference_loss
 from tests.tiny import tiny_model
 

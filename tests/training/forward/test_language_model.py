@@ -9,7 +9,7 @@ from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 from fournee.training import Callback, Trainer
 from fournee.training.algorithms.base import CrossEntropy
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
 from fournee.training.evaluation.held_out_loss import held_out_losses
 from fournee.training.forward import attention, head
 from fournee.training.forward.cpu import blockwise, products
@@ -19,6 +19,7 @@ from fournee.training.forward.language_model import LanguageModelWithLoss
 from fournee.training.models import compiling
 from fournee.training.models.lora import add_adapter
 from fournee.training.optim.precision import Precision
+from fournee.training.sample import Sample
 from fournee.training.settings.model import LoraSettings
 from tests.engines import PREFIX, random_samples, reference_loss
 from tests.tiny import FAMILIES, tiny_model

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fournee.training.data.store import Sample
 from fournee.training.forward.packing import pack
+from fournee.training.sample import Sample
 
 TOKENS = st.tuples(st.integers(0, 1), st.booleans())
 

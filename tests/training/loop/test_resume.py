@@ -163,7 +163,7 @@ def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(store, tmp_pat
     crash(store, tmp_path / "run", 5)
     newest = tmp_path / "run/step-4"
     later = disk.Manifest.read(newest / disk.MANIFEST).model_copy(update={"format": 2})
-    newest.rename(disk.draft_path(newest.parent, 4))
+    newest.rename(disk.temporary_path(newest.parent, 4))
     disk.commit(newest.parent, later)
     with pytest.raises(FourneeError, match="Upgrade"):
         train(store, tmp_path / "run")

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from fournee.training.batching.examples import Blocks
 from fournee.training.batching.micro_batches import MicroBatchLimits, cut
 from fournee.training.batching.order import count_steps, order_of
-from fournee.training.data.store import Sample, write_store
+from fournee.training.data.store import write_store
 from fournee.training.optim.schedule import lr_factor
 from fournee.training.recipe import settle
 from fournee.training.records import ValidationRecord
+from fournee.training.sample import Sample
 from fournee.training.settings.interval import Interval
 from fournee.training.settings.model import ModelSettings
 from fournee.training.settings.train import CheckpointSettings, TrainSettings

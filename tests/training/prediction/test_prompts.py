@@ -6,7 +6,7 @@ import json
 import pytest
 
 from fournee.training.data.splits.download import gather_rows
-from fournee.training.data.splits.rows import read_rows
+from fournee.training.data.splits.rows import read_rows, read_summary
 from fournee.training.errors import UserError
 from fournee.training.prediction.inputs import read_inputs
 from fournee.training.prediction.prompts import PromptBuilder, prompt_formats
@@ -37,6 +37,11 @@ SHAPES = {  # the columns of the prompt, those of the answer, and the settings
         {"Why, then?": "Q#", "user": "ann"},
         {"b": "A#"},
         {"columns": {"prompt": "Why, then?", "completion": "b"}},
+    ),
+    "odd names": (
+        {"Size (cm), or weight": "Q#"},
+        {"Price (EUR)": "A#"},
+        {"columns": {"prompt": "Size (cm), or weight", "completion": "Price (EUR)"}},
     ),
     "by position": ({"x": "Q#"}, {"y": "A#"}, {"columns": {"prompt": 2, "completion": 1}}),
     "nested": ({"a": {"q": "Q#"}}, {"b": "A"}, {"columns": {"prompt": "a.q", "completion": "b"}}),
@@ -84,6 +89,17 @@ def test_the_prompt_is_trainings_with_or_without_the_answer(tmp_path, shape):
     ]
     for file in (labelled, write(tmp_path / "new.jsonl", {"note": "unrelated"} | asking)):
         assert [(spoken(r.prompt.content), r.prompt.tools) for r in read(formats, file)] == wanted
+
+
+@pytest.mark.parametrize("shape", ["alpaca", "lettered quiz", "pairs of chats", "chats"])
+def test_an_earlier_releases_summary_gives_the_same_prompts(tmp_path, shape):
+    asking, answer, _ = SHAPES[shape]
+    file, rows = write(tmp_path / "train.jsonl", answer | asking), tmp_path / "rows"
+    formats = trained(tmp_path, file)
+    fields = json.loads((rows / "summary.json").read_text())
+    fields["sources"][0]["shape"] = str(read_summary(rows).sources[0].shape)
+    (rows / "summary.json").write_text(json.dumps(fields | {"format": 1}))
+    assert prompt_formats(rows, DataSettings(source=str(file))) == formats
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from typing import Any
 
 from ...settings.data import Source
 
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 _YAML_WORDS = ("true", "false", "yes", "no", "on", "off", "null", "y", "n")
 
 
 def listed(names: Iterable[Any]) -> str:
     shown = [repr(str(name)[:40]) for name in names]
-    return ", ".join(shown[:_MOST_LISTED]) + (", ..." if len(shown) > _MOST_LISTED else "")
+    return ", ".join(shown[:_MAX_LISTED]) + (", ..." if len(shown) > _MAX_LISTED else "")
 
 
 def setting(key: str, value: Any) -> str:

@@ -37,7 +37,7 @@ class Filtered(NamedTuple):
 def clean_rows(
     stored: Any, name: str, source: Source, done: int = 0
 ) -> Iterator[Kept | Filtered | BadRow]:
-    """What becomes of each record of a file, after the first `done`."""
+    """The outcome of each record of a file, after the first `done`."""
     records = read_records(
         stored,
         name,

@@ -1,4 +1,4 @@
-"""Tells a shape from the names of the columns, or says which setting would."""
+"""Infers a shape from the column names, or says which setting would resolve it."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ...errors import did_you_mean
 from ...settings.data import ChatFormat, Source
 from ..sources.records import RowError
 from .advice import listed, naming
-from .fields import find_column, places, plain_name, split_path
+from .fields import find_column, placeholders, plain_name, split_path
 from .quizzes import option_columns
 from .shape import Shape
 from .turns import PROMPTS_ALONE
@@ -38,7 +38,7 @@ _LABEL_NAMES = "labeltext labelname"
 CLASSES = "class category intent sentiment emotion labels"
 _ANSWER_KEYS = "correct correctanswer correctoption answerkey key gold groundtruth label"
 
-_OF_A_CHAT = {"role", "from", "speaker", "prompt", "question", "instruction"}
+_CHAT_COLUMNS = {"role", "from", "speaker", "prompt", "question", "instruction"}
 _ASKING = ("prompt", "context", "system", "history", "tools")
 OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
 CLASSIFICATION = "text and label"
@@ -166,10 +166,10 @@ def _by_names(names: tuple[str, ...], source: Source) -> Shape:
         return _exchange_shape(names, columns(*parts), tuple(found["options"]), source)
     if labelled := _text_and_label(names, found, source):
         return Shape(CLASSIFICATION, "chat", labelled | columns("context", "system"), source, names)
-    is_chat = given & {"prompt", "completion"} or set(map(plain_name, names)) & _OF_A_CHAT
+    is_chat = given & {"prompt", "completion"} or set(map(plain_name, names)) & _CHAT_COLUMNS
     if len(found["text"]) == 1 and not (is_chat or found["completion"]):
         return Shape("plain text", "text", columns("text"), source, names)
-    raise UnclearShape(_what_to_write(names, found, source))
+    raise UnclearShape(_columns_advice(names, found, source))
 
 
 def _holds_pairs(found: Found, source: Source, has_own_answer: bool) -> bool:
@@ -198,7 +198,7 @@ def _text_and_label(names: Sequence[str], found: Found, source: Source) -> dict[
 
 
 def _prompt_shape(names: tuple[str, ...], found: Found, source: Source) -> Shape:
-    """Any other column is a reward's, so doubt about the answer only leaves the row without one."""
+    """Other columns go to the rewards, so an ambiguous answer only leaves the row without one."""
     if not found["completion"] and source.columns.completion is None:
         free = _free(names, source)
         of_verl = [f"{name}.ground_truth" for name in named(free, "rewardmodel")]
@@ -226,9 +226,9 @@ def _prompt_shape(names: tuple[str, ...], found: Found, source: Source) -> Shape
 
 def _paths(source: Source) -> list[str]:
     if isinstance(source.format, ChatFormat):
-        return places(" ".join(source.format.model_dump(exclude_none=True).values()))
+        return placeholders(" ".join(source.format.model_dump(exclude_none=True).values()))
     if source.format is not None:
-        return places(source.format)
+        return placeholders(source.format)
     return [path for _, path in source.columns if path]
 
 
@@ -261,7 +261,7 @@ def _require(names: Sequence[str], paths: list[str], setting: str) -> None:
             raise UnclearShape(no_such_column(names, path, setting))
 
 
-def _what_to_write(names: Sequence[str], found: Found, source: Source) -> str:
+def _columns_advice(names: Sequence[str], found: Found, source: Source) -> str:
     if any(len(name) > 60 for name in names):
         return (
             "the first row looks like data, not a header. Name the columns by position, as in "

@@ -1,4 +1,4 @@
-"""A record's values: found by loosely spelt names, read as text, and placed in format strings."""
+"""A record's values: fuzzy column lookup, conversion to text, and format strings."""
 
 import datetime
 import decimal
@@ -13,7 +13,7 @@ from typing import Any
 from ..sources.json_files import Decimal
 from ..sources.records import MAX_COLUMNS, RowError
 
-_PLACE = re.compile(r"\{\{|\}\}|\{([^{}\"]+)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"]+)\}")
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "vrai", "oui")
 
 
@@ -86,9 +86,9 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value in ([], {})
 
 
-def places(template: str) -> list[str]:
+def placeholders(template: str) -> list[str]:
     """The paths that a format string names."""
-    return [match[1] for match in _PLACE.finditer(template) if match[1]]
+    return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
 
 
 def fill(template: str, fields: dict[str, Any]) -> str:
@@ -102,7 +102,7 @@ def fill(template: str, fields: dict[str, Any]) -> str:
             raise RowError(f"no column {path!r}")
         return _as_lines(value_at(fields, path), path)
 
-    return _PLACE.sub(replacement, template)
+    return _PLACEHOLDER.sub(replacement, template)
 
 
 def _as_lines(value: Any, what: str) -> str:

@@ -78,7 +78,9 @@ def usual_classes(labels: Iterable[Any], rarer: int) -> frozenset[str]:
     return frozenset(
         label
         for label, count in counts.items()
-        if not any(n > rarer * count and _are_twins(label, other) for other, n in common.items())
+        if not any(
+            n > rarer * count and _is_misspelling(label, other) for other, n in common.items()
+        )
     )
 
 
@@ -86,15 +88,15 @@ def as_class(value: Any, classes: Collection[str]) -> Any:
     """A class that is new is taken as it is, unless it misspells a usual one."""
     if not isinstance(value, str) or (value := value.strip()) in classes:
         return value
-    if twins := sorted(usual for usual in classes if _are_twins(value, usual)):
+    if twins := sorted(usual for usual in classes if _is_misspelling(value, usual)):
         raise RowError(
-            f"the label {value[:40]!r} looks like a slip for {twins[0]!r} (if it is a class of "
+            f"the label {value[:40]!r} looks like a typo for {twins[0]!r} (if it is a class of "
             "its own, name the prompt and the completion in data.columns)"
         )
     return value
 
 
-def _are_twins(one: str, other: str) -> bool:
+def _is_misspelling(one: str, other: str) -> bool:
     """Alike but for case, or for one letter of a long word. Of numbers, only 1 and 1.0 are."""
     one, other = (re.sub(r"^(-?\d+)\.0$", r"\1", label.casefold()) for label in (one, other))
     if one == other or min(len(one), len(other)) < 6 or abs(len(one) - len(other)) > 1:

@@ -35,7 +35,7 @@ _GOOD_IF_TRUE = re.compile(
 )
 _BAD_IF_TRUE = re.compile("reject|^(is)?bad$|wrong|incorrect|dislike|unhelpful|undesir|thumbsdown")
 _OUTPUTS = f"summary highlights translation rating stars {CLASSES} {USUAL_NAMES['label']}"
-_ABOUT_A_DOCUMENT = (
+_DOCUMENT_METADATA = (
     "source url domain lang language date year timestamp meta metadata title author file filename "
     "path split subset license type"
 )
@@ -76,7 +76,7 @@ def _ask_about_outputs(shape: Shape, columns: dict[str, list[Any]], given: Sourc
     """Beside a text: what a model is to make of it."""
     filled = [name for name, values in columns.items() if values]
     outputs = named(filled, _OUTPUTS)
-    unknown = [n for n in filled if not (is_identifier(n) or named([n], _ABOUT_A_DOCUMENT))]
+    unknown = [n for n in filled if not (is_identifier(n) or named([n], _DOCUMENT_METADATA))]
     outputs += [name for name in unknown if named(re.split(r"[\W_]+", name), _OUTPUTS)]
     outputs += [name for name in unknown if {*map(label_of, columns[name])} == {True, False}]
     if not outputs and len(unknown) == 1:

@@ -1,4 +1,4 @@
-"""A file's shape, told from the names and the values of its first records."""
+"""Infers a file's shape from the column names and values of its first records."""
 
 import logging
 import re
@@ -31,26 +31,26 @@ from .turns import read_turns
 
 log = logging.getLogger(__name__)
 
-_STRAY = 4  # what is over so many times rarer than its rival is a slip
+_TYPO_RATIO = 4  # a value this many times rarer than its rival counts as a typo
 
 
 def usual_shape(head: list[RawRecord], name: str, source: Source) -> Shape:
     """The shape of most of the first records, so that one odd row is a bad row and no more."""
     _check_named_columns(head, name, source)
-    doubts = []
+    errors = []
     for columns, _ in Counter(tuple(record.fields) for record in head).most_common():
         try:
             by_names = recognise(columns, source)
-        except UnclearShape as doubt:
-            doubts.append(doubt)
+        except UnclearShape as error:
+            errors.append(error)
             continue
         try:
             shape = _ByValues(by_names, head, name).settled()
             refuse_leaving_out_the_task(shape, head, source)
-        except UnclearShape as doubt:
-            raise UserError(f"{name}: {doubt}.") from None
+        except UnclearShape as error:
+            raise UserError(f"{name}: {error}.") from None
         return shape
-    raise UserError(f"{name}: {doubts[0]}.")
+    raise UserError(f"{name}: {errors[0]}.")
 
 
 def own_shape(record: RawRecord, usual: Shape) -> Shape:
@@ -85,8 +85,8 @@ class LateColumns:
         try:
             shape = replace(own_shape(record, usual), names=names)
             refuse_leaving_out_the_task(shape, [record], self._source)
-        except UnclearShape as doubt:
-            raise UserError(f"{record.where}: {doubt}.") from None
+        except UnclearShape as error:
+            raise UserError(f"{record.where}: {error}.") from None
 
 
 def _check_named_columns(head: list[RawRecord], name: str, source: Source) -> None:
@@ -100,7 +100,7 @@ def _check_named_columns(head: list[RawRecord], name: str, source: Source) -> No
 
 
 class _ByValues:
-    """Settles what the columns' names leave open, as if `data.columns` had said it."""
+    """Resolves what the column names leave open, as if `data.columns` had been set."""
 
     def __init__(self, shape: Shape, head: list[RawRecord], name: str) -> None:
         self._shape, self._head, self._name = shape, head, name
@@ -112,11 +112,11 @@ class _ByValues:
         self._answer_beside_turns()
         self._labels()
         if self._is_open("reasoning") and not self._mostly("reasoning", _is_text, if_none=True):
-            self._say(reasoning="")
+            self._assign(reasoning="")
         if self._shape.name == CLASSIFICATION:
             column = self._shape.columns["completion"]
             labels = (value_at(record.fields, column) for record in self._head)
-            return replace(self._shape, classes=usual_classes(labels, _STRAY))
+            return replace(self._shape, classes=usual_classes(labels, _TYPO_RATIO))
         if not self._shape.options:
             if self._given.first_option is not None:
                 raise UnclearShape("it is not read as a quiz, so remove data.first_option")
@@ -134,7 +134,7 @@ class _ByValues:
                 "%s learns them as plain text.",
                 *(self._name, naming(self._given, text=texts[0])),
             )
-            self._say(messages=texts[0])
+            self._assign(messages=texts[0])
 
     def _pairs(self) -> None:
         shape, rejected = self._shape, self._found("rejected")
@@ -144,13 +144,13 @@ class _ByValues:
             answers = self._values("completion") if shape.name == "Alpaca" else []
             if answers and all(map(_is_two_texts, answers)):  # LLaMA-Factory's first form
                 column = shape.columns["completion"]
-                self._say(chosen=f"{column}.0", rejected=f"{column}.1")
+                self._assign(chosen=f"{column}.0", rejected=f"{column}.1")
         elif not self._found("chosen") and self._is_no_answer(rejected[0]):
-            self._say(rejected="")
+            self._assign(rejected="")
         elif "rejected" in shape.columns or self._given.learn_from == "prompts":
             return
         elif "messages" in shape.columns and self._mostly("messages", self._asks):
-            self._say(rejected=rejected[0])
+            self._assign(rejected=rejected[0])
         elif self._given.learn_from is None:
             raise UnclearShape(
                 f"it holds both answers, as {shape}, and pairs, with {listed(rejected)}. Set "
@@ -176,7 +176,7 @@ class _ByValues:
         if not is_prompt:  # a `solution` or a `target` may be for a reward, which was forgotten
             answers = named(answers, "completion response label")
         if is_unanswered and len(answers) == 1 and not self._given.columns.label:
-            self._say(completion=answers[0])
+            self._assign(completion=answers[0])
 
     def _labels(self) -> None:
         """A few odd values are bad rows. More mean that the column is of another kind."""
@@ -190,7 +190,7 @@ class _ByValues:
         column = self._shape.columns["label"]
         is_a_filter = column in {find_column(self._shape.names, name) for name in given.keep_if}
         if not given.columns.label and (is_a_filter or given.learn_from == "prompts"):
-            self._say(label="")
+            self._assign(label="")
             return
         words = setting("label_values", {"good": ["VALUE"], "bad": ["VALUE"]})
         unrelated = "remove it from data.columns and " * bool(given.columns.label)
@@ -200,10 +200,10 @@ class _ByValues:
             f"{ignoring(given, column)}, and every answer is learnt"
         )
 
-    def _say(self, **columns: str) -> None:
+    def _assign(self, **columns: str) -> None:
         source = self._shape.source
-        said = source.columns.model_copy(update=columns)
-        self._shape = recognise(self._shape.names, source.model_copy(update={"columns": said}))
+        assigned = source.columns.model_copy(update=columns)
+        self._shape = recognise(self._shape.names, source.model_copy(update={"columns": assigned}))
 
     def _found(self, part: str) -> list[str]:
         return candidates(self._shape.names, self._shape.source)[part]
@@ -248,7 +248,7 @@ def _first_option(shape: Shape, head: list[RawRecord]) -> int | None:
     # Only counting from 0 has an answer 0, and only counting from 1 has one that is the count.
     from_0 = sum(int(answer) == 0 for answer, _ in numbered)
     from_1 = sum(int(answer) == len(own) for answer, own in numbered)
-    if max(from_0, from_1) > _STRAY * min(from_0, from_1):
+    if max(from_0, from_1) > _TYPO_RATIO * min(from_0, from_1):
         return int(from_1 > from_0)
     raise UnclearShape(
         f"the answers in {column!r} are numbers, and the first option may be 0 or 1. Set "

@@ -9,8 +9,9 @@ from ...settings.data import ChatFormat, Source
 from ..row import Row
 from ..sources.records import RowError
 from ..store import Kind
+from ..summary import ShapeSummary
 from .exchanges import exchange, prompt_of, sides_of_pair
-from .fields import as_text, fill, places, split_path, value_at
+from .fields import as_text, fill, placeholders, split_path, value_at
 from .labels import as_class, as_label
 from .quizzes import options_of, with_options
 from .turns import check_turns, read_tools, read_turns, text_of
@@ -35,8 +36,11 @@ class Shape:
     """A classifier's labels in the first records, but for their misspellings."""
 
     def __str__(self) -> str:
-        columns = ", ".join([*self.columns.values(), *self.options])
-        return self.name if columns in ("text", "messages") else f"{self.name} ({columns})"
+        return str(self.summary)
+
+    @property
+    def summary(self) -> ShapeSummary:
+        return ShapeSummary(name=self.name, columns=(*self.columns.values(), *self.options))
 
     def left_out(self, names: Iterable[str]) -> list[str]:
         """Those of these columns that are neither learnt nor filtered by."""
@@ -101,7 +105,7 @@ def _formatted(format: str | ChatFormat, fields: dict[str, Any], lone: str) -> d
     """`lone` is the part that a single format string builds."""
     parts = {lone: format} if isinstance(format, str) else format.model_dump(exclude_none=True)
     for part, template in parts.items():
-        paths = places(template)
+        paths = placeholders(template)
         if paths and part != "system" and all(value_at(fields, p) in (None, "") for p in paths):
             raise RowError(f"no value for {', '.join(paths)}")
     return {part: fill(template, fields) for part, template in parts.items()}

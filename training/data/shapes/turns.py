@@ -1,4 +1,4 @@
-"""Turns in OpenAI's, ShareGPT's or Anthropic's form, brought to the one that templates read."""
+"""Converts OpenAI's, ShareGPT's and Anthropic's turns to the form that chat templates read."""
 
 from collections.abc import Mapping
 from itertools import chain
@@ -42,7 +42,7 @@ def read_turns(value: Any, roles: Mapping[str, str]) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise RowError("the turns are not a list of objects, each with a role and content")
     messages: list[Message] = []
-    for number, turn in enumerate(chain.from_iterable(map(_apart, turns)), 1):
+    for number, turn in enumerate(chain.from_iterable(map(_split_exchange, turns)), 1):
         for message in _messages(turn, roles, f"turn {number}"):
             if not (messages and _join(messages[-1], message)):
                 messages.append(message)
@@ -80,7 +80,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     return list(map(_tool, tools))
 
 
-def _apart(turn: dict[str, Any]) -> list[dict[str, Any]]:
+def _split_exchange(turn: dict[str, Any]) -> list[dict[str, Any]]:
     """ms-swift may keep a prompt and its answer in one object."""
     if "role" in turn or not turn.keys() >= {"human", "assistant"}:
         return [turn]
@@ -100,22 +100,23 @@ def _join(last: Message, message: Message) -> bool:
     if not last["role"] == message["role"] == "assistant":
         return False
     if last.keys() == {"role", "content", "reasoning_content"} and not last["content"]:
-        last |= message | {"reasoning_content": _thoughts(last, message)}
+        last |= message | {"reasoning_content": _reasoning(last, message)}
     elif "tool_calls" in message and not message["content"]:
         last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
-        last |= {"reasoning_content": both} if (both := _thoughts(last, message)) else {}
+        last |= {"reasoning_content": both} if (both := _reasoning(last, message)) else {}
         last |= {UNLEARNT: True} if UNLEARNT in message else {}
     else:
         return False
     return True
 
 
-def _thoughts(*turns: Message) -> str:
+def _reasoning(*turns: Message) -> str:
     return "\n\n".join(turn["reasoning_content"] for turn in turns if "reasoning_content" in turn)
 
 
 def _messages(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> list[Message]:
-    """One, but for Anthropic's form, in which the results of calls are parts of a user's turn."""
+    """The messages of one turn: several only in Anthropic's form, where tool results are parts of a
+    user's turn."""
     turn = {key.casefold(): value for key, value in turn.items() if value is not None}
     speaker = as_text(_first(turn, "role", "from", "speaker"), f"the role of {what}")
     role = roles.get(speaker) or _ROLES.get(speaker.strip().casefold())
@@ -155,7 +156,7 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> list
 
 
 def text_of(content: Any, what: str) -> str:
-    """Of a string, or of a list of text parts."""
+    """The text of a string, or of a list of text parts."""
     return _parts(content, what)[0]
 
 

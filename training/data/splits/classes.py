@@ -46,7 +46,7 @@ def find_classes(
     """From the training sources alone, so the result is the same before and after splitting."""
     if settings.classification is False:
         return None
-    shapes = {n: source.shape for n, source in enumerate(sources) if source.feeds == "train"}
+    shapes = {n: source.shape.name for n, source in enumerate(sources) if source.feeds == "train"}
     own = np.flatnonzero(np.isin(index["source"], list(shapes)))
     numbers: dict[str, int] = {}
     of_row = np.full(len(index), -1)
@@ -78,10 +78,10 @@ def label_of_row(row: Row) -> str | None:
 
 def _is_closed_set(counts: Counter[str], shapes: list[str]) -> bool:
     rows = counts.total()
-    if all(shape.startswith(CLASSIFICATION) for shape in shapes):
+    if set(shapes) == {CLASSIFICATION}:
         return len(counts) <= _MAX_LABELLED_SHARE * rows
     are_options = all(re.fullmatch(r"\(?[A-J][).]?", label) for label in counts)
-    if are_options or any(shape.startswith("quiz") for shape in shapes):
+    if are_options or "quiz" in shapes:
         return False
     are_numbers = all(re.fullmatch(r"[-+]?[\d.,/ ]+", label) for label in counts)
     if are_numbers and len(counts) > _MAX_ARBITRARY_NUMBERS and not are_class_numbers(counts):

@@ -171,6 +171,7 @@ def _describe(settings: DataSettings, state: _DownloadState) -> list[SourceSumma
             token_limit=source.limit.tokens if split == "train" else None,
         )
         for (split, source), reading in zip(settings.sources(), state.sources, strict=True)
+        if reading.shape  # every source has one, since a source with no row is refused
     ]
 
 

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from ...errors import UserError
 from ...settings.data import DataSettings, Limit, Source
@@ -14,12 +15,13 @@ from ..shapes.cleaning import Filtered, Kept, clean_rows
 from ..sources.locations import list_files, remote_errors
 from ..sources.records import MAX_COLUMNS, BadRow
 from ..store import Kind, LearnFrom
+from ..summary import ShapeSummary, upgrade_shape
 
 log = logging.getLogger(__name__)
 
 Outcome = Kept | Filtered | BadRow
 
-BYTES_A_TOKEN = 7
+BYTES_PER_TOKEN = 7
 """How much is read for `limit.tokens`, before any tokenizer is known. Prose takes 4 to 5."""
 _BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 20
@@ -33,12 +35,13 @@ class Bookmark(BaseModel):
     """Read from that file."""
     rows: int = 0
     size: int = 0
-    shape: str = ""
+    shape: Annotated[ShapeSummary | None, BeforeValidator(upgrade_shape)] = None
+    """That of the first row that was kept."""
     left_out: dict[str, None] = {}
     """The columns that are not learnt, in the order in which they were met."""
 
     def share_of(self, limit: Limit) -> float:
-        by_tokens = self.size / BYTES_A_TOKEN / limit.tokens if limit.tokens else 0.0
+        by_tokens = self.size / BYTES_PER_TOKEN / limit.tokens if limit.tokens else 0.0
         return max(by_tokens, self.rows / limit.rows if limit.rows else 0.0)
 
 
@@ -103,7 +106,7 @@ def _next_batch(outcomes: Iterable[Outcome], mark: Bookmark, limit: Limit) -> li
         if isinstance(outcome, Kept):
             mark.rows += 1
             mark.size += len(outcome.content)
-            mark.shape = mark.shape or str(outcome.shape)
+            mark.shape = mark.shape or outcome.shape.summary
             if len(mark.left_out) < MAX_COLUMNS:
                 mark.left_out.update(dict.fromkeys(outcome.left_out))
             if mark.size >= full or mark.share_of(limit) >= 1:

@@ -12,7 +12,7 @@ from ..row import Row
 from ..summary import SPLITS, RowsSummary
 
 ROWS, INDEX, SKIPPED, SUMMARY = "rows.jsonl", "index.bin", "skipped.jsonl", "summary.json"
-MOST_IN_A_COLUMN = 20_000  # characters, of a column that is not learnt
+MAX_COLUMN_LENGTH = 20_000  # characters, of a column that is not learnt
 ENTRY = np.dtype(
     [
         ("offset", "<u8"),
@@ -43,7 +43,7 @@ def line_of(row: Row, content: bytes) -> bytes:
 
 
 def _is_light(value: Any) -> bool:
-    return not isinstance(value, bytes) and len(str(value)) <= MOST_IN_A_COLUMN
+    return not isinstance(value, bytes) and len(str(value)) <= MAX_COLUMN_LENGTH
 
 
 def prompt_hash(prompt: str) -> int:

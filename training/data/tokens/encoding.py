@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from ...sample import Sample
 from ...settings.data import DataSettings
 from ..row import Row
 from ..shapes.turns import Message, as_context, read_turns
 from ..sources.records import BadRow, RowError
-from ..store import Kind, Sample
+from ..store import Kind
 from ..templates.adapting import Adapter
 from ..templates.dialect import learn, overhead
 from ..templates.special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ...sample import Sample
 from ..splits.rows import read_index, read_rows, rows_at
-from ..store import Sample, TokenStore
+from ..store import TokenStore
 
 _SIMILARITY = 0.8
 

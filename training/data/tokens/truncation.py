@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError
+from ...sample import Sample
 from ...settings.data import USUAL_LENGTH, DataSettings
 from ..shapes.cleaning import IDENTICAL_PAIR
-from ..store import Kind, Sample, StoredRow
+from ..store import Kind, StoredRow
 from .encoding import Encoded
 
 UNKNOWN_CONTEXT = 32_768

@@ -92,9 +92,9 @@ def _run(
 
 def _sample(count: int, items: int | None) -> list[int]:
     """The harness's own `limit` takes the first items, and files are often sorted."""
-    places = list(range(count))
-    random.Random(0).shuffle(places)
-    return sorted(places[:items])
+    indices = list(range(count))
+    random.Random(0).shuffle(indices)
+    return sorted(indices[:items])
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def as_harness_model(model: Any, tokenizer: Any) -> Any:
 
 
 def _score(result: dict[str, Any], directions: dict[str, bool | None]) -> Score | None:
-    """The harness names each figure `metric,filter`."""
+    """The harness names each metric `metric,filter`."""
     figures = {
         key.removesuffix(",none"): float(value)
         for key, value in result.items()
@@ -145,7 +145,7 @@ def _score(result: dict[str, Any], directions: dict[str, bool | None]) -> Score 
 
 
 def _rows(score: Score, samples: list[dict[str, Any]]) -> RowScores:
-    """Nothing for a figure such as BLEU that is no mean over the rows, or whose rise is no gain."""
+    """Per-row scores. None for a corpus metric such as BLEU, or one on which lower is better."""
     if not score.higher_is_better:
         return {}
     metric, _, chosen = score.metric.partition(",")

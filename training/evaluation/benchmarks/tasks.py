@@ -41,13 +41,13 @@ class Benchmark:
     chance: float | None
     in_bundle: bool = False
 
-    def texts(self, place: int) -> list[tuple[str, str]]:
+    def texts(self, index: int) -> list[tuple[str, str]]:
         """The options of one question, each after the same solved examples."""
-        draw = random.Random(place + _CORE_SHOTS_SEED * self.in_bundle)
+        draw = random.Random(index + _CORE_SHOTS_SEED * self.in_bundle)
         drawn = draw.sample(range(len(self.questions) - 1), self.shots)
-        examples = (self.questions[other + (other >= place)] for other in drawn)
+        examples = (self.questions[other + (other >= index)] for other in drawn)
         solved = "".join(self.delimiter.join(q.options[q.gold]) + "\n\n" for q in examples)
-        options = self.questions[place].options
+        options = self.questions[index].options
         return [(solved + context + self.delimiter, ending) for context, ending in options]
 
 
@@ -115,8 +115,8 @@ def _texts(options: Any) -> list[str]:
 
 def _gold(row: dict[str, Any], options: list[str]) -> int:
     answer = _pick(row, _ANSWER_KEYS)
-    places = range(len(options))
-    spellings = (places, options, list(ascii_uppercase[: len(options)]), list(map(str, places)))
+    indices = range(len(options))
+    spellings = (indices, options, list(ascii_uppercase[: len(options)]), list(map(str, indices)))
     for spelling in spellings:
         if not isinstance(answer, bool) and answer in spelling:
             return spelling.index(answer)

@@ -1,4 +1,4 @@
-"""Label scores of a model whose results are kept on disk."""
+"""A model's label scores, cached on disk."""
 
 from collections.abc import Sequence
 from functools import cache, partial

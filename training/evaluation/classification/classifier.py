@@ -20,7 +20,7 @@ from ...data.tokens.encoding import Encoder
 from ...errors import UserError
 from ...sampling.sampler import context_length
 from ...settings.data import DataSettings
-from ..likelihood import Request, Scorer
+from ..likelihood import Continuation, Scorer
 from .calibration import probabilities
 
 _PROMPTS_AT_ONCE = 32
@@ -100,7 +100,7 @@ class Classifier:
         pending_PL = bounds_PL >= bounds_PL.max(1, keepdims=True) + _NEGLIGIBLE - _MARGIN
         while pending_PL.any():
             requests = [
-                Request(prompts[prompt] + ids[label], len(ids[label]) - len(stem))
+                Continuation(prompts[prompt] + ids[label], len(ids[label]) - len(stem))
                 for prompt, label in np.argwhere(pending_PL)
             ]
             scores_PL[pending_PL] = _finite(
@@ -119,9 +119,9 @@ class Classifier:
         forks, stem, nodes = self._forks, self.tree.stem, self.tree.nodes
         bounds_PL = np.zeros((len(prompts), len(forks)))
         short = [number for number, prompt in enumerate(prompts) if len(prompt) < nodes]
-        requests = [Request([*prompts[number], *stem, forks[0]], 1) for number in short]
-        for place, logprobs in self._scorer.predictions(requests):
-            bounds_PL[short[place]] = _finite(logprobs[0, forks].tolist())
+        requests = [Continuation([*prompts[number], *stem, forks[0]], 1) for number in short]
+        for index, logprobs in self._scorer.predictions(requests):
+            bounds_PL[short[index]] = _finite(logprobs[0, forks].tolist())
         return bounds_PL
 
     @cached_property

@@ -41,14 +41,14 @@ def find_suspects(
     doubts, suggestions = _doubt(combined, given), _others(combined, given).argmax(1)
     return [
         Suspect(
-            where=examples[candidates[place]].row.where,
-            text=texts[candidates[place]][:_SHOWN_CHARACTERS],
-            label=labels[int(given[place])],
-            suggestion=labels[int(suggestions[place])],
-            doubt=round(float(doubts[place]), 4),
+            where=examples[candidates[index]].row.where,
+            text=texts[candidates[index]][:_SHOWN_CHARACTERS],
+            label=labels[int(given[index])],
+            suggestion=labels[int(suggestions[index])],
+            doubt=round(float(doubts[index]), 4),
         )
-        for place in np.argsort(-doubts, kind="stable").tolist()
-        if is_disputed[place]
+        for index in np.argsort(-doubts, kind="stable").tolist()
+        if is_disputed[index]
     ]
 
 

@@ -20,7 +20,7 @@ Show = Callable[[str], None]
 
 @dataclass
 class Conversation:
-    """A chat model sees the earlier turns. A plain-text model goes on from each line alone."""
+    """A chat model sees the earlier turns. A plain-text model continues each line by itself."""
 
     model: Any
     tokenizer: Any
@@ -32,7 +32,7 @@ class Conversation:
     turns: list[dict[str, Any]] = field(default_factory=list)
 
     def say(self, line: str, show: Show, show_reasoning: Show = lambda piece: None) -> None:
-        """Pass on the answer piece by piece. An interrupted exchange is not remembered."""
+        """Stream the answer. An interrupted exchange is left out of the history."""
         turns = self._fitting([*self.turns, {"role": "user", "content": line}])
         prompt = self.encode(turns if self.kind == "chat" else line)
         self.seed += 1
@@ -74,15 +74,15 @@ class _ResponseStream:
         return response
 
     def _show(self, response: Response, is_last: bool) -> None:
-        for place, part in enumerate((response.reasoning, response.body)):
-            shown = self._shown[place]
+        for index, part in enumerate((response.reasoning, response.body)):
+            shown = self._shown[index]
             if part.startswith(shown):
                 piece = part[len(shown) :]
             else:  # what looked like the answer has turned out to be reasoning
                 piece = f"\n{part}" if is_last and not shown.startswith(part) else ""
             if piece:
-                self._shows[place](piece)
-                self._shown[place] = part
+                self._shows[index](piece)
+                self._shown[index] = part
 
 
 class _Streamer(TextStreamer):

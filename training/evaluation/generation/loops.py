@@ -49,11 +49,11 @@ def repeats_itself(text: str) -> bool:
 
 def _cuts(words: list[str]) -> Iterator[list[int]]:
     """For each pair of words that recurs: where each phrase starts with it, and the last ends."""
-    places: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for place, pair in enumerate(pairwise(words)):
-        if not places[pair] or place - places[pair][-1] >= _SHORTEST_PHRASE:
-            places[pair].append(place)
-    for starts in places.values():
+    offsets: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for offset, pair in enumerate(pairwise(words)):
+        if not offsets[pair] or offset - offsets[pair][-1] >= _SHORTEST_PHRASE:
+            offsets[pair].append(offset)
+    for starts in offsets.values():
         if len(starts) >= _REPEATS:
             yield [*starts, 2 * starts[-1] - starts[-2]]
 

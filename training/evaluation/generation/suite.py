@@ -1,4 +1,4 @@
-"""Puts the generation tests to a model."""
+"""Runs the generation tests on a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

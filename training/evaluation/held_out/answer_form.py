@@ -11,7 +11,7 @@ from ..results.metrics import AnswerForm
 from .examples import EvalExample
 
 _NEARLY_ALL = 0.9
-_MOST_CALLS = 0.7  # such data also teaches when to make no call
+_MIN_CALL_SHARE = 0.7  # such data also teaches when to make no call
 _SHORT_WORDS = 3
 _FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 _NUMBER = re.compile(r"(?:\\boxed)?\W*\d[\d\s.,/]*\W*")
@@ -24,7 +24,7 @@ _SQL = re.compile(
 def answer_form(sample: Sequence[EvalExample]) -> AnswerForm | None:
     """From a sample of the training rows. None for answers in prose, or of several forms."""
     rows = [example.row.fields for example in sample]
-    if rows and sum(bool(row.get("tool_calls")) for row in rows) >= _MOST_CALLS * len(rows):
+    if rows and sum(bool(row.get("tool_calls")) for row in rows) >= _MIN_CALL_SHARE * len(rows):
         return "tool calls"
     texts = [_FENCE.sub("", (expected(row) or "").strip()) for row in rows]
     form = _usual_form(texts)

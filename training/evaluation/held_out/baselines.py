@@ -1,4 +1,4 @@
-"""What could be had with no training: the commonest answer, and the base shown a few rows.
+"""Baselines that need no training: the commonest answer, and the base with few-shot examples.
 
 A base that was never told the task scores 0, so beating it alone proves nothing.
 """
@@ -15,7 +15,7 @@ from ...scoring.built_in import expected
 from ...scoring.metric import Metric
 from .examples import EvalExample
 
-_SHOTS, _MOST_SHOTS = 5, 32
+_SHOTS, _MAX_SHOTS = 5, 32
 _SHOT_TOKENS = 1024  # of all the shots together, unless the first alone has more
 _CANDIDATES = 10
 
@@ -59,12 +59,12 @@ class FewShot:
         for example in sample:
             if answer := _answer_of(example):
                 by_answer[answer].append(example)
-        if are_labels and len(by_answer) > _MOST_SHOTS:
+        if are_labels and len(by_answer) > _MAX_SHOTS:
             return None
         groups = sorted(by_answer.values(), key=len, reverse=True)
         in_turn = filter(None, chain.from_iterable(zip_longest(*groups)))
         shots: list[list[Message]] = []
-        for example in islice(in_turn, _MOST_SHOTS):
+        for example in islice(in_turn, _MAX_SHOTS):
             more = [*shots, _exchange(example)]
             limit = min(room, _SHOT_TOKENS) if shots else room
             if _fitting([*_joined(more), {"role": "user", "content": "?"}], None, encode, limit):
@@ -75,7 +75,7 @@ class FewShot:
 
     def ids(self, example: EvalExample, encode: Encode) -> list[int]:
         """A long question gets fewer shots."""
-        system, turns = _apart(example.turns)
+        system, turns = _split_system(example.turns)
         for count in range(len(self.shots), 0, -1):
             chat = [*system, *_joined(self.shots[:count]), *turns]
             if ids := _fitting(chat, example.tools, encode, self.room):
@@ -90,10 +90,10 @@ def _answer_of(example: EvalExample) -> str | None:
 
 def _exchange(example: EvalExample) -> list[Message]:
     answer = example.answer or {"role": "assistant", "content": _answer_of(example)}
-    return [*_apart(example.turns)[1], answer]
+    return [*_split_system(example.turns)[1], answer]
 
 
-def _apart(turns: list[Message]) -> tuple[list[Message], list[Message]]:
+def _split_system(turns: list[Message]) -> tuple[list[Message], list[Message]]:
     """The opening system prompt, if there is one, and the rest."""
     opening = turns[0]["role"] == "system"
     return turns[:opening], turns[opening:]

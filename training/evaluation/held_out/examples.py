@@ -97,8 +97,10 @@ def _example(row: Row) -> EvalExample | None:
     if not messages or getattr(row, "label", None) is False:
         return None
     learnt = [n for n, m in enumerate(messages) if m["role"] == "assistant" and UNLEARNT not in m]
-    place = next((n for n in learnt if "tool_calls" in messages[n]), max(learnt, default=None))
-    turns, answer = messages[:place], {} if place is None else messages[place]
+    target_index = next(
+        (n for n in learnt if "tool_calls" in messages[n]), max(learnt, default=None)
+    )
+    turns, answer = messages[:target_index], {} if target_index is None else messages[target_index]
     if not turns or turns[-1]["role"] not in ("user", "tool"):
         return None
     calls = answer.get("tool_calls")

@@ -1,4 +1,4 @@
-"""Another model says which of two answers is better, through an OpenAI-compatible endpoint."""
+"""An LLM judge: pairwise comparison of answers through an OpenAI-compatible endpoint."""
 
 import logging
 import os
@@ -28,9 +28,9 @@ from ..results.answers import EvalRow, Reply, RowScores
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "FOURNEE_JUDGE_KEY"
-_AT_ONCE = 4
+_CONCURRENCY = 4
 _TIMEOUT_SECONDS = 120
-_LONGEST_WAIT = 600  # seconds of Retry-After: a longer one is a quota, not a rate limit
+_MAX_RETRY_AFTER = 600  # seconds of Retry-After: a longer one is a quota, not a rate limit
 _REFUSALS = (400, 403, 413, 422, 451)  # of one request, by its length or a content filter
 _ADVICE = f"Check evaluate.judge's url and model, and {KEY_VARIABLE}."
 _QUESTION = """\
@@ -77,7 +77,7 @@ class Judge:
         A row that the endpoint refuses is left out.
         """
         questions = {}
-        for row, a, b in zip(rows, map(_said, ours), map(_said, theirs), strict=True):
+        for row, a, b in zip(rows, map(_reply_text, ours), map(_reply_text, theirs), strict=True):
             if a != b:
                 questions[row.key, False] = _question(
                     self.settings, row.prompt, row.reference, a, b
@@ -97,7 +97,7 @@ class Judge:
         with (
             _connected(self.settings) as endpoint,
             Progress("Judge", len(questions), unit="rulings") as progress,
-            ThreadPoolExecutor(_AT_ONCE) as pool,
+            ThreadPoolExecutor(_CONCURRENCY) as pool,
         ):
             for ruling in pool.map(partial(self._ruling, endpoint), questions):
                 rulings.append(ruling)
@@ -138,7 +138,7 @@ def check_judge(settings: JudgeSettings) -> None:
         )
 
 
-def _said(reply: Reply) -> str:
+def _reply_text(reply: Reply) -> str:
     return (reply.response or read_response(reply.text)).spelled or "(no answer)"
 
 
@@ -219,13 +219,13 @@ class _Endpoint:
             raise _Refused(said)
         if not (response.is_success or response.is_server_error or status in (408, 429)):
             raise UserError(f"{said} {_ADVICE}")
-        if (seconds := _retry_after(response)) > _LONGEST_WAIT:
+        if (seconds := _retry_after(response)) > _MAX_RETRY_AFTER:
             raise UserError(f"{said} It asks for a wait of {seconds:,.0f} s. Run again after that.")
         self._not_before = max(self._not_before, time.monotonic() + seconds)
         raise TransientError(said)
 
     def _message(self, response: httpx.Response) -> str:
-        """The server's own words, wherever its kind puts them."""
+        """The server's error message, from whichever field holds it."""
         found: Any = response.text
         with suppress(ValueError):
             found = response.json()

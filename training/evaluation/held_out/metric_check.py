@@ -26,7 +26,7 @@ _NEEDLESS_CALL = _NONSENSE | {
 }
 
 
-class Limit(NamedTuple):
+class TokenLimit(NamedTuple):
     tokens: int
     setting: str
 
@@ -36,7 +36,7 @@ def check_metric(
     setting: str,
     examples: list[EvalExample],
     tokenizer: Any,
-    limit: Limit | None = None,
+    limit: TokenLimit | None = None,
 ) -> None:
     """A built-in metric that fails raises UserError. A user's has no known scale, so it warns."""
     probe = _MetricProbe(metric, tokenizer, Writer(tokenizer))

@@ -1,4 +1,4 @@
-"""How often the trained model and its base agree with held-out pairs or labels."""
+"""Preference accuracy of the trained model and its base on held-out pairs or labels."""
 
 from pathlib import Path
 

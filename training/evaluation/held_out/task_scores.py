@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def task_scores(
     metric: Metric, rows: Sequence[EvalRow], *sides: Sequence[Response | str]
 ) -> list[RowScores]:
-    """For each side. Where every side gets None, the metric is not meant for that row."""
+    """Each model's scores. Where every model gets None, the metric does not apply to that row."""
     scores: list[RowScores] = [{} for _ in sides]
     unscored: list[UserError] = []
     for row, *answers in zip(rows, *sides, strict=True):

@@ -13,7 +13,7 @@ from .classification import (
     classification_metrics,
 )
 from .intervals import (
-    FEWEST_ROWS,
+    MIN_INTERVAL_ROWS,
     Comparison,
     LossComparison,
     LossPart,
@@ -97,7 +97,7 @@ class ModelResults(Record):
         return ({PREFERENCE: self.agreement.rows} if self.agreement else {}) | self.tasks
 
     def loss_against(self, other: "ModelResults", in_bits: bool = False) -> LossComparison | None:
-        """None unless both read the same text and, for a loss a token, the same tokens."""
+        """None unless both read the same text and, for per-token loss, the same tokens."""
         sizes = [
             [(part.bytes, in_bits or part.tokens) for part in findings.losses]
             for findings in (self, other)
@@ -201,7 +201,7 @@ class Answers(StoredRecord):
         """Without the near copies of training prompts, if enough rows are left."""
         copies = set(self.near_copies)
         new = [key for key in keys if key not in copies]
-        return new if len(new) >= FEWEST_ROWS else keys
+        return new if len(new) >= MIN_INTERVAL_ROWS else keys
 
 
 def against(ours: dict[str, RowScores], theirs: dict[str, RowScores]) -> dict[str, Comparison]:

@@ -30,7 +30,7 @@ class Conclusion:
     outcome: Outcome
     headline: str
     findings: list[Finding]
-    """What it rests on: each figure against the best of its baselines."""
+    """What it rests on: each metric against the best of its baselines."""
 
     def __str__(self) -> str:
         return " ".join([f"{self.headline}.", *map(str, self.findings)])

@@ -25,7 +25,7 @@ class Gate:
     binds: bool = True
     """The user asked for it, so its failure fails the run even with nowhere to publish."""
     overruled: bool = False
-    """The user turned it off. What it found is still told."""
+    """The user turned it off. Its finding is still reported."""
     measured: bool = True
 
     @property

@@ -13,9 +13,9 @@ from ...display.units import number
 
 Outcome = Literal["better", "worse", "unclear"]
 
-FEWEST_ROWS = 6
+MIN_INTERVAL_ROWS = 6
 """For an interval. Five rows all favour the same one of two equal models once in 16 times."""
-_FEWEST_TO_EXTRAPOLATE = 20  # with fewer rows, their spread is itself a guess
+_MIN_ROWS_TO_EXTRAPOLATE = 20  # with fewer rows, their spread is itself a guess
 _UPPER, _POWER = 0.975, 0.8
 
 
@@ -64,7 +64,7 @@ class Comparison(Record):
         from scipy.stats import norm
 
         margin = self.gain - self.least_gain if self.gain > 0 else self.most_gain - self.gain
-        can_tell = self.items >= _FEWEST_TO_EXTRAPOLATE and 0 < margin < math.inf
+        can_tell = self.items >= _MIN_ROWS_TO_EXTRAPOLATE and 0 < margin < math.inf
         if self.outcome != "unclear" or not can_tell:
             return None
         gap = max(abs(self.gain), margin / 4)
@@ -107,7 +107,7 @@ def paired(values: Sequence[float], bases: Sequence[float]) -> Comparison:
 def paired_losses(
     parts: Sequence[LossPart], bases: Sequence[LossPart], items: int, in_bits: bool = False
 ) -> LossComparison:
-    """Nats a token, or bits a byte. Each is a ratio of sums, so longer parts count for more."""
+    """Nats per token, or bits per byte. Each is a ratio of sums, so longer parts count for more."""
 
     def ratio(parts: Sequence[LossPart]) -> tuple[float, list[float]]:
         sizes = [part.bytes * math.log(2) if in_bits else part.tokens for part in parts]
@@ -132,7 +132,7 @@ def mean_interval(gaps: Sequence[float], scale: float) -> tuple[float, float] | 
     """
     from scipy import stats
 
-    if len(gaps) < FEWEST_ROWS or not all(map(math.isfinite, gaps)):
+    if len(gaps) < MIN_INTERVAL_ROWS or not all(map(math.isfinite, gaps)):
         return None
     largest = max(map(abs, gaps)) or scale
     padded = [*gaps, largest, -largest]
@@ -148,7 +148,7 @@ def _proportions_interval(gaps: Sequence[float]) -> tuple[float, float] | None:
     and a correction for continuity keep it from a claim that McNemar's exact test would refuse."""
     from scipy import stats
 
-    if len(gaps) < FEWEST_ROWS:
+    if len(gaps) < MIN_INTERVAL_ROWS:
         return None
     padded = [*gaps, 1, -1]
     margin = stats.t.ppf(_UPPER, len(padded) - 1) * stats.sem(padded) + 1 / len(padded)

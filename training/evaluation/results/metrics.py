@@ -1,4 +1,4 @@
-"""metrics.json, and how its figures follow from what was measured."""
+"""metrics.json, and how its metrics follow from what was measured."""
 
 import math
 from statistics import fmean
@@ -32,7 +32,7 @@ class TaskResult(Comparison):
     over_baselines: dict[str, Comparison] = {}  # there `base` is the baseline's score
     best_baseline: str = BASE  # which scores highest, of the baselines and the base
     near_copies: Comparison | None = None  # the rows whose prompts nearly copy a training row's
-    rests_on_copies: bool = False  # too few other rows were left, so the figures include those
+    rests_on_copies: bool = False  # too few other rows were left, so the scores include those
 
 
 class Score(Record):
@@ -48,7 +48,7 @@ class Score(Record):
 
 
 class Measures(Record):
-    """One model's figures. The losses are None when nothing was held out."""
+    """One model's metrics. The losses are None when nothing was held out."""
 
     loss: float | None = None
     perplexity: float | None = None
@@ -59,7 +59,7 @@ class Measures(Record):
 
 
 class Metrics(Measures, StoredRecord):
-    """The trained model's figures, and under `base_` those of the model that it started from."""
+    """The trained model's metrics, and under `base_` those of the model that it started from."""
 
     format: int = 2  # an interval may be null
     export: str | None = None  # a digest of the model that was measured; None for a checkpoint
@@ -97,15 +97,15 @@ class Metrics(Measures, StoredRecord):
         return {name: c for name, c in self.score_changes.items() if c.outcome == "worse"}
 
     def side_by_side(self) -> list[tuple[str, float | None, float]]:
-        """Each figure that was measured: its name, the base model's value and the trained one's."""
-        return [figure[:3] for figure in self._figures(with_baselines=False)]
+        """Each metric that was measured: its name, the base model's value and the trained one's."""
+        return [figure[:3] for figure in self._metric_rows(with_baselines=False)]
 
     def table(self, base: str = "Base", trained: str = "Trained") -> list[list[str]]:
         """With a row of headings first."""
         rows = [
             [what, number(before), number(after), change.interval if change else "–"]
-            for what, before, after, change in self._figures(with_baselines=True)
-            # A loss a token cannot be compared across tokenizers.
+            for what, before, after, change in self._metric_rows(with_baselines=True)
+            # Per-token loss cannot be compared across tokenizers.
             if self.tokens_agree or what not in ("Held-out loss", "Perplexity")
         ]
         if self.drift_range:
@@ -114,14 +114,14 @@ class Metrics(Measures, StoredRecord):
             )
         return [["", base, trained, "Change, 95% interval"], *rows]
 
-    def _figures(
+    def _metric_rows(
         self, with_baselines: bool
     ) -> list[tuple[str, float | None, float, Comparison | None]]:
         figures = [
             *(
                 (what, change.base, change.value, change)
                 for name, task in self.tasks.items()
-                for what, change in self._task_figures(label(name), task, with_baselines).items()
+                for what, change in self._task_rows(label(name), task, with_baselines).items()
             ),
             ("Held-out loss", self.base_loss, self.loss, self.loss_change),
             ("Perplexity", self.base_perplexity, self.perplexity, None),
@@ -143,7 +143,7 @@ class Metrics(Measures, StoredRecord):
             if tuned is not None
         ]
 
-    def _task_figures(
+    def _task_rows(
         self, name: str, task: TaskResult, with_baselines: bool
     ) -> dict[str, Comparison]:
         rivals = {

@@ -254,6 +254,6 @@ def test_it_is_told_only_of_the_faults_that_affected_it(finished):
     fields = json.loads(summary.read_bytes())
     fields["sources"][0]["shape"] = "plain text"
     summary.unlink()
-    summary.write_text(json.dumps(fields | {"truncated": 300}))
+    summary.write_text(json.dumps(fields | {"format": 1, "truncated": 300}))
     assert "pairs.jsonl was learnt as plain text, and is now read as" in faults("tiny")
     assert "rows were cut at 64 tokens" in faults("tiny")

@@ -9,7 +9,12 @@ from fournee.training.errors import UserError
 from fournee.training.evaluation.benchmarks.harness import harness_scores
 from fournee.training.evaluation.benchmarks.scoring import respond, score
 from fournee.training.evaluation.benchmarks.tasks import read_benchmarks
-from fournee.training.evaluation.likelihood import Request, encode, encode_for_core, likelihoods
+from fournee.training.evaluation.likelihood import (
+    Continuation,
+    encode,
+    encode_for_core,
+    likelihoods,
+)
 from fournee.training.evaluation.results.metrics import Metrics, Score, core_score
 from fournee.training.settings.evaluation import EvaluateSettings
 from tests.tiny import WORDS, tiny_model, tiny_tokenizer
@@ -53,7 +58,11 @@ def benchmark_of(tmp_path, rows, **settings):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_batched_likelihoods_are_the_model_s_own_loss_on_each_text(family):
     model = tiny_model(family, initializer_range=0.5).eval()
-    requests = [Request([5, 6, 7], 1), Request(list(range(9, 40)), 7), Request([3, 8], 1)]
+    requests = [
+        Continuation([5, 6, 7], 1),
+        Continuation(list(range(9, 40)), 7),
+        Continuation([3, 8], 1),
+    ]
     for request, found in zip(requests, likelihoods(model, requests, int), strict=True):
         ids = torch.tensor([request.ids])
         labels = ids.clone()
@@ -65,7 +74,7 @@ def test_batched_likelihoods_are_the_model_s_own_loss_on_each_text(family):
 def test_a_text_that_is_too_long_loses_its_start_and_never_its_answer(tokenizer):
     whole = encode(tokenizer, "pain " * 50 + "four ", "levain", None)
     cut = encode(tokenizer, "pain " * 50 + "four ", "levain", 16)
-    assert cut == Request(whole.ids[-17:], whole.targets)
+    assert cut == Continuation(whole.ids[-17:], whole.targets)
     assert tokenizer.decode(cut.ids[-cut.targets :]) == " levain"
 
 
@@ -94,7 +103,7 @@ def test_the_caps_on_items_and_tokens_take_a_sample(tmp_path, model, tokenizer):
     benchmark = benchmark_of(tmp_path, quiz())
     assert score(model, tokenizer, benchmark, 7, 10**9).score.items == 7
     capped = respond(model, tokenizer, benchmark, None, 300)
-    assert 1 <= len(capped) < 15 and capped[-1].place > 20
+    assert 1 <= len(capped) < 15 and capped[-1].index > 20
 
 
 def test_a_core_bundle_gives_its_three_kinds_of_task(tmp_path, model, tokenizer):

@@ -7,7 +7,7 @@ from fournee.training.data.row import Row
 from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.errors import UserError
 from fournee.training.evaluation.held_out.examples import _example, answer_length
-from fournee.training.evaluation.held_out.metric_check import Limit, check_metric
+from fournee.training.evaluation.held_out.metric_check import TokenLimit, check_metric
 from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.scoring.metric import Metric, load_metric
 from fournee.training.settings.data import DataSettings
@@ -34,7 +34,9 @@ def rows(*answers):
 
 def check(name, examples, tokenizer, limit=None):
     metric = load_metric(name, "evaluate.metrics") if isinstance(name, str) else name
-    check_metric(metric, "evaluate.metrics", examples, tokenizer, limit and Limit(limit, "limit"))
+    check_metric(
+        metric, "evaluate.metrics", examples, tokenizer, limit and TokenLimit(limit, "limit")
+    )
 
 
 def test_the_default_limit_has_room_for_the_template_s_tags_and_the_longest_answer(qwen):
