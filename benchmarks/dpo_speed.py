@@ -2,7 +2,7 @@
 
     python benchmarks/dpo_speed.py --data pairs.json
 
-The last line printed is JSON. docs/preferences.md has the method.
+The last line printed is JSON. docs/benchmarks.md has the method.
 """
 
 import argparse

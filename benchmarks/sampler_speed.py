@@ -2,7 +2,7 @@
 
     python benchmarks/sampler_speed.py
 
-The last line printed is JSON. docs/rewards.md has the method.
+The last line printed is JSON. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/train_speed.py --data chats.jsonl
     python benchmarks/train_speed.py --data chats.jsonl --model smollm3 --random-weights
 
-The last line printed is JSON. docs/speed.md has the method.
+The last line printed is JSON. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Every Python example of the docs runs as it is written, on a tiny model.
 
-A page's examples run in order and share their variables. The one that calls `fournee serve` is run
-by test_manual.py, which has a server.
+A page's examples run in order and share their variables. Those that call `fournee serve` are run
+by test_guides.py, which has a server.
 """
 
 import ast

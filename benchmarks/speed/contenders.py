@@ -158,15 +158,15 @@ CONTENDERS: dict[str, Contender] = {
 }
 ABLATIONS: dict[str, Contender] = {
     "Fournée": fournee,
-    "no shared prefix": partial(_without, {"fastpath.packing._SHORTEST_SHARED_PREFIX": 2**31}),
+    "no shared prefix": partial(_without, {"forward.packing._SHORTEST_SHARED_PREFIX": 2**31}),
     "no packing": partial(fournee, micro_batch_size=1),
     "one sample a pass, no fast path": partial(fournee, micro_batch_size=1, fast_path=False),
-    "no lean layers": partial(_without, {"fastpath.cpu.lean._FAMILIES": ()}),
-    "no allocator settings": partial(_without, {"engine.assembly.keep_freed_memory": lambda: None}),
+    "no lean layers": partial(_without, {"forward.cpu.lean._FAMILIES": ()}),
+    "no allocator settings": partial(_without, {"loop.engine.keep_freed_memory": lambda: None}),
 }
 if prefers_onednn() and not torch.cuda.is_available():
-    _FUSED_ATTENTION = {"fastpath.attention.prefers_onednn": lambda: False}
-    _MKL = {"fastpath.cpu.products.prefers_onednn": lambda: False}
+    _FUSED_ATTENTION = {"forward.attention.prefers_onednn": lambda: False}
+    _MKL = {"forward.cpu.products.prefers_onednn": lambda: False}
     CONTENDERS["TRL, tuned, with our allocator settings and oneDNN"] = trl_with_all_our_settings
     ABLATIONS["no blockwise attention"] = partial(_without, _FUSED_ATTENTION)
     ABLATIONS["no blockwise attention, no oneDNN"] = partial(_without, _FUSED_ATTENTION | _MKL)

@@ -9,7 +9,7 @@ from ...settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
 from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, Metrics, label
 
-HIGH_DRIFT = 0.2  # docs/evaluation.md has the runs on either side of it
+HIGH_DRIFT = 0.2  # see docs/evaluation.md#drift
 MIXED = "Better than its base in part, worse in part"
 _ENOUGH_ROWS = 200  # with as many, a gain that does not show is a small one
 _REAL_SHARE = 0.25  # of the way from the commonest answer's score to full marks
