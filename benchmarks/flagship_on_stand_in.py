@@ -22,8 +22,9 @@ from unittest.mock import patch
 
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, SmolLM3Config
+from transformers import SmolLM3Config
 
+from benchmarks.sparse_weights import write_empty_model
 from fournee.tasks.workspace.root import create_workspace
 from fournee.training import Trainer, load, load_tokens
 from fournee.training.checkpoints.saver import Saver
@@ -35,7 +36,7 @@ from fournee.training.planning.plan import Plan
 from fournee.training.records import RunSummary
 from tests.finished import run_stages
 from tests.stand_in.card import Counts, Meter
-from tests.tiny import WORDS, tiny_tokenizer
+from tests.tiny import WORDS
 from tests.workspaces import Workspace
 
 _REWARD = "import random\n\ndef luck(answer, row):\n    return random.random()\n"
@@ -55,7 +56,7 @@ def main() -> None:
         patch.object(Saver, "damage_of", lambda *_: None),
         patch.object(Saver, "load", lambda *_: None),
     ):
-        write_empty_model(Path("model"), options.layers)
+        write_empty_model(Path("model"), SmolLM3Config(num_hidden_layers=options.layers))
         work = stages if options.work == "stages" else grpo
         print(json.dumps(work()))
 
@@ -130,23 +131,6 @@ def estimated_gb(engine: Engine) -> float:
         / 1e9,
         2,
     )
-
-
-def write_empty_model(folder: Path, layers: int) -> None:
-    """Its weights are a hole in a file, which takes no disk and no memory."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(SmolLM3Config(num_hidden_layers=layers))
-    entries, end = {}, 0
-    for name, weight in model.named_parameters():
-        offsets = [end, end := end + weight.nbytes]
-        entries[name] = {"dtype": "F32", "shape": weight.shape, "data_offsets": offsets}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    model.config.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + end)
 
 
 def write_chats(path: Path, rows: int, prompt_words: range, answer_words: range) -> None:

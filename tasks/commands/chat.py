@@ -4,8 +4,8 @@ from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer, prompt_ids
 from ...training.errors import UserError
 from ...training.evaluation.generation.conversation import Conversation
-from ...training.models.loading import open_model
 from ...training.sampling.sampler import temperature_for
+from ..evaluation.models import exported_model
 from ..workspace.job import Job
 
 
@@ -22,7 +22,7 @@ def open_conversation(
         data = data.model_copy(update={"system_prompt": system})
     tokenizer = load_tokenizer(layout.model)
     return Conversation(
-        model=open_model(layout.model, job.settings.hardware.device),
+        model=exported_model(job, layout.model),
         tokenizer=tokenizer,
         encode=lambda prompt: prompt_ids(tokenizer, prompt, data, kind),
         kind=kind,

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from ...training.data.store import Kind, TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
@@ -77,9 +79,10 @@ def _transformers(job: Job, port: int) -> Iterator[Running]:
         served_folder(layout.model, replaced, Path(scratch)) as folder,
         one_device(job.settings.hardware.device) as device,
     ):
-        merge_into(folder)
+        merge_into(folder, job.settings.model.quantized, torch.device(device))
         ensure_processor_loads(folder)
         gc.collect()  # the server needs the memory of a merge
+        torch.cuda.empty_cache()
         Path(scratch, layout.name).symlink_to(folder)  # a request names the model by its path
         command = [sys.executable, "-m", "transformers.cli.transformers", "serve", layout.name]
         with running([*command, "--device", device], port, environment, Path(scratch)) as server:

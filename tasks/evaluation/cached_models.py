@@ -10,12 +10,20 @@ from ...training.data.tokens.tokenizer import fit_tokenizer, load_tokenizer, pro
 from ...training.disk.digests import digest_of
 from ...training.errors import UserError
 from ...training.evaluation.cached_model import CachedModel
-from ...training.models.loading import build_model
+from ...training.models.loading import is_adapter
 from ...training.network import hub
 from ...training.settings.model import ModelSettings
 from ..workspace.inputs.contents import Contents
 from ..workspace.job import Job
-from .models import base_model, exported_model, inference_dtype, is_on_gpu, placed
+from .models import (
+    base_model,
+    base_runs_in_four_bits,
+    exported_model,
+    is_on_gpu,
+    model_in,
+    other_model,
+    runs_in_four_bits,
+)
 from .results import export_digest
 
 
@@ -27,6 +35,8 @@ def cached_base(job: Job, tokenizer: Any) -> CachedModel:
         model["name"] = contents.digest(settings.model.name)
     if settings.model.from_scratch:
         model |= {"seed": settings.train.seed, "max_length": settings.data.max_length}
+    if base_runs_in_four_bits(job):
+        model["bits"] = 4
     identity = digest_of([model, contents.digest(str(job.layout.tokenizer))])
     load = partial(base_model, job, tokenizer)
     return cached(job, "Base model", load, tokenizer, job.layout.shared_answers / identity)
@@ -34,6 +44,8 @@ def cached_base(job: Job, tokenizer: Any) -> CachedModel:
 
 def cached_export(job: Job, tokenizer: Any) -> CachedModel:
     folder = job.layout.state / "answers" / export_digest(job.layout)
+    if runs_in_four_bits(job, job.layout.model):
+        folder /= "4-bit"
     load = partial(exported_model, job, job.layout.model)
     return cached(job, "Trained model", load, tokenizer, folder)
 
@@ -52,10 +64,9 @@ def cached_other(job: Job, name: str) -> CachedModel:
     fit_tokenizer(tokenizer, job.settings.data.model_copy(update=own), kind)
 
     def load() -> Any:
-        if Path(name, "adapter_config.json").exists():
-            return exported_model(job, Path(name))
-        settings = ModelSettings(name=name, revision=revision)
-        return placed(job, build_model(settings, tokenizer, dtype=inference_dtype(job)))
+        if is_adapter(Path(name)):
+            return model_in(job, Path(name))
+        return other_model(job, ModelSettings(name=name, revision=revision), tokenizer)
 
     identity = digest_of([revision or Contents(job.layout.root).digest(name), tokenizer.eos_token])
     return cached(job, name, load, tokenizer, job.layout.shared_answers / identity)

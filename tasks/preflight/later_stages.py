@@ -18,13 +18,16 @@ from ...training.evaluation.held_out_loss import held_out_losses
 from ...training.evaluation.likelihood import encode
 from ...training.evaluation.rejection import read_prompts
 from ...training.models.configs import config_of
-from ...training.models.shape import shape_of
+from ...training.models.shape import shape_of, teacher_shape
 from ...training.planning.devices import detect_devices, machine_memory
-from ...training.planning.memory_estimate import inference_bytes
+from ...training.planning.footprint import with_footprints
+from ...training.planning.placement import Workload
+from ...training.planning.plan import Plan
 from ...training.records import Inference, Placement
 from ...training.sample import Sample
 from ...training.sampling.sampler import generate
 from ...training.sampling.timing import time_inference
+from ...training.settings.hardware import Recompute
 from ...training.system.memory import is_out_of_memory
 from ..evaluation.cached_models import encoder
 from ..evaluation.held_out import held_out_split
@@ -57,19 +60,23 @@ def refuse_overlong_inputs(job: Job) -> None:
 
 
 def refuse_too_large(job: Job, placement: Placement) -> None:
-    """By the weights' size, before loading: a host that runs out of memory raises no error."""
-    vocabulary = len(load_tokenizer(job.layout.tokenizer))
-    shape = shape_of(job.settings.model, vocabulary, job.settings.data.max_length)
-    if placement.device != "cpu":
-        need, room = inference_bytes(shape, "cuda"), detect_devices(placement.device).memory_bytes
-        if need > room:
-            raise _does_not_fit(f"its weights take {size(need)} of the GPU's {size(room)}")
-    if (need := inference_bytes(shape, "cpu")) > (room := machine_memory()):
-        raise UserError(
-            f"The model could not be exported after training: that holds all of it in fp32, which "
-            f"takes {size(need)} of the host's memory, and this machine has {size(room)}. Choose "
-            "a machine with more memory, or a smaller model."
-        )
+    """By the estimate, before loading: a host that runs out of memory raises no error."""
+    work, device_bytes = _workload(job), detect_devices(placement.device).memory_bytes
+    if (need := work.host_memory(placement, device_bytes)) <= (room := machine_memory()):
+        return
+    remedy = "a smaller model"
+    if work.recompute(placement, device_bytes, work.min_tokens) == Recompute.OFFLOAD:
+        remedy = "a lower data.max_length: the longest sample's activations are kept there"
+    raise UserError(
+        f"Training needs {size(need)} of the host's memory, and this machine has {size(room)}. "
+        f"Choose a machine with more memory, or {remedy}."
+    )
+
+
+def with_stage_footprints(job: Job, plan: Plan) -> Plan:
+    device_bytes = detect_devices(plan.method.placement.device).memory_bytes
+    tokens = int(TokenStore(job.layout.tokens / "train").lengths.sum())
+    return with_footprints(plan, job.settings, _workload(job), device_bytes, tokens)
 
 
 def try_export(job: Job, folder: Path, tokenizer: Any) -> Inference:
@@ -85,7 +92,11 @@ def try_export(job: Job, folder: Path, tokenizer: Any) -> Inference:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise _does_not_fit("the dry run's export ran out of memory there") from error
+        raise UserError(
+            "Evaluation could not run after training: the dry run's export ran out of memory on "
+            "the longest held-out sample or test prompt. Lower data.max_length, shorten that "
+            "prompt, or choose a larger GPU."
+        ) from error
     return speed
 
 
@@ -107,9 +118,9 @@ def _own_prompts(job: Job) -> Iterator[tuple[str, Prompt]]:
         yield from ((rounds.prompts, row["prompt"]) for row in read_prompts(rounds.prompts))
 
 
-def _does_not_fit(how: str) -> UserError:
-    return UserError(
-        "Evaluation could not run after training. It holds the whole model on one device, "
-        f"unsharded and not quantized, and {how}. Choose a larger GPU or a smaller model: "
-        "`fournee plan NAME --gpu CARD` says which GPUs are enough."
-    )
+def _workload(job: Job) -> Workload:
+    settings, store = job.settings, TokenStore(job.layout.tokens / "train")
+    shape = shape_of(settings.model, len(load_tokenizer(job.layout.tokenizer)), store.max_length)
+    longest = min(store.max_length, int(store.lengths.max(initial=1)))
+    teacher, from_scratch = teacher_shape(settings.train), settings.model.from_scratch
+    return Workload(settings.hardware, shape, settings.train, longest, teacher, from_scratch)

@@ -32,11 +32,12 @@ from ...training.distributed.world import World
 from ...training.errors import UserError
 from ...training.forward.language_model import LanguageModelWithLoss
 from ...training.loop.engine import Engine
+from ...training.loop.memory import must_fit
 from ...training.loop.run import Run
 from ...training.loop.setup import RunSettings, Setup
 from ...training.loop.validator import Score
 from ...training.models.export import export_trained
-from ...training.models.loading import build_skeleton, build_trainable, trainable_of
+from ...training.models.loading import HOST, build_skeleton, build_trainable, trainable_of
 from ...training.models.towers import tower_parameters
 from ...training.optim.precision import Precision
 from ...training.planning.lr_search import estimate_lr
@@ -44,6 +45,7 @@ from ...training.recipe import Recipe, searches_lr
 from ...training.records import Placement, RunSummary
 from ...training.sampling.sampler import temperature_for
 from ...training.user_code import source_of
+from ..evaluation.models import device_of, inference_dtype, placed
 from ..evaluation.validation_metric import validation_metric
 from ..workspace.job import Job
 from ..workspace.resolved import current_run, references_folder
@@ -71,11 +73,11 @@ def model_at(job: Job, checkpoint: Path) -> Any:
     """The experiment's model with the weights of `checkpoint`, ready for inference."""
     if damage := find_damage(checkpoint):
         raise UserError(f"{checkpoint} is not a usable checkpoint: {damage}. Name another step-N.")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device, dtype = device_of(job) if job.settings.model.quantized else HOST, inference_dtype(job)
     tokenizer = load_tokenizer(job.layout.tokenizer)
-    model = _starting_model(job, tokenizer, device, torch.float32, [checkpoint])
+    model = _starting_model(job, tokenizer, device, dtype, dtype, [checkpoint])
     load_weights(checkpoint, model)
-    return model.to(device).eval()
+    return placed(job, model)
 
 
 def setup_of(job: Job) -> Setup:
@@ -94,12 +96,20 @@ def _drops_rejected(job: Job) -> bool:
 
 
 def _starting_model(
-    job: Job, tokenizer: Any, device: torch.device, dtype: torch.dtype, checkpoints: Sequence[Path]
+    job: Job,
+    tokenizer: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    trained_dtype: torch.dtype,
+    checkpoints: Sequence[Path],
 ) -> Any:
     """It trains the weights that `checkpoints` hold, whatever a new run would choose."""
     settings, max_length = job.settings, TokenStore(job.layout.tokens / "train").max_length
     seed, resumed = settings.train.seed, recorded_trainable(checkpoints, settings.model)
-    return build_trainable(settings.model, tokenizer, max_length, seed, device, dtype, resumed)
+    with must_fit("the model's weights"):
+        return build_trainable(
+            settings.model, tokenizer, max_length, seed, device, dtype, resumed, trained_dtype
+        )
 
 
 class OpenRun:
@@ -118,7 +128,8 @@ class OpenRun:
         self.searches_lr = searches_lr(job.settings.train, job.settings.model, self.setup.algorithm)
         self.chosen_lr: float | None = None
         """With `searches_lr`: the lr that the run began with, or that the dry run has found."""
-        self.dtype = Precision.choose(self.recipe.precision, world.device).dtype
+        self.precision = Precision.choose(self.recipe.precision, world.device)
+        self.dtype = self.precision.dtype
 
     @property
     def recipe(self) -> Recipe:
@@ -169,7 +180,8 @@ class OpenRun:
         if settings.train.replay:  # first, since it may load the base model
             setup = replace(setup, examples=with_replay(self.job, setup.examples))
         # The main process of a sharded run sends each device its own rows.
-        model = None if self.sharded and not self.world.is_main else self._starting_model()
+        device = HOST if self.sharded else self.world.device
+        model = None if self.sharded and not self.world.is_main else self._starting_model(device)
         self._trainable = trainable = self.patient.broadcast(model and trainable_of(model))
         if model is None:
             sizes = len(self.tokenizer), self.store.max_length
@@ -210,10 +222,10 @@ class OpenRun:
             **pacing,
         )
 
-    def _starting_model(self) -> Any:
-        job = self.job
+    def _starting_model(self, device: torch.device = HOST) -> Any:
+        job, dtypes = self.job, (self.dtype, self.precision.trained_dtype)
         saves = [job.resume] if job.resume else list_checkpoints(self.folder)
-        return _starting_model(job, self.tokenizer, self.world.device, self.dtype, saves)
+        return _starting_model(job, self.tokenizer, device, *dtypes, saves)
 
     def export(self, engine: Engine, folder: Path) -> None:
         engine.optimizers.reset()

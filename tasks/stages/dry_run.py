@@ -33,7 +33,7 @@ from ...training.system.memory import peak_memory
 from ...training.tracking.trackers import services
 from ..evaluation.held_out import check_evaluation
 from ..launch.dispatch import launch
-from ..preflight.later_stages import refuse_too_large, try_export
+from ..preflight.later_stages import refuse_too_large, try_export, with_stage_footprints
 from ..preflight.shipping import refuse_unshippable
 from ..runs.bill import billed
 from ..runs.default_lr import run_trials, search_of
@@ -119,7 +119,7 @@ def _measure(opened: OpenRun, import_seconds: float, has_trials: bool) -> Profil
                 raise stopped
         began = time.monotonic()
         opened.export(engine, scratch / "model")
-        exporting_bytes = peak_memory(opened.world.device)  # its check holds a second model
+        exporting_bytes = peak_memory(opened.world.device)
         measured: dict[str, object] = {
             "peak_memory_bytes": max(profile.peak_memory_bytes, exporting_bytes),
             "startup_seconds": profile.startup_seconds + loading_seconds,
@@ -190,7 +190,7 @@ def _count_steps(opened: OpenRun, profile: Profile) -> int:
 def _plan(opened: OpenRun, profile: Profile, steps: int) -> None:
     settings, layout, lr = opened.job.settings, opened.job.layout, profile.method.lr
     tell_schedule(opened.recipe, steps)
-    plan = billed(opened.job, forecast(settings, profile, steps))
+    plan = with_stage_footprints(opened.job, billed(opened.job, forecast(settings, profile, steps)))
     if search := search_of(opened, profile.method, steps):
         trials = profile.lr_trials
         seconds = sum(trial.seconds for trial in trials)

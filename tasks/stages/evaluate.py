@@ -16,7 +16,6 @@ from ...training.records import RunSummary
 from ..evaluation.cached_models import cached, cached_export
 from ..evaluation.classification import with_suspects
 from ..evaluation.held_out import answers_beside_base, scored
-from ..evaluation.models import placed
 from ..evaluation.results import export_digest
 from ..launch.dispatch import launch_on_one_device
 from ..launch.rank import is_launched_rank
@@ -49,9 +48,7 @@ def evaluate_checkpoint(job: Job, checkpoint: Path) -> Metrics:
     layout, results = job.layout, job.layout.outputs / "evaluations"
     folder = layout.state / "answers" / Contents(layout.root).digest(str(checkpoint))
     tokenizer = load_tokenizer(layout.tokenizer)
-    model = cached(
-        job, checkpoint.name, lambda: placed(job, model_at(job, checkpoint)), tokenizer, folder
-    )
+    model = cached(job, checkpoint.name, lambda: model_at(job, checkpoint), tokenizer, folder)
     answers = answers_beside_base(job, model)
     model.unload()
     metrics = scored(job, answers, results / "answers" / f"{checkpoint.name}.json").metrics()

@@ -4,6 +4,8 @@ import gc
 import logging
 from typing import Any
 
+import torch
+
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.disk.digests import file_digest
@@ -13,7 +15,7 @@ from ...training.evaluation.generation.results import Generations
 from ...training.evaluation.generation.suite import GenerationSuite
 from ...training.exporting.checks import FileChecker
 from ...training.exporting.exporter import Exporter, ExportSource
-from ...training.exporting.folder import folder_faults, is_adapter, merge_into, served_folder
+from ...training.exporting.folder import folder_faults, merge_into, served_folder
 from ...training.exporting.formats import exporters
 from ...training.exporting.ollama.checks import check_modelfile
 from ...training.exporting.ollama.go_template import NoModelfile
@@ -22,9 +24,10 @@ from ...training.exporting.reference import ReferenceLoss, good_answers, own_ans
 from ...training.exporting.results import CHECKS, MODELFILE, Exports
 from ...training.models.classes import auto_class
 from ...training.models.configs import config_of
-from ...training.models.loading import open_model
+from ...training.models.loading import is_adapter
 from ...training.settings.model import ModelSettings
 from ..evaluation.generation_tests import generation_suite
+from ..evaluation.models import device_of, exported_model
 from ..evaluation.results import export_digest
 from ..evaluation.serving import export_source, modelfile_of, replaced_files_of
 from ..launch.dispatch import launch_on_one_device
@@ -72,11 +75,13 @@ def _make_and_test(
     layout, generations = job.layout, Generations.read(job.layout.generations)
     stores = (TokenStore(layout.tokens / split) for split in ("test", "validation", "train"))
     samples = good_answers(stores) or own_answers(suite, generations)
-    model = open_model(layout.model, "cpu")
+    model = exported_model(job, layout.model)
     reference = ReferenceLoss.of(model, suite.tokenizer, samples, job.settings.export.tokens)
-    merge_into(source.folder, model)
     del model
+    gc.collect()
+    merge_into(source.folder, job.settings.model.quantized, device_of(job))
     gc.collect()  # the converter and the server need the memory
+    torch.cuda.empty_cache()
     stopped = [
         any(check.name == "stops" and check.passed for check in test.tuned.checks)
         for test in generations.tests

@@ -8,6 +8,7 @@ from fournee.training.selftest.parts import run_part
 
 # Each of the others compiles a model of its own, which takes minutes.
 NOT_COMPILED = ["kernels", "packing", "resume", "out_of_memory", "sampler", "export", "lora_export"]
+NOT_COMPILED += ["long_context", "pure_bf16"]
 
 
 @pytest.mark.parametrize("part", NOT_COMPILED)

@@ -28,6 +28,8 @@ def test_every_stage_works_on_the_card_and_off_cudnns_attention(
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
     monkeypatch.setattr("fournee.tasks.stages.dry_run.timing_seconds", lambda settings: 0)
+    # Neither export fits: one streams its layers from the host, and the other stays in 4 bits.
+    monkeypatch.setattr("fournee.tasks.evaluation.models.INFERENCE_WEIGHT_SHARE", 0)
     run_stages(workspace, ["download", "tokenizer", "tokenize"])
     for stage in ("dry_run", "train", "evaluate", "generate"):
         before = Counts.now()

@@ -1,14 +1,18 @@
 """Training on the CUDA path, with the compiler off."""
 
+import gc
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants
 
 from fournee.training import Callback, FourneeError, load
+from fournee.training.selftest.random_runs import random_chats, store_of
 from tests.stand_in.runs import FLASH, GRPO, pretrained, tokens, train
+from tests.tiny import tiny_model
 
 ON_DATA = {"teacher": "llama", "distill": {"answers": "data"}}
 OBJECTIVES = {
@@ -65,7 +69,42 @@ def test_lora_holds_less_than_all_weights_and_qlora_less_again():
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 def test_experts_train(lora):
-    assert_fast_and_steady(train(pretrained("qwen3_moe", lora=lora)))
+    run = train(pretrained("qwen3_moe", lora=lora))
+    assert_fast_and_steady(run)
+    last = run.meter.steps[-1]
+    assert last.fp32_products == 0
+    if torch.cuda.get_device_capability() >= (9, 0):  # torch has no grouped kernel before that
+        assert last.waits == 1
+
+
+def test_pure_bf16_holds_half_as_much_and_waits_once():
+    mixed = train(pretrained()).meter.held[-1] - (idle := memory_at_rest())
+    run = train(pretrained(), precision="pure-bf16")
+    assert_fast_and_steady(run)
+    assert run.meter.held[-1] - idle == pytest.approx(mixed / 2, rel=0.05)
+    assert run.meter.steps[-1].waits == 1
+
+
+def test_each_level_of_recomputation_takes_less_and_adds_no_wait(tmp_path):
+    store, peaks = store_of(random_chats([40_000], vocabulary=320), tmp_path), []
+    for level in ("on", "tiled", "offload"):
+        memory_at_rest()
+        torch.cuda.reset_peak_memory_stats()
+        model = tiny_model(hidden_size=256, intermediate_size=2048, num_hidden_layers=4)
+        data, hardware = (
+            SimpleNamespace(train=store, validation=None),
+            {"activation_checkpointing": level},
+        )
+        run = train(model, data, hardware=hardware, steps=2, batch_size=1)
+        assert (run.method.fallbacks, run.meter.steps[-1].waits) == ([], 1)
+        peaks.append(torch.cuda.max_memory_allocated())
+        del run, model
+    assert peaks[0] > 1.2 * peaks[1] > 1.3 * peaks[2]
+
+
+def memory_at_rest():
+    gc.collect()
+    return torch.cuda.memory_allocated()
 
 
 def test_a_soft_cap_passes_over_the_flash_kernel():
@@ -108,7 +147,7 @@ def test_a_step_that_runs_out_of_memory_is_cut_finer(neighbour):
 
 
 def test_weights_that_do_not_fit_get_advice(monkeypatch):
-    model = pretrained()
+    model = tiny_model()
     model.spare = torch.nn.Parameter(torch.empty(2**28))
     torch.cuda.empty_cache()
     monkeypatch.setenv("STAND_IN_MIB", "1024")

@@ -4,16 +4,22 @@ Samples with a common prefix go to the same micro-batch, where that prefix is co
 """
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..disk.stored import StoredRecord
 from ..forward.packing import inputs_of, overlap
 from ..sample import Sample
+from ..settings.hardware import Recompute
 
 _SAVED_SHARE = 7 / 8  # of a shared token's memory: each sample still keeps its keys and values
 _MIN_CLUSTERS_PER_BATCH = 4  # where devices or micro-batches must be balanced
+_THRESHOLDS = {
+    Recompute.LAYERS: "recompute_above",
+    Recompute.TILES: "tile_above",
+    Recompute.OFFLOAD: "offload_above",
+}
 
 
 class MicroBatchLimits(StoredRecord):
@@ -24,12 +30,25 @@ class MicroBatchLimits(StoredRecord):
     tree_tokens: int | None = None  # for samples that are mostly one long shared prefix
     passes: int = 1  # the minimum of micro-batches per step and device
     recompute_above: int | None = None  # larger micro-batches use activation checkpointing
+    tile_above: int | None = None  # and tiles too
+    offload_above: int | None = None  # and offloading too
 
-    def recomputes(self, tokens: int) -> bool:
-        return self.recompute_above is not None and tokens > self.recompute_above
+    def recomputes(self, tokens: int) -> Recompute:
+        above = self._thresholds().items()
+        return max((level for level, most in above if tokens > most), default=Recompute.NOTHING)
+
+    def with_thresholds(self, above: Mapping[Recompute, int]) -> "MicroBatchLimits":
+        """Micro-batches of more tokens than `above[level]` take that level."""
+        return self.model_copy(update={_THRESHOLDS[level]: most for level, most in above.items()})
+
+    def widened(self, tokens: int) -> "MicroBatchLimits":
+        """With a larger budget, at the level of recomputation that the present one has."""
+        own, above = self.recomputes(self.tokens), self._thresholds().items()
+        raised = {level: max(most, tokens) for level, most in above if level > own}
+        return self.with_thresholds(raised).model_copy(update={"tokens": tokens})
 
     def tightened(
-        self, sizes: Sequence[int], may_recompute: bool, share: float
+        self, sizes: Sequence[int], max_recompute: Recompute, share: float
     ) -> "MicroBatchLimits | None":
         """Limits under which a micro-batch of these sizes needs less memory, if there are any.
 
@@ -44,12 +63,16 @@ class MicroBatchLimits(StoredRecord):
             spared = not self.recomputes(tokens) and self.recomputes(self.tokens + 1)
             trees = self.tree_tokens if spared else None
             return self.model_copy(update={"tokens": fewer, "tree_tokens": trees})
-        if may_recompute and not self.recomputes(tokens):
+        if (level := self.recomputes(tokens)) < max_recompute:
             # Packs must shrink too, or they would all be recomputed along with this one sample.
             fits = tokens * 3 // 4
-            smaller = {"tokens": max(1, min(self.tokens, fits)), "recompute_above": fits}
-            return self.model_copy(update=smaller)
+            smaller = self.model_copy(update={"tokens": max(1, min(self.tokens, fits))})
+            return smaller.with_thresholds({Recompute(level + 1): fits})
         return None
+
+    def _thresholds(self) -> dict[Recompute, int]:
+        found = {level: getattr(self, key) for level, key in _THRESHOLDS.items()}
+        return {level: most for level, most in found.items() if most is not None}
 
 
 class Parts(NamedTuple):

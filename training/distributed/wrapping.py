@@ -62,6 +62,8 @@ class Unwrapped:
     def broadcast_weights(self, values: dict[str, Tensor]) -> None:
         """Set each weight and buffer to the main process's `values`, one tensor at a time."""
         for name, tensor in named_tensors(self.module):
+            if hasattr(tensor, "quant_state"):  # frozen, and another device may round it otherwise
+                continue
             if self.world.is_main:
                 value = values[name].detach().to(self.world.device, tensor.dtype).contiguous()
             else:

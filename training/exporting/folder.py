@@ -12,24 +12,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from transformers import AutoProcessor
 
 from ..data.templates.adapting import with_adapter
 from ..data.templates.response_template import response_template
 from ..data.templates.template import Template
 from ..data.tokens.tokenizer import load_tokenizer
-from ..models.export import save
+from ..models.export import save_with_adapter_merged
 from ..models.generation_settings import GENERATION_CONFIG, with_decoding
-from ..models.loading import open_model
+from ..models.loading import HOST, is_adapter, open_adapter
 from ..models.portable import json_text, respelled
 from .exchanges import Exchange, id_faults
 from .exporter import ExportSource
 
 log = logging.getLogger(__name__)
-
-
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
 
 
 def complete_template(tokenizer: Any) -> None:
@@ -69,12 +66,16 @@ def served_folder(folder: Path, replaced: Mapping[str, str], within: Path) -> It
         yield served
 
 
-def merge_into(served: Path, model: Any = None) -> None:
-    """Makes a whole model of a `served_folder` that holds an adapter. `model` is the merged one."""
+def merge_into(served: Path, quantized: bool = False, device: torch.device = HOST) -> None:
+    """Makes a whole model of a `served_folder` that holds an adapter.
+
+    One that was trained on a `quantized` base is merged into that, which is quantized on `device`.
+    """
     if not is_adapter(served):
         return
     decoding = (served / GENERATION_CONFIG).read_bytes()
-    save(model or open_model(served, "cpu", "auto"), load_tokenizer(served), served)
+    model = open_adapter(served, "auto", device if quantized else HOST, quantize=quantized)
+    save_with_adapter_merged(model, load_tokenizer(served), served)
     (served / GENERATION_CONFIG).write_bytes(decoding)
     for link in served.glob("adapter_*"):
         link.unlink()

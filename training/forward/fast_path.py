@@ -1,7 +1,8 @@
 """Enables each optimisation only if a trial gives the model's own loss and gradients.
 
-They are packing, prefix sharing, weights cast once a step, and compiled layers. Every graph that a
-run will use is compiled here, before its first step, on sizes like those of a real micro-batch.
+They are packing, prefix sharing, weights cast once a step, experts in half precision, tiles,
+offloaded activations and compiled layers. Every graph that a run will use is compiled here, before
+its first step, on sizes like those of a real micro-batch.
 """
 
 import gc
@@ -17,14 +18,18 @@ from ..models.layers import text_model
 from ..models.lora import has_adapter
 from ..optim.precision import Precision
 from ..sample import Sample
+from ..settings.hardware import Recompute
 from ..system.memory import is_out_of_memory
 from .attention import kernels_for
 from .cpu.lean import lean_forwards
+from .experts import has_wider_experts
 from .language_model import LanguageModelWithLoss
+from .long_context import tokenwise_blocks
 from .trial import Trial, TrialResult
 from .working_copies import worth_copying
 
 _TRIAL_LENGTH = 32
+_TRIAL_TILE_TOKENS = 24
 _MAX_TOKENS = 8192  # more would be tuned alike
 _MIN_LENGTH = 32  # half of it is a prefix that is worth sharing
 _MIN_SAMPLES = 3
@@ -47,12 +52,18 @@ def choose_path(
     compile_for: CompileFor | None = None,
     sharded: bool = False,
     gradients: bool = True,
+    long_context: bool = False,
 ) -> None:
-    """Set `module` up by trials on the first tokens of `data`. All devices choose alike."""
+    """Set `module` up by trials on the first tokens of `data`. All devices choose alike.
+
+    With `long_context`, tiles and offloaded activations are tried too.
+    """
     compiled = compile_for is not None
     module.padded_because = _ruled_out(module) if packed else "hardware.fast_path is off"
     copies = gradients and not sharded and _copies_for(module, precision)
-    if module.padded_because and not (copies or compiled):
+    # FSDP gathers every weight in half precision already.
+    casts_experts = not sharded and has_wider_experts(module.model, precision.dtype)
+    if module.padded_because and not (copies or compiled or casts_experts or long_context):
         return
     samples = [_prefix_of(sample, _TRIAL_LENGTH - 7 * n) for n, sample in enumerate(data[:2])]
     was_training = module.training
@@ -67,6 +78,13 @@ def choose_path(
         if fault := trial.check().fault:
             module.copied = []
             module.fallbacks.append(f"Weights are cast for each micro-batch, not once: {fault}.")
+    if casts_experts:
+        module.casts_experts = True
+        if fault := trial.check().fault:
+            module.casts_experts = False
+            module.fallbacks.append(f"The experts are computed in fp32: {fault}.")
+    if long_context:
+        _choose_long_context(module, trial)
     if compile_for and (fault := _compile(module, data, compile_for, precision, world, sharded)):
         module.fallbacks.append(f"The layers are not compiled: {fault}.")
     module.train(was_training)
@@ -107,6 +125,30 @@ def _choose_kernel(module: LanguageModelWithLoss, trial: Trial, compiled: bool) 
             return
         rejected.append(f"{name}: {fault}")
     module.kernel, module.lean = None, {}
+
+
+def _choose_long_context(module: LanguageModelWithLoss, trial: Trial) -> None:
+    own_tile, module.tile_tokens = module.tile_tokens, _TRIAL_TILE_TOKENS
+    module.max_recompute, trial.recompute = Recompute.OFFLOAD, Recompute.TILES
+    module.tiled = tokenwise_blocks(module.layers.modules)
+    if fault := _never_tiled(module) or trial.check().fault:
+        module.tiled = []
+        module.fallbacks.append(f"Long samples are not computed in tiles: {fault}.")
+    trial.recompute = Recompute.OFFLOAD
+    if trial.gradients and (fault := trial.check().fault):
+        module.max_recompute = Recompute.TILES if module.tiled else Recompute.LAYERS
+        module.fallbacks.append(f"Activations are not moved to the host: {fault}.")
+    module.tile_tokens, trial.recompute = own_tile, Recompute.NOTHING
+
+
+def _never_tiled(module: LanguageModelWithLoss) -> str | None:
+    """What a trial would not reveal."""
+    parts = (part for block in module.tiled for part in block.modules() if part is not block)
+    if any(hasattr(part, "reshard") for part in parts):  # devices differ in their count of tiles
+        return "hardware.wrap_size shards parts of a feed-forward block"
+    if getattr(module.causal.config.get_text_config(), "output_router_logits", False):
+        return "its router loss needs all tokens together"
+    return None
 
 
 def _lean_for(module: LanguageModelWithLoss, precision: Precision) -> Any:
@@ -204,7 +246,7 @@ def _first_fault(
     modes = [{"training": True, "gradients": True}, {"training": False, "gradients": False}]
     if module.algorithm.prepass:
         modes.append({"training": True, "gradients": False})
-    recompute = limits.may_recompute  # layers that are not compiled keep more
+    recompute = Recompute(limits.may_recompute)  # layers that are not compiled keep more
     module.compile_layers(False)
     trials = [
         Trial(module, samples, precision, world, recompute=recompute, **mode)

@@ -15,7 +15,9 @@ from ..models.layers import Forwards, swapped
 from ..models.lora import without_adapter_shell
 from ..models.shape import ModelShape
 from ..sample import Sample
-from ..system.internals import use_attention
+from ..settings.hardware import Recompute
+from ..system.internals import use_attention, use_experts
+from . import experts
 from .attention import IMPLEMENTATION, Kernel, PackedAttention
 from .head import Head, Predictions, reduce_distributions
 from .model import Batch, ModelWithLoss
@@ -37,6 +39,7 @@ class LanguageModelWithLoss(ModelWithLoss):
     """Starts on the padded path. `choose_path` moves it to the packed one, after a trial."""
 
     reference: "LanguageModelWithLoss | None" = None
+    casts_experts = False
 
     def __init__(
         self, model: nn.Module, algorithm: Algorithm | None = None, neftune: float = 0.0
@@ -86,7 +89,8 @@ class LanguageModelWithLoss(ModelWithLoss):
     def forward(self, batch: Batch) -> Loss:
         algorithm, inputs, frozen = batch.algorithm or self.algorithm, batch.inputs, None
         if self.reference and inputs.reference_tokens is not None:
-            with torch.no_grad(), self.reference.patched():
+            tiles = self.reference.recompute_without_gradients(batch.tokens)
+            with torch.no_grad(), self.reference.patched(tiles):
                 frozen, _ = self.reference._predict(inputs.reference_tokens, inputs.others)
         with self._noisy_embeddings(inputs.tokens):
             own, router_loss = self._predict(inputs.tokens, inputs.others)
@@ -120,11 +124,13 @@ class LanguageModelWithLoss(ModelWithLoss):
                 function.frozen = True
 
     @contextmanager
-    def patched(self, recompute: bool = False) -> Iterator[None]:
+    def patched(self, recompute: Recompute = Recompute.NOTHING) -> Iterator[None]:
         config = self.causal.config.get_text_config()
         attention = use_attention(config, IMPLEMENTATION) if self.kernel else nullcontext()
-        lean = {} if self.compiled else self.lean  # the compiler chooses for itself what to keep
-        with attention, super().patched(recompute), swapped(lean):
+        cast = use_experts(config, experts.IMPLEMENTATION) if self.casts_experts else nullcontext()
+        # The compiler chooses for itself what to keep, and tiles keep nothing.
+        lean = {} if self.compiled or recompute >= Recompute.TILES else self.lean
+        with attention, cast, super().patched(recompute), swapped(lean):
             yield
 
     def _lay_out(self, samples: Sequence[Sample]) -> tuple[Pack | Padded, int, float]:

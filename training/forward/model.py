@@ -13,8 +13,12 @@ from ..models.hub_code import drop_hub_kernels
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
 from ..models.sdpa import without_cudnn
+from ..settings.hardware import Recompute
 from ..system.internals import map_nested
+from . import long_context
 from .working_copies import working_copies
+
+_UNTILED_TILES = 4  # a pass without gradients takes this many tiles' tokens whole
 
 
 class Batch(NamedTuple):
@@ -43,6 +47,7 @@ class ModelWithLoss(nn.Module):
     padded_because: str | None = "it has its own loss function"
     compiled = False
     has_unused_weights = False  # trainable ones that get no gradient
+    max_recompute = Recompute.LAYERS  # the further levels need a trial
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -51,6 +56,8 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.layers = Layers(model)
         self.copied: list[nn.Linear] = []  # the layers whose weights are cast once a step
+        self.tiled: list[nn.Module] = []  # the blocks that a long sample passes in tiles
+        self.tile_tokens = long_context.TILE_TOKENS
         self.fallbacks: list[str] = []
 
     def collate(self, examples: Sequence[Any], algorithm: Algorithm | None = None) -> Batch:
@@ -64,10 +71,23 @@ class ModelWithLoss(nn.Module):
         """Hold this over all the passes that use the same weights."""
         return working_copies(self.copied, dtype)
 
+    def recompute_without_gradients(self, tokens: int) -> Recompute:
+        """With no backward pass to keep anything for, only tiles save memory."""
+        is_long = self.tiled and tokens > _UNTILED_TILES * self.tile_tokens
+        return Recompute.TILES if is_long else Recompute.NOTHING
+
     @contextmanager
-    def patched(self, recompute: bool = False) -> Iterator[None]:
+    def patched(self, recompute: Recompute = Recompute.NOTHING) -> Iterator[None]:
         """Hold this over a forward pass and its backward pass. Outside, the model is unmodified."""
-        with self.layers.wrapped(recompute), without_cudnn():
+        recompute = min(recompute, self.max_recompute)
+        if recompute < Recompute.TILES:
+            layers = self.layers.wrapped(recompute == Recompute.LAYERS)
+        else:
+            offload = recompute == Recompute.OFFLOAD
+            layers = long_context.tiled_layers(
+                self.layers.modules, self.tiled, self.tile_tokens, offload
+            )
+        with layers, without_cudnn():
             yield
 
 

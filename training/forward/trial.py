@@ -14,6 +14,7 @@ from ..distributed import shards
 from ..distributed.world import World
 from ..optim.precision import Precision
 from ..sample import Sample
+from ..settings.hardware import Recompute
 from ..system.memory import is_out_of_memory
 from .cpu.products import matmul_backend
 from .language_model import LanguageModelWithLoss
@@ -43,7 +44,7 @@ class Trial:
     world: World
     gradients: bool
     training: bool
-    recompute: bool = False
+    recompute: Recompute = Recompute.NOTHING
     may_drop_gradients: bool = False  # if they do not fit in memory
 
     def __post_init__(self) -> None:

@@ -26,13 +26,16 @@ from ..distributed.wrapping import distribute
 from ..forward.cpu.products import matmul_backend
 from ..forward.fast_path import CompileFor, choose_path
 from ..forward.language_model import LanguageModelWithLoss
+from ..forward.long_context import MIN_LONG_TOKENS
 from ..forward.model import ModelWithLoss
 from ..models.shape import ModelShape
+from ..models.weights import cast_weights
 from ..optim.optimizers import OptimizerChoice, build_optimizers
 from ..optim.precision import Precision
 from ..planning.devices import peak_flops
 from ..planning.placement import require_shardable
 from ..records import Event, Method, OnEvent, Placement
+from ..settings.hardware import Recompute
 from ..system.allocator import keep_freed_memory
 from ..system.internals import enable_expandable_segments
 from ..system.memory import is_out_of_memory
@@ -94,6 +97,8 @@ class Engine:
         if placement.sharded:
             require_shardable(ModelShape.of_any(module.model), recipe)
         with must_fit("the model's weights"):
+            if self.precision.trained_dtype != torch.float32:
+                cast_weights(module, self.precision.trained_dtype)
             self.parallel = distribute(module, world, placement, hardware, self.precision.dtype)
             shape = self._choose_path()
             self.parallel.begin(module.has_unused_weights)
@@ -105,7 +110,7 @@ class Engine:
         )
         self.sizer = MicroBatchSizer(
             self._estimate_limits(shape, module.compiled),
-            may_recompute=hardware.activation_checkpointing != "off",
+            max_recompute=min(hardware.recompute_levels[-1], module.max_recompute),
             path=folder and folder / f"limits-{conditions(hardware, placement)}.json",
             retry_is_cheap=world.size == 1 and not self.parallel.sharded,
             is_main=world.is_main,
@@ -276,7 +281,7 @@ class Engine:
             return None
         if hardware.compiles(self.placement.device):
             limits = self._estimate_limits(module.shape, compiled=True)
-            compile_for = CompileFor(limits.tokens, limits.recompute_above is not None)
+            compile_for = CompileFor(limits.tokens, hardware.activation_checkpointing != "off")
         choose_path(
             module,
             self.setup.examples.first_samples(),
@@ -285,8 +290,14 @@ class Engine:
             packed=hardware.fast_path,
             compile_for=compile_for,
             sharded=self.parallel.sharded,
+            long_context=self._may_need_tiles(),
         )
         self.parallel.reshard()
         for fallback in module.fallbacks if self.world.is_main else ():
             log.warning("%s", fallback)
         return module.shape
+
+    def _may_need_tiles(self) -> bool:
+        levels = self.setup.settings.hardware.recompute_levels
+        is_long = self.setup.examples.longest >= MIN_LONG_TOKENS
+        return levels[-1 if is_long else 0] >= Recompute.TILES

@@ -68,7 +68,8 @@ class ForwardOnly:
         """For a finished model on one device. The fast path is tried on the `samples`."""
         device = model.device
         module = LanguageModelWithLoss(model).train(model.training)
-        choose_path(module, samples, precision := Precision.choose("auto", device), gradients=False)
+        precision, on_gpu = Precision.choose("auto", device), device.type == "cuda"
+        choose_path(module, samples, precision, gradients=False, long_context=on_gpu)
         limits = MicroBatchLimits(tokens=_EVALUATION_TOKENS[device.type])
         return cls(module, precision, World(device), limits)
 
@@ -131,8 +132,8 @@ class ForwardOnly:
 
     @torch.no_grad()
     def _loss(self, micro: MicroBatch) -> Loss:
-        precision = self.precision
-        with self.module.patched(), matmul_backend(precision.device), precision.autocast():
+        precision, tiles = self.precision, self.module.recompute_without_gradients(sum(micro.sizes))
+        with self.module.patched(tiles), matmul_backend(precision.device), precision.autocast():
             return self.module(micro.batch.to(precision.device))
 
 

@@ -14,7 +14,7 @@ from ..optim.precision import Precision
 from ..planning.memory_estimate import activation_bytes
 from ..planning.placement import Workload
 from ..records import Placement
-from ..settings.hardware import HardwareSettings
+from ..settings.hardware import HardwareSettings, Recompute
 from ..system.memory import free_host_memory, is_out_of_memory
 from .setup import Setup
 
@@ -45,27 +45,31 @@ def estimate_limits(
     recipe, longest = setup.recipe, setup.examples.longest
     hardware = setup.settings.hardware.model_copy(update={"compile": "on" if compiled else "off"})
     if shape is None:
-        tokens, fits = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size, None
+        tokens, fits = recipe.growth.max_batch_size if recipe.growth else recipe.batch_size, {}
     elif precision.device.type == "cuda":
         memory = torch.cuda.get_device_properties(precision.device).total_memory
         work = Workload(hardware, shape, recipe, longest, teacher=teacher_shape(recipe))
-        tokens, fits = work.gpu_budget(placement, memory)
+        tokens, fits = work.gpu_budget(placement, memory)[0], work.max_tokens(placement, memory)
     else:
         each = activation_bytes(shape, "fp32", checkpointing=False)
         mostly_frozen = 2 * shape.trainable < shape.parameters
         room = _CPU_ADAPTER_BYTES if mostly_frozen else _CPU_ACTIVATION_BYTES
         tokens = _clamp(_CPU_TOKENS, room // each)
-        fits = free_host_memory() // (2 * each * placement.devices // placement.nodes)
+        free = free_host_memory() // (2 * placement.devices // placement.nodes)
+        levels = Recompute.NOTHING, Recompute.LAYERS  # offloading frees nothing on a CPU
+        fits = {level: free // activation_bytes(shape, "fp32", level) for level in levels}
     # A GPU has room for more only by recomputing, which costs less than repeating a long prefix.
     allows_trees = precision.device.type == "cpu" or hardware.activation_checkpointing == "auto"
     tree_tokens = max(_TREE_BUDGETS * tokens, longest + tokens)  # the longest may have branches too
-    return MicroBatchLimits(
+    limits = MicroBatchLimits(
         tokens=hardware.micro_batch_tokens or tokens,
         tree_tokens=tree_tokens if allows_trees and not hardware.micro_batch_tokens else None,
         samples=hardware.micro_batch_size,
         passes=hardware.accumulation or 1,
-        recompute_above={"auto": fits, "on": 0, "off": None}[hardware.activation_checkpointing],
     )
+    first, *further = hardware.recompute_levels
+    above = {level: fits[Recompute(level - 1)] for level in further if level - 1 in fits}
+    return limits.with_thresholds(above | ({first: 0} if first else {}))
 
 
 class MicroBatchSizer:
@@ -78,13 +82,13 @@ class MicroBatchSizer:
     def __init__(
         self,
         limits: MicroBatchLimits,
-        may_recompute: bool,
+        max_recompute: Recompute,
         path: Path | None,
         retry_is_cheap: bool = False,
         is_main: bool = True,
     ) -> None:
         self.limits = _saved_limits(path) or limits
-        self.may_recompute, self.path, self.retry_is_cheap = may_recompute, path, retry_is_cheap
+        self.max_recompute, self.path, self.retry_is_cheap = max_recompute, path, retry_is_cheap
         self.is_main = is_main  # every device has the same limits, and one writes them
         self._largest = max(self.limits, limits, key=lambda each: each.tokens)
         self._failures, self._steps_since_failure, self._patience = 0, 0, _STEPS_TO_TRY_AGAIN
@@ -101,11 +105,7 @@ class MicroBatchSizer:
 
     def widen(self, tokens: int) -> None:
         """To a budget that was measured. Micro-batches that are not recomputed stay so."""
-        limits = self.limits
-        above = limits.recompute_above
-        if above is not None and not limits.recomputes(limits.tokens):
-            above = max(above, tokens)
-        self._largest = limits.model_copy(update={"tokens": tokens, "recompute_above": above})
+        self._largest = self.limits.widened(tokens)
         self._adopt(self._largest)
 
     def _adopt(self, limits: MicroBatchLimits) -> None:
@@ -119,14 +119,14 @@ class MicroBatchSizer:
         # Most failures are near misses. One that restarts all devices must not come twice.
         share = _CUTS[min(self._failures + (not failure.agreed), len(_CUTS) - 1)]
         self._failures, self._steps_since_failure = self._failures + 1, 0
-        tighter = self.limits.tightened(failure.sizes, self.may_recompute, share)
+        tighter = self.limits.tightened(failure.sizes, self.max_recompute, share)
         if tighter is None:
-            raise _out_of_memory(f"one sample of {tokens:,} tokens", self.may_recompute)
+            raise _out_of_memory(f"one sample of {tokens:,} tokens", bool(self.max_recompute))
         self._adopt(tighter)
         most = (tighter.tokens == before.tokens and tighter.tree_tokens) or tighter.tokens
         remedy = f"Steps are now cut into micro-batches of {most:,} tokens"
         if len(failure.sizes) == 1:
-            remedy += ", with activation checkpointing for longer samples"
+            remedy += f", with {tighter.recomputes(tokens).description} for longer samples"
         message = f"A micro-batch of {tokens:,} tokens ran out of memory. {remedy}."
         if not failure.agreed:  # the other devices are inside a collective, and cannot back out
             raise TransientError(f"{message} All devices restart from the last checkpoint.")
@@ -155,8 +155,9 @@ def _out_of_memory(what: str, may_recompute: bool = True) -> UserError:
     first = "" if may_recompute else "hardware.activation_checkpointing: auto, "
     return UserError(
         f"The device's memory does not hold {what}. What would make room: {first}a lower "
-        "data.max_length, model.lora, train.optimizer: adamw-8bit, hardware.strategy: full on more "
-        "devices, or hardware.offload. `fournee plan NAME --gpu GPU` estimates each."
+        "data.max_length, model.lora, train.precision: pure-bf16, train.optimizer: adamw-8bit, "
+        "hardware.strategy: full on more devices, or hardware.offload. `fournee plan NAME --gpu "
+        "GPU` estimates each."
     )
 
 

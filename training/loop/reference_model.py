@@ -4,7 +4,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..checkpoints.origin import StartingWeights
@@ -15,6 +14,7 @@ from ..distributed.wrapping import Unwrapped
 from ..errors import UserError
 from ..forward.fast_path import choose_path
 from ..forward.language_model import LanguageModelWithLoss
+from ..forward.long_context import MIN_LONG_TOKENS
 from ..models.loading import build_model
 from ..network import hub
 from ..optim.precision import Precision
@@ -27,21 +27,23 @@ def load_reference(
 ) -> LanguageModelWithLoss:
     """Whole on every device, and on the fastest path that passes its trial."""
     if teacher := setup.recipe.teacher_model:
-        model = _load_teacher(teacher, setup.tokenizer, precision.dtype)
+        model = _load_teacher(teacher, setup.tokenizer, precision)
     else:
         start.require_unchanged()
         model = _frozen_copy(parallel.gathered().model)
     reference = LanguageModelWithLoss(model.to(precision.device), setup.algorithm)
     samples, packed = setup.examples.first_samples(), setup.settings.hardware.fast_path
-    choose_path(reference, samples, precision, packed=packed, gradients=False)
+    is_long = setup.examples.longest >= MIN_LONG_TOKENS
+    choose_path(reference, samples, precision, packed=packed, gradients=False, long_context=is_long)
     return reference
 
 
-def _load_teacher(teacher: ModelSettings, tokenizer: Any, dtype: torch.dtype) -> nn.Module:
+def _load_teacher(teacher: ModelSettings, tokenizer: Any, precision: Precision) -> nn.Module:
     """`tokenizer` is the student's."""
     try:
         _require_same_tokens(load_tokenizer(str(teacher.name), teacher.revision), tokenizer)
-        return build_model(teacher, tokenizer, dtype=dtype).requires_grad_(False)
+        model = build_model(teacher, tokenizer, dtype=precision.dtype, device=precision.device)
+        return model.requires_grad_(False)
     except UserError as error:
         raise UserError(f"train.teacher ({teacher.name}): {error}") from None
 

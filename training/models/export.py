@@ -14,12 +14,12 @@ from transformers.utils.hub import cached_file
 from ..settings.model import ModelSettings
 from .export_check import ExportCheck, MaskedIds
 from .generation_settings import GENERATION_CONFIG, agree_with_tokenizer, with_decoding
-from .loading import cast_weights
 from .lora import has_adapter, save_adapter, without_adapter_shell
-from .merging import merge_adapter
 from .portable import json_text, make_portable
 from .towers import towers
 from .vllm import vllm_refusal
+from .weight_files import save_merged
+from .weights import free_weights
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,16 @@ def export_trained(
     """Writes nothing unless the files, loaded again, give `model`'s loss on the first `samples`.
 
     `dtype` and `device` are those of training. The export is in bf16 if that is all that the
-    passes saw of the weights. `model` is changed for good: it is cast, and its adapter is merged
-    unless `settings` say not to. The adapter itself is then kept in `folder`/adapter.
+    passes saw of the weights. An adapter is merged unless `settings` say not to, and is then
+    kept in `folder`/adapter too. `model`'s weights are freed, to make room for the check.
     `temperature` becomes the default of whatever serves it.
     """
     stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
     check = ExportCheck(model, samples, dtype, device)
     lora = settings.lora
 
-    def write(model: Any, folder: Path) -> None:
-        _write(model, tokenizer, folder, settings.revision)
+    def write(folder: Path, merged_as: torch.dtype | None = None) -> None:
+        _write(model, tokenizer, folder, settings.revision, merged_as)
         shipped = json.loads((folder / GENERATION_CONFIG).read_bytes())
         (folder / GENERATION_CONFIG).write_text(json_text(with_decoding(shipped, temperature)))
 
@@ -68,13 +68,13 @@ def export_trained(
                 )
                 log.warning("%s %s to serve it there.", refusal, remedy)
         if lora and lora.export == "adapter":
-            write(model, staging)
+            write(staging)
+            free_weights(model.parameters())
             check.adapter_in(staging, lora.quantize)
             return
         if lora:
-            write(model, staging / "adapter")
-            model = merge_adapter(model)
-        write(cast_weights(model, stored), staging)
+            write(staging / "adapter")
+        write(staging, merged_as=stored)
         check.model_in(staging)
         check.tokenizer_in(staging, tokenizer)
 
@@ -83,6 +83,12 @@ def save(model: Any, tokenizer: Any, folder: str | Path) -> None:
     """A folder that plain transformers loads, and that stops on the tokenizer's end token."""
     with _staged(Path(folder)) as staging:
         _write(model, tokenizer, staging)
+
+
+def save_with_adapter_merged(model: Any, tokenizer: Any, folder: Path) -> None:
+    """As `save`, in the dtype of the base. `model`'s weights are freed."""
+    with _staged(folder) as staging:
+        _write(model, tokenizer, staging, merged_as=model.dtype)
 
 
 @contextmanager
@@ -100,10 +106,19 @@ def _staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write(model: Any, tokenizer: Any, folder: Path, revision: str | None = None) -> None:
+def _write(
+    model: Any,
+    tokenizer: Any,
+    folder: Path,
+    revision: str | None = None,
+    merged_as: torch.dtype | None = None,
+) -> None:
     causal = without_adapter_shell(model)
     agree_with_tokenizer(causal, tokenizer)
-    if has_adapter(model):
+    if merged_as:
+        with _without_router_loss(causal.config):
+            save_merged(model, folder, merged_as)
+    elif has_adapter(model):
         save_adapter(model, folder)
     else:
         with _without_router_loss(model.config):

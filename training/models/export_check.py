@@ -2,24 +2,25 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoTokenizer
 
 from ..errors import UserError
 from .classes import auto_class
-from .layers import repeated_layers
-from .loading import open_adapter
+from .loading import HOST, open_adapter
+from .lora import without_adapter_shell
 from .sdpa import attention_options, without_cudnn
+from .targets import expert_weights
+from .weights import stream_layers
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,11 @@ class ExportCheck:
     ) -> None:
         self.dtype, self.device = dtype, device
         self.ids_BT, self.present_BT, self.targets_BT = _batch(samples)
+        # The export is loaded where the trained model was, unless it is much larger: then it stays
+        # in its mapped files. Experts are never quantized, and loading them copies them.
+        causal = without_adapter_shell(model)
+        grows = getattr(causal, "is_loaded_in_4bit", False) and not expert_weights(causal)
+        self.home = HOST if grows else model.device
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             self.expected = self._loss(model)
 
@@ -54,8 +60,14 @@ class ExportCheck:
         try:
             config = AutoConfig.from_pretrained(folder)
             model, report = auto_class(config).from_pretrained(
-                folder, dtype="auto", output_loading_info=True, **attention_options(config)
+                folder,
+                dtype="auto",
+                device_map=None if self.home == HOST else {"": self.home},
+                output_loading_info=True,
+                **attention_options(config),
             )
+        except torch.OutOfMemoryError:
+            raise
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise UserError(
                 f"transformers cannot load the export ({error}), so it was not written. {advice}"
@@ -65,7 +77,9 @@ class ExportCheck:
         self._compare(model, advice)
 
     def adapter_in(self, folder: Path, quantized: bool) -> None:
-        model = open_adapter(folder, self.dtype, self.device if quantized else None)
+        model = open_adapter(
+            folder, self.dtype, self.device if quantized else self.home, quantize=quantized
+        )
         advice = "An adapter does not hold model.config's changes. Set model.lora.export: merged."
         self._compare(model, advice)
 
@@ -100,8 +114,8 @@ class ExportCheck:
     @without_cudnn()
     def _loss(self, model: Any) -> float:
         ids_BT, present_BT = self.ids_BT.to(self.device), self.present_BT.to(self.device)
-        with _brought_to(self.device, model.eval()):
-            logits_BTV = model(input_ids=ids_BT, attention_mask=present_BT, use_cache=False).logits
+        stream_layers(model.eval(), self.device)
+        logits_BTV = model(input_ids=ids_BT, attention_mask=present_BT, use_cache=False).logits
         chosen = self.targets_BT[:, 1:]
         return float(cross_entropy(logits_BTV[:, :-1][chosen].float(), ids_BT[:, 1:][chosen]))
 
@@ -119,30 +133,3 @@ def _batch(samples: Iterable[MaskedIds]) -> list[Tensor]:
             break
     present = [torch.ones_like(row) for row in ids]
     return [pad_sequence(rows, batch_first=True) for rows in (ids, present, targets)]
-
-
-@contextmanager
-def _brought_to(device: torch.device, model: Any) -> Iterator[None]:
-    """A model on the CPU visits the device layer by layer, as it may not fit there whole."""
-    if model.device.type == device.type:
-        yield
-        return
-
-    def arrive(layer: nn.Module, *_: Any) -> None:
-        layer.to(device)
-
-    def leave(layer: nn.Module, *_: Any) -> None:
-        layer.cpu()
-
-    layers = repeated_layers(model)
-    hooks = [layer.register_forward_pre_hook(arrive) for layer in layers]
-    hooks += [layer.register_forward_hook(leave) for layer in layers]
-    inside = {t for layer in layers for t in chain(layer.parameters(), layer.buffers())}
-    try:
-        for tensor in {*model.parameters(), *model.buffers()} - inside:
-            tensor.data = tensor.data.to(device)
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-        model.cpu()

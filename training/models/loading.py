@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from ..errors import UserError
@@ -17,9 +18,9 @@ from ..settings.model import ModelSettings
 from ..tokenizer_files import read_tokenizer
 from .classes import auto_class
 from .configs import config_of
-from .generation_settings import without_contradictions
+from .generation_settings import GENERATION_CONFIG, without_contradictions
 from .hub_code import forbid_hub_code
-from .lora import add_adapter, four_bit_loading, keep_four_bit_weights_trainable, targets_of
+from .lora import add_adapter, four_bit_config, keep_four_bit_weights_trainable, targets_of
 from .merging import merge_adapter
 from .sdpa import attention_options
 from .targets import (
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 transformers_logging.disable_progress_bar()
 forbid_hub_code()
 
+HOST = torch.device("cpu")
 # Left quantized, these weights need kernels from the Hub, and cannot be trained.
 _DEQUANTIZED_ON_LOAD = ("fp8", "mxfp4")
 
@@ -47,15 +49,19 @@ def build_model(
     seed: int = 42,
     *,
     dtype: torch.dtype = torch.float32,
-    quantize_on: torch.device | None = None,
+    device: torch.device = HOST,
+    quantize: bool = False,
 ) -> Any:
-    """The base model, or the untrained one, with no adapter. One seed gives one set of weights."""
+    """The base model, or the untrained one, with no adapter. One seed gives one set of weights.
+
+    Pretrained weights go from their files straight to `device`. New ones are drawn on the host.
+    """
     config = config_of(settings, len(tokenizer), max_length)
     torch.manual_seed(seed)
     if settings.from_scratch:
         model = _untrained(settings, config, tokenizer)
     else:
-        model = _pretrained(settings, config, dtype, quantize_on)
+        model = _pretrained(settings, config, dtype, device, quantize)
     return _resized_for(tokenizer, model).eval()
 
 
@@ -67,6 +73,7 @@ def build_trainable(
     device: torch.device,
     compute_dtype: torch.dtype,
     resumed: Trainable | None = None,
+    trained_dtype: torch.dtype = torch.float32,
 ) -> Any:
     """`resumed` is what the run's checkpoint records, if it has one.
 
@@ -74,16 +81,16 @@ def build_trainable(
     """
     resumed = resumed or Trainable()
     if not (lora := settings.lora):
-        model = build_model(settings, tokenizer, max_length, seed)
+        model = build_model(
+            settings, tokenizer, max_length, seed, dtype=trained_dtype, device=device
+        )
         for parameter in tower_parameters(model):
             parameter.requires_grad = resumed.towers
         if not settings.from_scratch and tokenizer.eos_token_id is not None:
             init_new_stop_token(model, tokenizer, settings)
         return model
-    quantize_on = device if lora.quantize else None
-    base = build_model(
-        settings, tokenizer, max_length, seed, dtype=compute_dtype, quantize_on=quantize_on
-    )
+    loading: dict[str, Any] = {"dtype": compute_dtype, "device": device, "quantize": lora.quantize}
+    base = build_model(settings, tokenizer, max_length, seed, **loading)
     rows = config_of(settings, None, None).get_text_config().vocab_size
     tokens, choices = unlearnt_tokens(base, tokenizer, settings, rows), describe_choices(base)
     targets = resumed.adapter or choose_targets(base, lora, tokens)
@@ -139,46 +146,63 @@ def open_model(folder: str | Path, device: str = "auto", dtype: Any = None) -> A
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = dtype or (torch.float32 if device == "cpu" else "auto")
-    if Path(folder, "adapter_config.json").exists():
-        adapted = open_adapter(Path(folder), dtype)
-        stored = adapted.dtype
-        model = cast_weights(merge_adapter(adapted), stored)
-    else:
-        settings = ModelSettings(name=str(folder))
-        model = _pretrained(settings, config_of(settings, None, None), dtype)
-    return model.to(device).eval()
+    if is_adapter(Path(folder)):
+        adapted = open_adapter(Path(folder), dtype, torch.device(device))
+        return merge_adapter(adapted, adapted.dtype).eval()
+    settings = ModelSettings(name=str(folder))
+    return _pretrained(
+        settings, config_of(settings, None, None), dtype, torch.device(device)
+    ).eval()
 
 
 def open_adapter(
-    folder: Path, dtype: torch.dtype | str, quantize_on: torch.device | None = None
+    folder: Path,
+    dtype: torch.dtype | str,
+    device: torch.device = HOST,
+    *,
+    quantize: bool = False,
+    base: ModelSettings | None = None,
 ) -> Any:
-    """A saved adapter on the base that it names, not merged."""
-    from peft import PeftConfig, PeftModel
+    """A saved adapter, not merged. By default it is on the base that it names."""
+    from peft import PeftModel
 
-    adapter = PeftConfig.from_pretrained(str(folder))
-    settings = ModelSettings(name=adapter.base_model_name_or_path, revision=adapter.revision)
-    base = _pretrained(settings, config_of(settings, None, None), dtype, quantize_on)
+    base = base or base_of(folder)
+    model = _pretrained(base, config_of(base, None, None), dtype, device, quantize)
     if (folder / "tokenizer_config.json").exists():
-        base = _resized_for(read_tokenizer(folder), base)
-    return PeftModel.from_pretrained(base, folder, torch_device="cpu")
+        model = _resized_for(read_tokenizer(folder), model)
+    if (folder / GENERATION_CONFIG).exists():
+        model.generation_config = without_contradictions(GenerationConfig.from_pretrained(folder))
+    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
-def cast_weights(model: Any, dtype: torch.dtype) -> Any:
-    """Cast the parameters in place, but not the buffers: RoPE's frequencies need fp32."""
-    for parameter in model.parameters():
-        parameter.grad, parameter.data = None, parameter.data.to(dtype)
-    return model
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def base_of(adapter: Path) -> ModelSettings:
+    from peft import PeftConfig
+
+    config = PeftConfig.from_pretrained(str(adapter))
+    return ModelSettings(name=config.base_model_name_or_path, revision=config.revision)
+
+
+def count_parameters(settings: ModelSettings) -> int:
+    """Of the base, without loading it."""
+    return _shapes_only(config_of(settings, None, None)).num_parameters()
 
 
 def _pretrained(
-    settings: ModelSettings, config: Any, dtype: Any, quantize_on: torch.device | None = None
+    settings: ModelSettings, config: Any, dtype: Any, device: torch.device, quantize: bool = False
 ) -> Any:
     options = attention_options(config)
     quantization = getattr(config, "quantization_config", None)
     if isinstance(quantization, dict) and quantization.get("quant_method") in _DEQUANTIZED_ON_LOAD:
         quantization["dequantize"] = True
-    if quantize_on:
-        options |= four_bit_loading(_shapes_only(config), dtype, quantize_on)
+    if quantize:
+        dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
+        options["quantization_config"] = four_bit_config(_shapes_only(config), dtype)
+    if quantize or device != HOST:
+        options["device_map"] = {"": device}
     try:
         with hub_errors(f"the model {settings.name}"):
             model = auto_class(config).from_pretrained(

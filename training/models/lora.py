@@ -77,19 +77,18 @@ def save_adapter(model: Any, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
 
 
-def four_bit_loading(skeleton: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """The `from_pretrained` options that load QLoRA's frozen weights. Towers are not quantized."""
+def four_bit_config(skeleton: Any, dtype: torch.dtype) -> Any:
+    """How `from_pretrained` loads QLoRA's frozen weights. Towers are not quantized."""
     require_bitsandbytes("model.lora.quantize")
     from transformers import BitsAndBytesConfig
 
     skipped = list(towers(skeleton))
-    config = BitsAndBytesConfig(
+    return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=skipped + vocabulary_layers(skeleton) if skipped else None,
     )
-    return {"quantization_config": config, "device_map": {"": device}}
 
 
 def keep_four_bit_weights_trainable(model: nn.Module) -> None:

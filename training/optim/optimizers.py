@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..models.lora import require_bitsandbytes
 from ..recipe import Recipe
 from .muon import Muon
+from .stochastic_rounding import StochasticRounding
 
 OptimizerChoice = Optimizer | Callable[..., Optimizer] | None
 
@@ -43,6 +44,18 @@ class Optimizers:
 
 
 def build_optimizers(model: nn.Module, recipe: Recipe, choice: OptimizerChoice) -> Optimizers:
+    if recipe.precision != "pure-bf16":
+        return Optimizers(_members(model, recipe, choice))
+    if choice is not None:
+        raise UserError(
+            "precision: pure-bf16 steps one weight at a time, which your own optimizer may not "
+            "allow. Name a built-in optimizer, or set precision to auto."
+        )
+    members = _members(model, recipe, None)
+    return Optimizers([StochasticRounding(member, recipe.seed) for member in members])
+
+
+def _members(model: nn.Module, recipe: Recipe, choice: OptimizerChoice) -> list[Optimizer]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise UserError("The model has no trainable parameter. Unfreeze some.")
@@ -52,7 +65,7 @@ def build_optimizers(model: nn.Module, recipe: Recipe, choice: OptimizerChoice) 
             raise UserError(
                 "Sharding replaces the parameters that this optimizer holds. Pass its class."
             )
-        return Optimizers([choice])
+        return [choice]
     if choice is None and recipe.optimizer == "muon":
         return _muon_with_adamw(model, trained, recipe)
 
@@ -70,7 +83,7 @@ def build_optimizers(model: nn.Module, recipe: Recipe, choice: OptimizerChoice) 
         optimizer = eight_bit(groups, recipe.lr, recipe.betas, recipe.eps)
     else:
         optimizer = _adamw(groups, recipe)
-    return Optimizers([optimizer])
+    return [optimizer]
 
 
 def _decay_groups(parameters: list[nn.Parameter], lr: float, decay: float) -> list[dict[str, Any]]:
@@ -86,7 +99,7 @@ def _adamw(groups: list[dict[str, Any]], recipe: Recipe) -> Optimizer:
     return torch.optim.AdamW(groups, recipe.lr, recipe.betas, recipe.eps, fused=True)
 
 
-def _muon_with_adamw(model: Any, trained: list[nn.Parameter], recipe: Recipe) -> Optimizers:
+def _muon_with_adamw(model: Any, trained: list[nn.Parameter], recipe: Recipe) -> list[Optimizer]:
     head = model.get_output_embeddings().weight if hasattr(model, "config") else None
     lookups = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     embeddings = [p for p in trained if id(p) in lookups and p is not head]
@@ -106,4 +119,4 @@ def _muon_with_adamw(model: Any, trained: list[nn.Parameter], recipe: Recipe) ->
         *_decay_groups([p for p in trained if id(p) not in placed], muon.head_lr * scale, 0.0),
     ]
     members: list[Optimizer] = [Muon(matrices, recipe.lr, muon.momentum, recipe.weight_decay)]
-    return Optimizers([*members, _adamw(groups, recipe)] if groups else members)
+    return [*members, _adamw(groups, recipe)] if groups else members

@@ -1,4 +1,4 @@
-"""The arithmetic of a run. Trained weights stay in fp32, where small updates are not lost."""
+"""The dtypes of a run: of its arithmetic, and of the weights that it trains."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import UserError
+
+_HALF_DTYPES = {"bf16": torch.bfloat16, "pure-bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Precision:
         ampere = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
         if wanted == "auto":
             wanted = "bf16" if ampere else "fp16" if on_gpu else "fp32"
-        if not ampere and (wanted == "tf32" or (wanted == "bf16" and on_gpu)):
+        if not ampere and (wanted == "tf32" or (wanted.endswith("bf16") and on_gpu)):
             raise UserError(
                 f"train.precision: {wanted} needs an Ampere or later GPU. Set it to auto."
             )
@@ -30,7 +32,12 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name, torch.float32)
+        return _HALF_DTYPES.get(self.name, torch.float32)
+
+    @property
+    def trained_dtype(self) -> torch.dtype:
+        """fp32 keeps small updates. In bf16, stochastic rounding keeps them on average."""
+        return torch.bfloat16 if self.name == "pure-bf16" else torch.float32
 
     @property
     def tolerance(self) -> float:

@@ -118,7 +118,7 @@ def _stability(train: Recipe, method: Method) -> Iterator[str]:
         yield "fp16 overflows easily; bf16 is the usual choice on a GPU that has it."
     if method.precision == "fp32" and method.placement.device != "cpu":
         yield "fp32 leaves a GPU's tensor cores idle; train.precision: auto is much faster."
-    if method.precision in ("bf16", "fp16") and method.placement.device == "cpu":
+    if method.precision.endswith("16") and method.placement.device == "cpu":
         yield f"{method.precision} is slower than fp32 on most CPUs; set train.precision: auto."
 
 

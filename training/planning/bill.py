@@ -69,9 +69,11 @@ def stage_seconds(
 
 
 def conversion_disk_bytes(plan: Plan, settings: Experiment) -> int:
-    """Disk for the GGUF files, plus the unquantized file that they are made from."""
-    files = _gguf_bytes(plan, settings)
-    return int(files and files + plan.method.parameters * _BYTES_PER_PARAMETER["f16"])
+    """Disk for the GGUF files, plus the unquantized file that they are made from. An adapter is
+    first merged into a whole model."""
+    files, lora = _gguf_bytes(plan, settings), settings.model.lora
+    copies = 2 if lora and lora.export == "adapter" else 1
+    return int(files and files + copies * plan.method.parameters * _BYTES_PER_PARAMETER["f16"])
 
 
 def _gguf_bytes(plan: Plan, settings: Experiment) -> float:

@@ -61,7 +61,7 @@ GPUS = (
     Gpu("rtx-4090", r"4090\b", 24, 165),
     Gpu("rtx-3090", r"3090\b", 24, 71),
 )
-_SHARE_OF_BF16_PEAK = {"bf16": 1.0, "fp16": 1.0, "tf32": 0.5}
+_SHARE_OF_BF16_PEAK = {"bf16": 1.0, "pure-bf16": 1.0, "fp16": 1.0, "tf32": 0.5}
 
 
 def find_gpu(name: str) -> Gpu:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..display.units import duration, money, size
 from ..records import Method
-from .plan import Plan
+from .plan import Footprint, Plan
 
 
 def describe(plan: Plan, spent: str = "") -> str:
@@ -78,6 +78,10 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
         ("Memory", f"{size(plan.peak_memory_bytes)} at the peak, on each device"),
         *([("", f"{size(host)} on the host")] if host else []),
         ("Disk", f"{size(plan.disk_bytes)} at the peak"),
+        *(
+            ("" if n else "By stage", f"{stage}: {_footprint(footprint)}")
+            for n, (stage, footprint) in enumerate(plan.footprints.items())
+        ),
         ("To pay", f"{duration(plan.total_seconds)} ({duration(soonest)} to {duration(latest)})"),
         *(("", f"{duration(seconds)} {stage}") for stage, seconds in plan.stages.items()),
         ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),
@@ -95,6 +99,11 @@ def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     if seconds:
         cost = f", {money(plan.dollars * seconds / plan.seconds)}" if plan.dollars else ""
         yield "", f"{duration(seconds)}{cost} for the search, in the dry run"
+
+
+def _footprint(footprint: Footprint) -> str:
+    host, disk = size(footprint.host_memory_bytes), size(footprint.disk_bytes)
+    return f"{host} of host memory, {disk} of disk"
 
 
 def _strategy(method: Method) -> str:

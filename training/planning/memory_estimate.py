@@ -3,17 +3,21 @@
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING
 
+from ..settings.hardware import Recompute
+
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
 
-HALF_PRECISIONS = ("bf16", "fp16")
+HALF_PRECISIONS = ("bf16", "pure-bf16", "fp16")
 RUNTIME_BYTES = 2**30  # torch itself: its CUDA context and workspaces, or the Python process
 ANSWERS_AT_ONCE = {"cpu": 64, "cuda": 256}  # rollouts sampled together, if their KV cache fits
 FILLED_SHARE = 0.88  # of a GPU, by a micro-batch or a KV cache; the rest allows for errors
+INFERENCE_WEIGHT_SHARE = 0.75  # of a device, by the weights that the later stages keep on it
 KV_BLOCK_SIZE = {"cpu": 16, "cuda": 256}  # tokens; paged flash attention takes multiples of 256
 CPU_KV_CACHE_BYTES = 2**31  # not what is free: a resumed run must form the same batches
 PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
 _LOGITS_PER_CHUNK = 2**28  # on a GPU; the head never holds more at once
+_SHARD_BYTES = 2**31  # of an export, which is written a shard at a time
 _QUANTIZED_BYTES = 0.5 + 4 / 64  # four bits, and an fp32 scale for each block of 64
 
 
@@ -41,7 +45,7 @@ def estimate_memory(
     *,
     optimizer: str = "adamw",
     precision: str = "bf16",
-    checkpointing: bool = False,
+    checkpointing: bool | Recompute = False,
     shards: int = 1,
     zero: int = 3,
     offload: bool = False,
@@ -51,38 +55,54 @@ def estimate_memory(
     """Estimate a micro-batch of `tokens`, with the model sharded over `shards` devices."""
     shape = replace(shape, quantized=True) if quantized else shape
     share = 0 if offload else 1 / shards
+    gradients = trained_itemsize(precision) * shape.trainable
     logits = 8 * min(tokens * shape.vocab, _LOGITS_PER_CHUNK)  # in fp32, with their gradient
+    activations = tokens * activation_bytes(shape, precision, checkpointing, compiled) + logits
+    if precision == "pure-bf16" and optimizer == "adamw-8bit":  # it widens each weight whole
+        activations = max(activations, 12 * min(shape.trainable, shape.vocab * shape.width))
     return MemoryEstimate(
         weights=int(share * weight_bytes(shape, precision)),
-        gradients=int((1 if zero == 2 else share) * 4 * shape.trainable),  # 2 reduces once a step
-        optimizer=int(share * optimizer_bytes(shape, optimizer)),
+        gradients=int((1 if zero == 2 else share) * gradients),  # 2 reduces once a step
+        optimizer=int(share * optimizer_bytes(shape, optimizer, precision)),
         working_copies=_working_copies(shape, precision, shards > 1 or offload, zero),
-        activations=tokens * activation_bytes(shape, precision, checkpointing, compiled) + logits,
+        activations=activations,
         runtime=RUNTIME_BYTES,
     )
 
 
 def activation_bytes(
-    shape: "ModelShape", precision: str, checkpointing: bool, compiled: bool = False
+    shape: "ModelShape", precision: str, checkpointing: bool | Recompute, compiled: bool = False
 ) -> int:
-    """What one token's forward pass keeps for the backward pass, in a Llama-like model."""
-    if precision in HALF_PRECISIONS and compiled:  # norms and activations are recomputed
-        layer = 16 * shape.width + 4 * shape.kv_width + 6 * shape.ffn
-    elif precision in HALF_PRECISIONS:  # norms stay in fp32, and each projection casts its input
-        layer = 30 * shape.width + 4 * shape.kv_width + 8 * shape.ffn
-    else:
-        layer = 32 * shape.width + 8 * shape.kv_width + 16 * shape.ffn
-    if checkpointing:
-        return shape.layers * 4 * shape.width + layer
-    return shape.layers * layer
+    """What one token takes at the peak of a step, in a Llama-like model."""
+    stream = checkpoint_bytes(shape, precision) // shape.layers
+    if precision not in HALF_PRECISIONS:
+        attention, ffn = 32 * shape.width + 8 * shape.kv_width, 16 * shape.ffn
+    elif compiled and checkpointing < Recompute.TILES:  # norms and activations are recomputed
+        attention, ffn = 16 * shape.width + 4 * shape.kv_width, 6 * shape.ffn
+    else:  # norms stay in fp32, and each projection casts its input
+        attention, ffn = 30 * shape.width + 4 * shape.kv_width, 8 * shape.ffn
+    if not checkpointing:
+        return shape.layers * (attention + ffn)
+    if checkpointing == Recompute.LAYERS:
+        return shape.layers * stream + attention + ffn
+    return (shape.layers if checkpointing == Recompute.TILES else 1) * stream + attention
 
 
-def optimizer_bytes(shape: "ModelShape", optimizer: str) -> int:
+def checkpoint_bytes(shape: "ModelShape", precision: str) -> int:
+    """One token's inputs to all layers. They have the dtype of the embeddings."""
+    is_frozen = 2 * shape.trainable < shape.parameters
+    itemsize = 2 if is_frozen and precision in HALF_PRECISIONS else trained_itemsize(precision)
+    return shape.layers * shape.width * itemsize
+
+
+def optimizer_bytes(shape: "ModelShape", optimizer: str, precision: str) -> int:
     """The optimizer's state for the whole model."""
+    if optimizer == "adamw-8bit":
+        return 2 * shape.trainable
+    moments = (1 if optimizer == "sgd" else 2) * shape.trainable
     if optimizer == "muon":  # one moment for the blocks' matrices, and AdamW's two for the rest
-        in_blocks = min(shape.trainable, shape.linear_parameters)
-        return 8 * shape.trainable - 4 * in_blocks
-    return {"adamw": 8, "adamw-8bit": 2, "sgd": 4}[optimizer] * shape.trainable
+        moments -= min(shape.trainable, shape.linear_parameters)
+    return trained_itemsize(precision) * moments
 
 
 def cache_bytes(shape: "ModelShape", itemsize: int) -> int:
@@ -102,17 +122,27 @@ def sampler_workspace(shape: "ModelShape", rows: int, longest_prompt: int) -> in
 
 
 def weight_bytes(shape: "ModelShape", precision: str) -> float:
-    """Trained weights are kept in fp32, and frozen ones in the compute precision."""
-    return 4 * shape.trainable + _frozen_bytes(shape, precision)
+    """Frozen weights are kept in the compute precision."""
+    return trained_itemsize(precision) * shape.trainable + _frozen_bytes(shape, precision)
 
 
-def inference_bytes(shape: "ModelShape", device: str) -> int:
-    """The minimum memory of the stages after training.
+def trained_itemsize(precision: str) -> int:
+    """The bytes of a trained weight, of its gradient, and of each of its moments."""
+    return 2 if precision == "pure-bf16" else 4
 
-    They hold the whole model on one device, however it was trained: in bf16 on a GPU, and in fp32
-    on the host for a merge.
-    """
-    return (4 if device == "cpu" else 2) * shape.parameters + RUNTIME_BYTES
+
+def streamed_bytes(shape: "ModelShape", gpu_bytes: float) -> int:
+    """The weights that the stages after training read from the host for each forward pass."""
+    if shape.quantized:  # it is evaluated in 4 bits, if not whole
+        return 0
+    return int(max(0, 2 * shape.parameters - INFERENCE_WEIGHT_SHARE * gpu_bytes))
+
+
+def transfer_bytes(shape: "ModelShape", precision: str) -> int:
+    """What loading or exporting holds on the host at once, however deep the model is."""
+    itemsize = 2 if precision.endswith("bf16") else 4
+    largest = max(shape.layer_parameters // shape.layers, shape.vocab * shape.width)
+    return min(itemsize * shape.parameters, max(_SHARD_BYTES, itemsize * largest))
 
 
 def _frozen_bytes(shape: "ModelShape", precision: str) -> float:
@@ -125,7 +155,7 @@ def _frozen_bytes(shape: "ModelShape", precision: str) -> float:
 def _working_copies(shape: "ModelShape", precision: str, sharded: bool, zero: int) -> int:
     half = precision in HALF_PRECISIONS
     if not sharded:
-        return 2 * shape.trainable if half else 0
+        return 2 * shape.trainable if half and precision != "pure-bf16" else 0
     layer = shape.layer_parameters // shape.layers  # with all of its experts
     outside_layers = shape.parameters - layer * shape.layers
     in_use = outside_layers + 2 * layer  # the current layer, and the prefetched one

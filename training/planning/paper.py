@@ -11,6 +11,7 @@ from ..errors import UserError
 from ..recipe import searches_lr, settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
+from ..settings.hardware import Recompute
 from .bill import (
     BETWEEN_STAGES_SECONDS,
     NETWORK_BYTES_PER_SECOND,
@@ -21,9 +22,10 @@ from .bill import (
 )
 from .data_size import DataSize
 from .devices import Devices, Gpu
+from .footprint import with_footprints
 from .forecast import forecast, steps_within_budget
 from .lr_search import explain_fixed_lr, plan_search
-from .memory_estimate import inference_bytes, optimizer_bytes
+from .memory_estimate import optimizer_bytes, streamed_bytes, trained_itemsize
 from .objective_cost import ObjectiveCost
 from .placement import EFFICIENT_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
@@ -36,6 +38,7 @@ TYPICAL_MFU = 0.4
 _MFU_RANGE = (0.25, 0.55)
 _STATED_MFU_MARGIN = 0.1
 _DISK_BYTES_PER_SECOND = 1e9
+_HOST_TO_GPU_BYTES_PER_SECOND = 1e10
 _START_SECONDS = 60  # imports, compilation and the dry run's warm-up
 _UNLIMITED_ROWS = 10**12
 _TOKENIZED_PER_SECOND = 2e6
@@ -96,10 +99,13 @@ def plan_on_paper(
             "seconds_range": (low, high),
             "dollars_range": (settings.cost.dollars(low), settings.cost.dollars(high)),
             "assumptions": list(estimator.assumptions()),
-            "warnings": [*estimator.too_large_to_evaluate(), *plan.warnings],
+            "warnings": [*estimator.streaming_warnings(), *plan.warnings],
             "fits": estimator.fits,
             "remedies": [] if estimator.fits else estimator.remedies(),
         }
+    )
+    plan = with_footprints(
+        plan, settings, estimator.work, estimator.gpu_bytes, estimator.tokens_read(plan)
     )
     stages = estimator.preparation(plan) | stage_seconds(plan, settings, estimator.later_work())
     return with_bill(plan, settings, stages, sum(stages.values()))
@@ -137,16 +143,14 @@ class _Estimator:
         self.train = settle(
             settings.train, settings.model, given, data.learn_from, examples=data.samples
         )
-        self.work = Workload(
-            settings.hardware, shape, self.train, settings.data.max_length, teacher
-        )
+        length, from_scratch = settings.data.max_length, settings.model.from_scratch
+        self.work = Workload(settings.hardware, shape, self.train, length, teacher, from_scratch)
         self.placement = choose(self.work, rental.each_node, rental.nodes)
         kv_cache_limit = self.work.kv_cache_limit(self.placement, rental.gpu.memory_bytes)
         self.cost = ObjectiveCost(self.work, given, rental.gpus, kv_cache_limit)
         self.length = self.cost.length
         self.precision = self.work.precision(self.placement)
         self.gpu_bytes = rental.gpu.memory_bytes
-        self.usable_bytes = self.gpu_bytes * USABLE_SHARE
         self.fits = self.work.fits(self.placement, self.gpu_bytes)
         self.tokens, self.recomputes = self._micro_batch()
         self.mfu = rental.mfu or TYPICAL_MFU * math.prod(share for share, _ in self._slowdowns())
@@ -157,7 +161,8 @@ class _Estimator:
         tokens, epoch_tokens = batch * cost.trained_tokens, self.data.samples * cost.trained_tokens
         wanted = validation_tokens(self.settings.validation, self.train, steps, self.length)
         held_out = min(wanted / self.length, self.data.validation_tokens / cost.given)
-        checkpoint = 4 * shape.trainable + optimizer_bytes(shape, self.train.optimizer or "adamw")
+        checkpoint = trained_itemsize(self.precision) * shape.trainable
+        checkpoint += optimizer_bytes(shape, self.train.optimizer or "adamw", self.precision)
         export, inference = self._export_bytes(), self._inference()
         seconds = tokens / self._throughput() + cost.step_seconds(batch, inference)
         step = StepRecord.model_construct(flops=tokens * flops_per_token, seconds=seconds)
@@ -170,13 +175,13 @@ class _Estimator:
             save_seconds=checkpoint / _DISK_BYTES_PER_SECOND / self.rental.nodes,
             export_seconds=export / _DISK_BYTES_PER_SECOND,
             peak_memory_bytes=self._peak_memory(),
-            host_memory_bytes=self.work.host_memory(self.placement),
+            host_memory_bytes=self.work.host_memory(self.placement, self.gpu_bytes),
             checkpoint_bytes=checkpoint,
             export_bytes=export,
             samples=self.data.samples,
             tokens=round(epoch_tokens),
             flops=epoch_tokens * flops_per_token,
-            inference=inference,
+            inference=self._later_inference(),
         )
 
     def choose_lr(self, steps: int) -> dict[str, object]:
@@ -192,9 +197,12 @@ class _Estimator:
         seconds = trials and trials + profile.startup_seconds
         return {"lr_reason": search.explain([]), "lr_search_seconds": seconds}
 
+    def tokens_read(self, plan: Plan) -> int:
+        return plan.tokens if self.data.samples == _UNLIMITED_ROWS else self.data.tokens
+
     def preparation(self, plan: Plan) -> dict[str, float]:
         """The stages before training. The dry run's steps count as training's first."""
-        tokens = plan.tokens if self.data.samples == _UNLIMITED_ROWS else self.data.tokens
+        tokens = self.tokens_read(plan)
         weights = 0 if self.settings.model.from_scratch else 2 * self.shape.parameters
         weights += 2 * self.work.teacher.parameters if self.work.teacher else 0
         profile = self.profile(plan.steps)
@@ -255,11 +263,11 @@ class _Estimator:
             "Benchmarks are not counted."
         )
 
-    def too_large_to_evaluate(self) -> Iterator[str]:
-        if (need := inference_bytes(self.shape, "cuda")) > self.usable_bytes:
+    def streaming_warnings(self) -> Iterator[str]:
+        if streamed := streamed_bytes(self.shape, self.gpu_bytes):
             yield (
-                f"Evaluation holds the whole model on one card, which takes {size(need)} of its "
-                f"{size(self.gpu_bytes)}, however the model is trained."
+                f"The stages after training use one GPU, which does not hold this model. They copy "
+                f"{size(streamed)} from the host for every token that they generate, which is slow."
             )
 
     def remedies(self) -> list[str]:
@@ -272,10 +280,16 @@ class _Estimator:
     def _inference(self) -> Inference:
         return estimate_inference(self._throughput() / self.rental.gpus, self._export_bytes())
 
+    def _later_inference(self) -> Inference:
+        """Every forward pass first copies the layers that the GPU does not hold."""
+        own = self._inference()
+        copying = streamed_bytes(self.shape, self.gpu_bytes) / _HOST_TO_GPU_BYTES_PER_SECOND
+        return own.model_copy(update={"step_seconds": own.step_seconds + copying})
+
     def _export_bytes(self) -> int:
         shape, lora = self.shape, self.settings.model.lora
         exported = shape.trainable if lora and lora.export == "adapter" else shape.parameters
-        return exported * (2 if self.precision == "bf16" else 4)
+        return exported * (2 if self.precision.endswith("bf16") else 4)
 
     def _method(self) -> Method:
         peak = self.rental.gpu.peak_flops(self.precision)
@@ -298,23 +312,20 @@ class _Estimator:
             peak_flops=peak * self.rental.gpus,
         )
 
-    def _micro_batch(self) -> tuple[int, bool]:
-        """The tokens of the usual micro-batch, and whether it recomputes its activations."""
+    def _micro_batch(self) -> tuple[int, Recompute]:
+        """The tokens of the usual micro-batch, and what it recomputes."""
         hardware, least = self.settings.hardware, math.ceil(self.length)
-        budget, plain = self.work.gpu_budget(self.placement, self.rental.gpu.memory_bytes)
+        budget, _ = self.work.gpu_budget(self.placement, self.rental.gpu.memory_bytes)
         share = math.ceil(self.train.batch_size / self.rental.gpus) * self.cost.group_size
         samples = min(share, hardware.micro_batch_size or share)
         tokens = max(least, min(samples * least, hardware.micro_batch_tokens or budget))
-        switch = hardware.activation_checkpointing
-        return tokens, switch == "on" or (switch == "auto" and tokens > plain)
+        return tokens, self.work.recompute(self.placement, self.gpu_bytes, tokens)
 
-    def _memory(self, tokens: int, checkpointing: bool) -> int:
+    def _memory(self, tokens: int, checkpointing: Recompute) -> int:
         return self.work.memory(self.placement, tokens, checkpointing, self.gpu_bytes).total
 
     def _peak_memory(self) -> int:
-        longest = self.work.min_memory(self.placement, self.gpu_bytes, checkpointing=False)
-        if longest > self.usable_bytes:
-            longest = self.work.min_memory(self.placement, self.gpu_bytes)
+        longest = self.work.min_memory(self.placement, self.gpu_bytes)
         return max(longest, self._memory(self.tokens, self.recomputes))
 
     def _slowdowns(self) -> Iterator[tuple[float, str]]:
@@ -326,6 +337,6 @@ class _Estimator:
         if placement.offload:
             yield 0.4, "CPU offload"
         if self.recomputes:
-            yield 0.75, "activation checkpointing"
+            yield 0.75 if self.recomputes == Recompute.LAYERS else 0.65, self.recomputes.description
         if self.shape.quantized:
             yield 0.7, "4-bit weights"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..display.units import size
 from ..errors import UserError
 from ..records import Placement, Strategy
-from ..settings.hardware import HardwareSettings
+from ..settings.hardware import HardwareSettings, Recompute
 from ..settings.train import TrainSettings
 from .devices import Devices, detect_devices
 from .memory_estimate import (
@@ -21,11 +21,14 @@ from .memory_estimate import (
     MemoryEstimate,
     activation_bytes,
     cache_bytes,
+    checkpoint_bytes,
     estimate_memory,
-    inference_bytes,
     kv_cache_budget,
     optimizer_bytes,
     sampler_workspace,
+    streamed_bytes,
+    trained_itemsize,
+    transfer_bytes,
     weight_bytes,
 )
 
@@ -45,6 +48,7 @@ class Workload:
     train: TrainSettings
     max_length: int
     teacher: "ModelShape | None" = None
+    from_scratch: bool = False  # new weights are drawn on the host
 
     @property
     def _optimizer(self) -> str:
@@ -56,7 +60,11 @@ class Workload:
         return "fp32" if placement.device == "cpu" else "bf16"
 
     def memory(
-        self, placement: Placement, tokens: int, checkpointing: bool, device_bytes: float = math.inf
+        self,
+        placement: Placement,
+        tokens: int,
+        checkpointing: bool | Recompute,
+        device_bytes: float = math.inf,
     ) -> MemoryEstimate:
         """The KV cache of a run that samples is held to what is free of `device_bytes`."""
         step = self._training(placement, tokens, checkpointing)
@@ -70,7 +78,9 @@ class Workload:
             return CPU_KV_CACHE_BYTES
         return kv_cache_budget(device_bytes, self._beside_kv_cache(placement))
 
-    def _training(self, placement: Placement, tokens: int, checkpointing: bool) -> MemoryEstimate:
+    def _training(
+        self, placement: Placement, tokens: int, checkpointing: bool | Recompute
+    ) -> MemoryEstimate:
         own = estimate_memory(
             self.shape,
             tokens,
@@ -91,7 +101,7 @@ class Workload:
         held = weight_bytes(self.teacher, precision) if self.teacher else 0
         if self.train.algorithm.holds_reference and not self.train.teacher:
             # The copy shares whole weights that are frozen.
-            held += whole if sharded else 4 * self.shape.trainable
+            held += whole if sharded else trained_itemsize(precision) * self.shape.trainable
         return held
 
     def _beside_kv_cache(self, placement: Placement) -> float:
@@ -118,47 +128,80 @@ class Workload:
         most = ANSWERS_AT_ONCE[placement.device.partition(":")[0]]
         return min(prompts * (self.train.sampling.group_size or 1), most)
 
-    def host_memory(self, placement: Placement) -> int:
-        """Peak host memory on the first node: in loading, in the export, or in the later stages."""
+    def host_memory(self, placement: Placement, device_bytes: int) -> int:
+        """Peak host memory on the first node, in the dry run and in training."""
         shape, processes = self.shape, placement.devices // placement.nodes
-        whole = weight_bytes(shape, self.precision(placement))
+        precision = self.precision(placement)
+        whole, offloaded = weight_bytes(shape, precision), 0.0
+        if self.recompute(placement, device_bytes, self.min_tokens) == Recompute.OFFLOAD:
+            offloaded = processes * self.min_tokens * checkpoint_bytes(shape, precision)
         if placement.sharded:  # only rank 0 loads the model, and it assembles the export
-            state = whole + 4 * shape.trainable + optimizer_bytes(shape, self._optimizer)
+            state = whole + trained_itemsize(precision) * shape.trainable
+            state += optimizer_bytes(shape, self._optimizer, precision)
             held = whole + placement.offload * state * processes / placement.shard_size
-        else:  # 4-bit weights go straight to their device
-            held = 0 if shape.quantized else processes * whole
-        return max(int(held) + processes * RUNTIME_BYTES, inference_bytes(shape, "cpu"))
+        elif self.from_scratch or placement.device == "cpu":
+            held = processes * whole
+        else:
+            held = processes * transfer_bytes(shape, precision)
+        return int(held + offloaded) + processes * RUNTIME_BYTES
+
+    def later_host_memory(self, placement: Placement, device_bytes: int) -> int:
+        """The same for a stage that runs the trained model."""
+        if placement.device == "cpu":
+            return int(weight_bytes(self.shape, "fp32")) + RUNTIME_BYTES
+        loading = transfer_bytes(self.shape, self.precision(placement))
+        return max(loading, streamed_bytes(self.shape, device_bytes)) + RUNTIME_BYTES
 
     def fits(self, placement: Placement, device_bytes: int) -> bool:
-        """Whether a device holds training, and the stages after it."""
-        later = inference_bytes(self.shape, placement.device)
-        return max(self.min_memory(placement, device_bytes), later) <= USABLE_SHARE * device_bytes
+        """Whether a device holds training. The stages after it need no more."""
+        return self.min_memory(placement, device_bytes) <= USABLE_SHARE * device_bytes
 
     def min_memory(
-        self, placement: Placement, device_bytes: int, checkpointing: bool = True
+        self, placement: Placement, device_bytes: int, most: Recompute = Recompute.OFFLOAD
     ) -> int:
         """For the smallest micro-batch that the settings allow: one sample of the full length."""
-        tokens = max(self.max_length, self.hardware.micro_batch_tokens or 0)
-        switch = self.hardware.activation_checkpointing
-        recompute = checkpointing if switch == "auto" else switch == "on"
-        return self.memory(placement, tokens, recompute, device_bytes).total
+        level = self.recompute(placement, device_bytes, self.min_tokens, most)
+        return self.memory(placement, self.min_tokens, level, device_bytes).total
+
+    @property
+    def min_tokens(self) -> int:
+        return max(self.max_length, self.hardware.micro_batch_tokens or 0)
+
+    def recompute(
+        self,
+        placement: Placement,
+        device_bytes: int,
+        tokens: int,
+        most: Recompute = Recompute.OFFLOAD,
+    ) -> Recompute:
+        """The level that a micro-batch takes: the first that fits, up to `most`."""
+        first, *further = self.hardware.recompute_levels
+        if placement.device == "cpu":  # offloading frees nothing there
+            most = min(most, Recompute.TILES)
+        levels = [first, *(level for level in further if level <= most)]
+        fits = self.max_tokens(placement, device_bytes)
+        return next((level for level in levels if tokens <= fits[level]), levels[-1])
+
+    def max_tokens(self, placement: Placement, memory: int) -> dict[Recompute, int]:
+        """The largest micro-batch at each level. Only long samples go beyond checkpointing."""
+        fixed = replace(self.memory(placement, EFFICIENT_TOKENS.start, True), sampling=0).total
+        usable_bytes = max(0, int(memory * FILLED_SHARE) - fixed)
+        precision, compiled = self.precision(placement), self.hardware.compiles(placement.device)
+        return {
+            level: max(
+                usable_bytes // max(1, activation_bytes(self.shape, precision, level, compiled)),
+                EFFICIENT_TOKENS.start if level else 0,
+            )
+            for level in Recompute
+        }
 
     def gpu_budget(self, placement: Placement, memory: int) -> tuple[int, int]:
         """The tokens of a micro-batch on a GPU, and the most that fit without recomputation."""
-        fixed = replace(self.memory(placement, EFFICIENT_TOKENS.start, True), sampling=0).total
-        usable_bytes, precision = (
-            max(0, int(memory * FILLED_SHARE) - fixed),
-            self.precision(placement),
-        )
-        compiled = self.hardware.compiles(placement.device)
-        plain, recomputed = (
-            usable_bytes // activation_bytes(self.shape, precision, on, compiled)
-            for on in (False, True)
-        )
-        switch = self.hardware.activation_checkpointing
+        fits, switch = self.max_tokens(placement, memory), self.hardware.activation_checkpointing
+        plain = fits[Recompute.NOTHING]
         if switch == "off" or (switch == "auto" and plain >= EFFICIENT_TOKENS.start):
             return max(1, min(plain, EFFICIENT_TOKENS.stop)), plain
-        return min(max(recomputed, EFFICIENT_TOKENS.start), EFFICIENT_TOKENS.stop), plain
+        return min(fits[Recompute.LAYERS], EFFICIENT_TOKENS.stop), plain
 
 
 def place(workload: Workload) -> Placement:
@@ -182,14 +225,11 @@ def choose(workload: Workload, each_node: Devices, nodes: int) -> Placement:
     candidates = _candidates(workload, each_node, nodes)
     usable_bytes = each_node.memory_bytes * USABLE_SHARE
     # Recomputing activations costs more than sharding does, so balanced tries without it first.
-    for checkpointing in (True,) if hardware.preset == "speed" else (False, True):
+    for most in list(Recompute)[hardware.preset == "speed" :]:
         for placement in candidates:
-            if (
-                workload.min_memory(placement, each_node.memory_bytes, checkpointing)
-                <= usable_bytes
-            ):
-                return _explained(placement, workload, each_node, checkpointing, candidates[0])
-    return _explained(candidates[-1], workload, each_node, True, candidates[0])
+            if workload.min_memory(placement, each_node.memory_bytes, most) <= usable_bytes:
+                return _explained(placement, workload, each_node, most, candidates[0])
+    return _explained(candidates[-1], workload, each_node, Recompute.OFFLOAD, candidates[0])
 
 
 def unshardable(shape: "ModelShape", train: TrainSettings) -> str | None:
@@ -287,7 +327,7 @@ def _hybrid_size(hardware: HardwareSettings, per_node: int, nodes: int) -> int:
 
 
 def _explained(
-    chosen: Placement, workload: Workload, each: Devices, checkpointing: bool, fastest: Placement
+    chosen: Placement, workload: Workload, each: Devices, most: Recompute, fastest: Placement
 ) -> Placement:
     hardware = workload.hardware
     if chosen.devices == 1:
@@ -299,12 +339,12 @@ def _explained(
     elif hardware.preset == "memory_efficient":
         why = "the memory_efficient preset shards"
     elif chosen is not fastest:
-        need = workload.min_memory(fastest, each.memory_bytes, checkpointing)
+        need = workload.min_memory(fastest, each.memory_bytes, most)
         why = f"{fastest.strategy} would need {size(need)} on each device"
     else:
         why = "hardware.offload needs sharding" if chosen.offload else "a whole copy fits on each"
-    need = workload.min_memory(chosen, each.memory_bytes, checkpointing)
+    need = workload.min_memory(chosen, each.memory_bytes, most)
     reason = f"{why}; the longest sample needs about {size(need)} of {size(each.memory_bytes)}"
-    if need < workload.min_memory(chosen, each.memory_bytes, checkpointing=False):
-        reason += " with activation checkpointing"
+    if level := workload.recompute(chosen, each.memory_bytes, workload.min_tokens, most):
+        reason += f" with {level.description}"
     return chosen.model_copy(update={"reason": reason})

@@ -4,8 +4,15 @@ from typing import Any
 
 from pydantic import model_validator
 
-from ..disk.stored import StoredRecord
+from ..disk.stored import Record, StoredRecord
 from ..records import Inference, LrTrial, Method
+
+
+class Footprint(Record):
+    """What a stage takes of the host at its peak."""
+
+    host_memory_bytes: int
+    disk_bytes: int  # with all that earlier stages left, the base model included
 
 
 class Plan(StoredRecord):
@@ -39,6 +46,7 @@ class Plan(StoredRecord):
     inference: Inference | None = None
     export_bytes: int = 0
     host_memory_bytes: int | None = None  # of a machine with GPUs, at its peak
+    footprints: dict[str, Footprint] = {}  # by stage
     warnings: list[str] = []
     measured: bool = True  # False for a plan on paper
     assumptions: list[str] = []

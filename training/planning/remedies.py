@@ -6,6 +6,7 @@ from typing import Any
 
 from ..display.units import size
 from ..errors import UserError
+from ..settings.hardware import Recompute
 from ..settings.model import LoraSettings, ModelSettings
 from .devices import GPUS, Devices
 from .placement import Workload, choose
@@ -20,6 +21,7 @@ def remedies(work: Workload, model: ModelSettings, each_node: Devices, nodes: in
     """The smallest sufficient change of each kind."""
     kinds = [
         *([(advice, changed, each_node, nodes)] for advice, changed in _settings(work)),
+        [(advice, changed, each_node, nodes) for advice, changed in _pure_bf16(work, model)],
         [(advice, changed, each_node, nodes) for advice, changed in _adapters(work, model)],
         [(advice, changed, each_node, nodes) for advice, changed in _lengths(work)],
         _more_devices(work, each_node, nodes),
@@ -38,7 +40,10 @@ def _if_it_fits(option: _Change) -> str | None:
     if not work.fits(placement, each_node.memory_bytes):
         return None
     need = work.min_memory(placement, each_node.memory_bytes)
-    host = f", with {size(work.host_memory(placement))} of CPU memory" if placement.offload else ""
+    level = work.recompute(placement, each_node.memory_bytes, work.min_tokens)
+    on_host = size(work.host_memory(placement, each_node.memory_bytes))
+    offloads = placement.offload or level == Recompute.OFFLOAD
+    host = f", with {on_host} of CPU memory" if offloads else ""
     return f"{advice}{host} ({size(need)} a device at the least)"
 
 
@@ -68,6 +73,17 @@ def _settings(work: Workload) -> Iterator[tuple[str, Workload]]:
         train = work.train.model_copy(update={"optimizer": "adamw-8bit"})
         yield "--set train.optimizer=adamw-8bit", replace(work, train=train)
     yield "--set hardware.offload=true", changed(offload=True)
+
+
+def _pure_bf16(work: Workload, model: ModelSettings) -> Iterator[tuple[str, Workload]]:
+    """An adapter's weights are too few for it to matter."""
+    if model.lora or work.train.precision == "pure-bf16":
+        return
+    advice, changes = "--set train.precision=pure-bf16", {"precision": "pure-bf16"}
+    yield advice, replace(work, train=work.train.model_copy(update=changes))
+    if work.train.optimizer == "adamw":
+        train = work.train.model_copy(update=changes | {"optimizer": "adamw-8bit"})
+        yield f"{advice} --set train.optimizer=adamw-8bit", replace(work, train=train)
 
 
 def _adapters(work: Workload, model: ModelSettings) -> Iterator[tuple[str, Workload]]:

@@ -60,6 +60,13 @@ def _adapter(run: Results, repo: str, config: Mapping[str, object], is_alone: bo
     loader, revision = run.exports.loader, run.hub_base and config.get("revision")
     base = json.dumps(run.hub_base or "path/to/base")
     base += f", revision={json.dumps(revision)}" if revision else ""
+    imported = f"{loader}, AutoTokenizer, GenerationConfig"
+    if run.settings.model.quantized:  # the base that it was trained and tested on
+        imported += ", BitsAndBytesConfig"
+        base += (
+            ", quantization_config=BitsAndBytesConfig(\n"
+            '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16"\n)'
+        )
     source = f'"{repo}"' if is_alone else f'"{repo}", subfolder="adapter"'
     resizing = (
         "if len(tokenizer) > base.get_input_embeddings().num_embeddings:\n"
@@ -67,7 +74,7 @@ def _adapter(run: Results, repo: str, config: Mapping[str, object], is_alone: bo
     )
     code = (
         "from peft import PeftModel\n"
-        f"from transformers import {loader}, AutoTokenizer, GenerationConfig\n\n"
+        f"from transformers import {imported}\n\n"
         f'tokenizer = AutoTokenizer.from_pretrained("{repo}")\n'
         f"base = {loader}.from_pretrained({base})\n"
         f'base.generation_config = GenerationConfig.from_pretrained("{repo}")\n'

@@ -60,7 +60,7 @@ def kernels(machine: Machine) -> str:
 def whole_step(machine: Machine) -> str:
     """A step in several micro-batches, compiled where a run would be, against one in fp64."""
     model, plain = random_model(), random_model().double()
-    loss = _plain_loss(plain, _CHATS)
+    loss = plain_loss(plain, _CHATS)
     loss.backward()
     hardware = {"micro_batch_tokens": 256, "compile": "auto"}
     trainer = _trainer(model, _CHATS, machine.scratch, lr=1, hardware=hardware, **PLAIN_SGD)
@@ -178,7 +178,7 @@ def _trainer(model: Any, chats: list[Sample], scratch: Path, **settings: Any) ->
     return trainer_for(model, store_of(chats, scratch), **settings)
 
 
-def _plain_loss(model: Any, chats: list[Sample]) -> Tensor:
+def plain_loss(model: Any, chats: list[Sample]) -> Tensor:
     losses = []
     for chat in chats:
         ids, learnt = torch.tensor(chat.ids), torch.tensor(chat.mask[1:])

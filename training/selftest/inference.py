@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..models.export import export_trained
-from ..models.loading import cast_weights
+from ..models.weights import cast_weights
 from ..sample import Sample
 from ..sampling.requests import Request
 from ..sampling.sampler import check_sampler, complete, requests_for

@@ -22,6 +22,7 @@ from ..planning.devices import GIB
 from .checks import CHECKS
 from .inference import INFERENCE
 from .machine import CheckFailed, Machine, Mismatch, Skip
+from .memory import MEMORY
 from .objectives import OBJECTIVES
 from .speed import baseline_speed, engine_speed
 from .workers import TIMEOUT_SECONDS, call_in, new_processes
@@ -41,6 +42,7 @@ _WARM_UPS = {
 PARTS: dict[str, Callable[[Machine], str | Speed]] = {
     **CHECKS,
     **OBJECTIVES,
+    **MEMORY,
     **INFERENCE,
     **TIMINGS,
 }

@@ -1,9 +1,27 @@
 """Where training runs, and how a step is split to fit. None of it changes a step's result."""
 
+from enum import IntEnum
 from typing import Literal
 
 from .section import Section, setting
 from .slurm import SlurmSettings
+
+
+class Recompute(IntEnum):
+    """How far a micro-batch trades time for memory. Each level includes those before it."""
+
+    NOTHING = 0
+    LAYERS = 1  # activation checkpointing
+    TILES = 2  # feed-forward blocks and norms take a few thousand tokens at a time
+    OFFLOAD = 3  # each layer's input waits in the host's memory
+
+    @property
+    def description(self) -> str:
+        tiles = "activation checkpointing in tiles"
+        return ("no recomputation", "activation checkpointing", tiles, f"{tiles}, offloaded")[self]
+
+
+_MIN_RECOMPUTE = {"on": Recompute.LAYERS, "tiled": Recompute.TILES, "offload": Recompute.OFFLOAD}
 
 
 class HardwareSettings(Section):
@@ -62,8 +80,11 @@ class HardwareSettings(Section):
     accumulation: int | None = setting(
         None, "Gradient accumulation: at least this many micro-batches a step on each device.", ge=1
     )
-    activation_checkpointing: Literal["auto", "on", "off"] = setting(
-        "auto", "Recompute activations. auto does so only for micro-batches that need it."
+    activation_checkpointing: Literal["auto", "on", "off", "tiled", "offload"] = setting(
+        "auto",
+        "Recompute activations. auto does so for micro-batches that need it, then runs "
+        "feed-forward blocks in tiles, then moves checkpointed activations to the host. on, tiled "
+        "and offload start at that level.",
     )
     compile: Literal["auto", "on", "off"] = setting(
         "auto", "torch.compile each layer. auto does so on a GPU."
@@ -76,6 +97,13 @@ class HardwareSettings(Section):
         None, "An accelerate config file to take the devices, machines and strategy from."
     )
     slurm: SlurmSettings | None = setting(None, "Train as a Slurm job.")
+
+    @property
+    def recompute_levels(self) -> list[Recompute]:
+        """Those that `activation_checkpointing` allows, fastest first."""
+        if self.activation_checkpointing == "off":
+            return [Recompute.NOTHING]
+        return list(Recompute)[_MIN_RECOMPUTE.get(self.activation_checkpointing, 0) :]
 
     def compiles(self, device: str) -> bool:
         """Whether a language model's layers are compiled on this device."""

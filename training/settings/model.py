@@ -74,5 +74,9 @@ class ModelSettings(Section):
         return self
 
     @property
+    def quantized(self) -> bool:
+        return bool(self.lora and self.lora.quantize)
+
+    @property
     def from_scratch(self) -> bool:
         return bool(self.depth or self.family or self.weights == "random")

@@ -135,10 +135,11 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
     decay_share: float = setting(0.5, "The share of flat-decay (WSD) that decays.", gt=0, le=1)
     patience: int = setting(2, "Validations with no gain before plateau halves the rate.", ge=1)
 
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "pure-bf16"] = setting(
         "auto",
-        "The arithmetic; trained weights stay in fp32. auto is bf16 on a GPU that has it, fp16 "
-        "with a scaler on an older one, and fp32 on a CPU.",
+        "The arithmetic. auto is bf16 on a GPU that has it, fp16 with a scaler on an older one, "
+        "and fp32 on a CPU. Trained weights stay in fp32, except with pure-bf16, which halves the "
+        "memory of weights, gradients and optimizer state and rounds stochastically.",
     )
     neftune: float = setting(0.0, "NEFTune's alpha: noise on the embeddings in training.", ge=0)
     replay: float = setting(

@@ -85,3 +85,13 @@ def use_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = own
+
+
+@contextmanager
+def use_experts(config: Any, name: str) -> Iterator[None]:
+    """The same for the implementation of stacked experts."""
+    own, config._experts_implementation = config._experts_implementation, name
+    try:
+        yield
+    finally:
+        config._experts_implementation = own

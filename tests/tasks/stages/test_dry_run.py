@@ -41,7 +41,7 @@ def test_a_later_stage_that_runs_out_of_memory_fails_the_dry_run(workspace, monk
     assert not job.layout.plan.exists()
 
 
-def test_a_host_that_cannot_load_the_export_is_refused_before_any_step(workspace, monkeypatch):
+def test_a_host_that_cannot_hold_training_is_refused_before_any_step(workspace, monkeypatch):
     monkeypatch.setattr(later_stages, "machine_memory", lambda: 2**30)
     with pytest.raises(UserError, match=r"host's memory, and this machine has 1\.0 GiB"):
         dry_run.run(job := workspace.job())

@@ -10,20 +10,22 @@ import torch
 
 from fournee.training import Callback, Trainer
 from fournee.training.data.store import TokenStore
+from fournee.training.disk.digests import digest_of
 from fournee.training.distributed.shards import local
 from fournee.training.loop.lr_trials import LrTrials
 from tests.engines import cramped
 from tests.tiny import tiny_model
+from tests.training.models.bases import trainable
 
 
 class Storages(Callback):
-    """Notes where gradients lie whenever a backward pass reaches the embedding."""
+    """Notes where gradients lie whenever a backward pass reaches the first trained weight."""
 
     def __init__(self, model):
         self.model, self.seen = model, set()
 
     def on_train_start(self, run):
-        self.model.model.embed_tokens.weight.register_hook(self.note)
+        next(p for p in self.model.parameters() if p.requires_grad).register_hook(self.note)
 
     def note(self, gradient):
         found = [p.grad for p in self.model.parameters() if p.grad is not None]
@@ -32,6 +34,10 @@ class Storages(Callback):
 
 def train(root, name, hardware, settings, fault=None, folder=None):
     model, second = tiny_model(tie_word_embeddings=True), os.environ.get("RANK") == "1"
+    if name == "qlora":
+        model = trainable(str(root / "base"), lora={"quantize": True})[0]
+    if name == "8-bit":  # bitsandbytes leaves the state of smaller weights in fp32
+        model = tiny_model(intermediate_size=256)
     storages, past_trials = Storages(model), False
     if fault == "memory" and second:
         cramped(model, 45)
@@ -62,7 +68,7 @@ def train(root, name, hardware, settings, fault=None, folder=None):
         hardware={"device": "cpu", "timeout_seconds": 180, **hardware},
         **settings,
     )
-    past_trials = True
+    past_trials, trainer.engine.module.tile_tokens = True, 16
     if fault == "trials":
         runner = LrTrials(trainer.engine, 3, root / name / "trials")
         losses = [runner.run(lr).loss for lr in (1e-3, 1e-2, 1e-3)]
@@ -71,11 +77,15 @@ def train(root, name, hardware, settings, fault=None, folder=None):
         return
     method = trainer.train().method
     trainer.save(root / name / "model")
+    digests = trainer.engine.world.gather(
+        digest_of([local(weight).float().tolist() for weight in model.parameters()])
+    )
     if trainer.leads:
         trainer.history.write(root / name / "history.json")
         held = sum(local(p).numel() for p in model.parameters()) / model.num_parameters()
         (root / name / "share").write_text(str(held))
         notes = method.model_dump() | {"gradient_storages": len(storages.seen)}
+        notes["weight_digests"] = digests
         (root / name / "notes.json").write_text(json.dumps(notes))
 
 

@@ -1,7 +1,9 @@
 import pytest
 
+from fournee.training import FourneeError
 from fournee.training.batching.micro_batches import MicroBatchLimits
 from fournee.training.loop.memory import DoesNotFit, MicroBatchSizer
+from fournee.training.settings.hardware import Recompute
 from fournee.training.system.memory import is_out_of_memory
 
 
@@ -31,6 +33,15 @@ def test_the_budget_is_tried_again_ever_more_rarely_where_failing_retry_is_cheap
 ):
     sizer = MicroBatchSizer(MicroBatchLimits(tokens=4096), True, None, retry_is_cheap)
     assert [fail(sizer) and steps_until_roomy(sizer) for _ in range(2)] == waits
+
+
+def test_one_sample_takes_each_level_in_turn_and_is_then_refused():
+    sizer = MicroBatchSizer(MicroBatchLimits(tokens=4096), Recompute.OFFLOAD, None)
+    for level in list(Recompute)[1:]:
+        assert level.description in sizer.tighten(DoesNotFit([90_000], agreed=True))
+        assert (sizer.limits.recomputes(90_000), sizer.limits.recomputes(4096)) == (level, 0)
+    with pytest.raises(FourneeError, match="one sample of 90,000 tokens"):
+        sizer.tighten(DoesNotFit([90_000], agreed=True))
 
 
 def test_a_measured_budget_outlives_a_restart_and_brings_no_recomputation(tmp_path):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from fournee.training.records import History
 from tests.engines import random_store
+from tests.tiny import save_tiny_model
 from tests.training.loop import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -20,6 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 FINE = {"micro_batch_size": 2}  # five samples on two ranks: one rank needs a filler
 MUON = {"optimizer": "muon"}
 BF16 = {"precision": "bf16"}
+PURE = {"precision": "pure-bf16"}
 CASES = {
     "ddp": ({"strategy": "ddp", "broadcast_buffers": True, **FINE}, {}),
     "ddp-unused": ({"strategy": "ddp", "find_unused_parameters": True, "bucket_mb": 1}, {}),
@@ -31,7 +34,11 @@ CASES = {
     "bf16": ({"strategy": "ddp", **FINE}, BF16),
     "bf16-full": ({"strategy": "full", **FINE}, BF16),
     "muon": ({"strategy": "full"}, MUON),
+    "long": ({"strategy": "full", "activation_checkpointing": "offload", **FINE}, {}),
+    "pure-bf16": ({"strategy": "ddp", **FINE}, PURE),
+    "pure-bf16-full": ({"strategy": "full"}, PURE | MUON),
 }
+QUANTIZED = {"8-bit": {"optimizer": "adamw-8bit"}, "qlora": {}} if find_spec("bitsandbytes") else {}
 
 
 def back_to_step_3(root, source, name):
@@ -60,6 +67,8 @@ def root(tmp_path_factory):
         {"name": f"{s}-trials", "hardware": {"strategy": s}, "settings": {}, "fault": "trials"}
         for s in ("ddp", "full")
     ]
+    save_tiny_model(root / "base")
+    cases += [{"name": n, "hardware": {}, "settings": s} for n, s in QUANTIZED.items()]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run(
@@ -105,6 +114,18 @@ def test_two_ranks_in_bf16_have_the_gradients_of_one(name, root):
 @pytest.mark.parametrize("name", ["ddp", "bf16"])
 def test_ddp_accumulates_in_its_buckets_from_the_first_step(name, root):
     assert notes(root, name)["gradient_storages"] == 1
+
+
+@pytest.mark.parametrize("name", ["pure-bf16", *QUANTIZED])
+def test_replicas_stay_equal_with_rounded_or_quantized_numbers(name, root):
+    first, second = notes(root, name)["weight_digests"]
+    assert first == second
+
+
+@pytest.mark.parametrize("name", ["pure-bf16", "pure-bf16-full", *QUANTIZED])
+def test_two_ranks_learn_with_rounded_or_quantized_numbers(name, root):
+    first, *_, last = history(root, name).validations
+    assert last.loss < first.loss - 0.01
 
 
 def test_ddp_bears_a_weight_that_gets_no_gradient(root):

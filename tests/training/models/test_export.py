@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from fournee.training import FourneeError, load, save
-from fournee.training.models import merging
+from fournee.training.models import merging, weight_files
+from fournee.training.models.layers import repeated_layers
 from fournee.training.models.loading import build_model
 from fournee.training.settings.model import ModelSettings
 from tests.tiny import tiny_tokenizer
@@ -101,6 +103,38 @@ def test_a_wrong_merge_is_caught_and_nothing_is_written(dtype, tmp_path, monkeyp
     with pytest.raises(FourneeError, match="Loaded again, the export has a loss of"):
         export_tied(tmp_path / "wrong")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "right"]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "lora"),
+    [
+        ("llama", {"tie_word_embeddings": True}, None),
+        ("llama", {"tie_word_embeddings": True}, {"quantize": True}),
+        ("qwen3_moe", {}, {}),
+        ("gemma3", {}, {}),
+    ],
+    ids=str,
+)
+def test_a_model_is_written_a_layer_at_a_time(family, config, lora, tmp_path, monkeypatch):
+    if lora:
+        pytest.importorskip("bitsandbytes")
+    model, settings = trainable(publish(tmp_path, family, **config), lora=lora)
+    expected = disturb(model)(input_ids=IDS).logits
+    layers, write, whole = repeated_layers(model), weight_files._Shards.write, []
+
+    def counting(shards, *given):
+        whole.append(sum(all(w.numel() for w in layer.parameters()) for layer in layers))
+        write(shards, *given)
+
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(weight_files._Shards, "write", counting)
+    out = export(model, settings, tmp_path / "out")
+
+    assert whole == list(range(len(layers), -1, -1))
+    assert_close(load(out)[0](input_ids=IDS).logits, expected, atol=1e-4, rtol=0)
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert index.keys() == load_file(tmp_path / "base/model.safetensors").keys()
+    assert set(index.values()) == {file.name for file in out.glob("*.safetensors")}
 
 
 def test_an_adapter_that_needs_a_changed_config_is_not_exported_alone(tmp_path):

@@ -6,6 +6,9 @@ from fournee.training.settings.model import ModelSettings
 
 SMOLLM3 = {"family": "smollm3"}  # the defaults of its config are those of SmolLM3-3B
 LLAMA_7B = {"family": "llama"}
+LLAMA_8B = LLAMA_7B | {
+    "config": {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
+}
 LLAMA_70B = LLAMA_7B | {
     "config": {
         "vocab_size": 128_256,

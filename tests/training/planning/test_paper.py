@@ -9,7 +9,7 @@ from fournee.training.planning.formatting import describe
 from fournee.training.planning.memory_estimate import estimate_memory
 from fournee.training.planning.paper import Rental, plan_on_paper
 from tests.training.planning.profiles import experiment
-from tests.training.planning.shapes import LLAMA_7B, LLAMA_70B, SMOLLM3, shape
+from tests.training.planning.shapes import LLAMA_7B, LLAMA_8B, LLAMA_70B, SMOLLM3, shape
 
 
 def large_batch(gpu, gpus=1, mfu=None, teacher=None, **sections):
@@ -52,7 +52,7 @@ def test_what_is_offered_for_a_small_card_fits_it(gpu):
     plan = large_batch(gpu)
     assert not plan.fits
     offers = [remedy.split() for remedy in plan.remedies]
-    (gpus,) = (int(words[1]) for words in offers if words[0] == "--gpus")
+    (gpus,) = (int(words[1].rstrip(",")) for words in offers if words[0] == "--gpus")
     (card,) = (words[1] for words in offers if words[0] == "--gpu")
     assert large_batch(gpu, gpus).fits
     assert not large_batch(gpu, gpus // 2).fits
@@ -116,12 +116,30 @@ def test_no_remedy_is_one_that_the_engine_refuses():
     assert not [remedy for remedy in plan.remedies if "--gpus" in remedy or "offload" in remedy]
 
 
-def test_a_model_that_no_card_can_evaluate_does_not_fit_and_the_host_is_counted():
+def test_qlora_on_70b_fits_one_card_through_every_stage_on_a_small_host():
     wanted = experiment(model={"name": "a/b", "lora": {"quantize": True}}, train={"steps": 9})
     model = replace(shape(**LLAMA_70B), trainable=2 * 10**8, quantized=True)
     plan = plan_on_paper(wanted, model, None, Rental(find_gpu("h100")))
-    assert plan.peak_memory_bytes < 70 * 2**30 and not plan.fits
-    assert "Evaluation holds the whole model on one card" in plan.warnings[0]
-    assert [remedy.split()[1] for remedy in plan.remedies] == ["b200"]
-    assert plan.host_memory_bytes == pytest.approx(280e9, rel=0.02)
+    assert plan.fits and not [warning for warning in plan.warnings if "from the host" in warning]
+    assert max(stage.host_memory_bytes for stage in plan.footprints.values()) < 4e9
+    assert plan.footprints["train"].disk_bytes == pytest.approx(2 * 141e9, rel=0.05)
+    assert "evaluate: 3.0 GiB of host memory" in describe(plan)
     assert "GiB on the host" in describe(plan)
+
+
+def test_a_sharded_model_that_one_card_cannot_hold_is_evaluated_from_the_host():
+    wanted = experiment(model={"name": "a/b", "lora": {}}, train={"steps": 9})
+    model = replace(shape(**LLAMA_70B), trainable=2 * 10**8)
+    plan = plan_on_paper(wanted, model, None, Rental(find_gpu("h100"), 8))
+    assert plan.fits and "from the host for every token" in plan.warnings[0]
+    assert plan.footprints["evaluate"].host_memory_bytes == pytest.approx(78e9, rel=0.03)
+
+
+def test_pure_bf16_is_advised_where_it_makes_a_run_fit():
+    def plan(**train):
+        wanted = experiment(train={"steps": 9, **train}, data={"source": "a", "max_length": 4096})
+        return plan_on_paper(wanted, shape(**LLAMA_8B), None, Rental(find_gpu("h100")))
+
+    assert not plan().fits
+    assert any(r.startswith("--set train.precision=pure-bf16 (") for r in plan().remedies)
+    assert plan(precision="pure-bf16").fits

@@ -10,11 +10,11 @@ from fournee.training.planning.devices import GPUS, Devices, detect_devices, fin
 from fournee.training.planning.memory_estimate import activation_bytes, estimate_memory
 from fournee.training.planning.placement import Workload, choose, place
 from fournee.training.records import Placement
-from fournee.training.settings.hardware import HardwareSettings
+from fournee.training.settings.hardware import HardwareSettings, Recompute
 from fournee.training.settings.model import LoraSettings, ModelSettings
 from fournee.training.settings.train import TrainSettings
 from tests.tiny import tiny_model, tiny_tokenizer
-from tests.training.planning.shapes import LLAMA_7B, QWEN3_30B_A3B, SMOLLM3, shape
+from tests.training.planning.shapes import LLAMA_7B, LLAMA_8B, QWEN3_30B_A3B, SMOLLM3, shape
 
 
 def on_gpus(model, gpu, count, nodes=1, length=2048, **hardware):
@@ -152,6 +152,16 @@ def test_a_gpu_recomputes_only_what_does_not_fit():
     )
     assert small[1] < 2048 <= small[0]
     assert usual[0] == usual[1] < 8192 < large[1]
+
+
+@pytest.mark.parametrize("level", Recompute)
+def test_a_longer_sample_takes_the_next_level_and_offloading_is_counted_on_the_host(level):
+    length, gpu = (2048, 32_768, 131_072, 350_000)[level], Placement(device="cuda")
+    model = replace(shape(**LLAMA_8B), trainable=4 * 10**7)
+    work = Workload(HardwareSettings(), model, TrainSettings(), length)
+    assert work.recompute(gpu, 85 * 10**9, length) == level
+    assert work.fits(gpu, 85 * 10**9)
+    assert (work.host_memory(gpu, 85 * 10**9) > 90e9) == (level == Recompute.OFFLOAD)
 
 
 def test_depth_10_at_its_reported_speed_has_its_reported_mfu():

@@ -8,7 +8,8 @@ from fournee.training.algorithms.preference import AnswerScores
 from fournee.training.checkpoints.saver import Saver
 from fournee.training.forward import attention
 from fournee.training.loop.engine import Engine
-from fournee.training.models import export, export_check
+from fournee.training.models import export_check, merging
+from fournee.training.optim import stochastic_rounding
 from fournee.training.sampling.kv_cache import KVCache
 from fournee.training.selftest.parts import PARTS, TIMINGS, run_part
 
@@ -96,7 +97,12 @@ def test_a_sampler_that_reuses_a_block_too_soon_is_found(machine, monkeypatch):
     assert results(machine, "sampler") == ["mismatch"]
 
 
+def test_rounding_to_nearest_is_found(machine, monkeypatch):
+    monkeypatch.setattr(stochastic_rounding, "round_into", lambda own, wide, _: own.copy_(wide))
+    assert results(machine, "pure_bf16") == ["mismatch"]
+
+
 def test_an_export_that_loses_its_adapter_is_found(machine, monkeypatch):
-    monkeypatch.setattr(export, "merge_adapter", lambda model: model.unload())
+    monkeypatch.setattr(merging, "_merged", lambda module: getattr(module, "base_layer", module))
     monkeypatch.setattr(export_check.ExportCheck, "model_in", lambda *_: None)
     assert results(machine, "lora_export") == ["mismatch"]
