@@ -2,6 +2,7 @@
 and the JSON Schema, from the root of the checkout."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ...training.settings.data import Reading, Source
 from ...training.settings.experiment import Experiment
 from ...training.settings.section import Section
 from .schema import SCHEMA_FILE, schema_text
@@ -19,8 +21,8 @@ _INTRODUCTION = """\
 # Settings
 
 Every key of an experiment or preset in params.yaml. [pipeline.md](pipeline.md) explains the file,
-`extends` and `--set`. "Reruns" names the first stages that a change makes stale; the stages after
-them run only if their input then differs.
+`extends` and `--set`. A change reruns the stages that are named for its group or key. Later stages
+run only if their input then differs.
 
 This page and `params.schema.json` are generated: edit `training/settings/`, and run
 `python -m fournee.tasks.config.reference`.
@@ -41,16 +43,25 @@ def _sections(
     if section in seen:
         yield f"## {path}\n\nThe same keys as `{seen[section]}`.\n"
         return
+    fields, about = dict(section.model_fields), " ".join((section.__doc__ or "").split())
+    if section is Source:  # `data` lists the keys that it shares
+        first, *_, last = Reading.model_fields
+        about += f" It also has `data`'s keys from `{first}` to `{last}`."
+        fields = {key: field for key, field in fields.items() if key not in Reading.model_fields}
     seen[section] = path
-    reruns = {key: stages or section.stages_of(key) for key in section.model_fields}
-    rows = [_row(key, field, reruns[key]) for key, field in section.model_fields.items()]
-    about = " ".join((section.__doc__ or "").split())
-    heading = f"## {path or 'An experiment'}\n\n{about}\n"
-    table = ["| Key | Type | Default | Meaning | Reruns |", "|---|---|---|---|---|", *rows]
+    reruns = {key: stages or section.stages_of(key) for key in fields}
+    ((typical, _),) = Counter(reruns.values()).most_common(1)
+    rows = [_row(key, field, reruns[key], typical) for key, field in fields.items()]
+    heading = f"## {path or 'An experiment'}\n\n{about}{_reruns(typical) if path else ''}\n"
+    table = ["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows]
     yield "\n".join([heading, *table]) + "\n"
-    for key, field in section.model_fields.items():
+    for key, field in fields.items():
         for inner in _sections_in(field.annotation):
             yield from _sections(inner, f"{path}.{key}".lstrip("."), reruns[key] or None, seen)
+
+
+def _reruns(stages: tuple[str, ...]) -> str:
+    return f" Reruns {', '.join(stages) or 'nothing'}."
 
 
 def _sections_in(annotation: Any) -> Iterator[type[Section]]:
@@ -61,7 +72,7 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
             yield from _sections_in(get_args(kind)[0])
 
 
-def _row(key: str, field: FieldInfo, stages: tuple[str, ...]) -> str:
+def _row(key: str, field: FieldInfo, stages: tuple[str, ...], typical: tuple[str, ...]) -> str:
     limits = [
         f"{sign} {getattr(limit, name):g}"
         for limit in field.metadata
@@ -69,7 +80,8 @@ def _row(key: str, field: FieldInfo, stages: tuple[str, ...]) -> str:
         if hasattr(limit, name)
     ]
     kind = ", ".join([_type_name(field.annotation), *limits])
-    cells = [f"`{key}`", kind, _default(field), field.description or "", ", ".join(stages)]
+    meaning = (field.description or "") + ("" if stages == typical else _reruns(stages))
+    cells = [f"`{key}`", kind, _default(field), meaning]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
