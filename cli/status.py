@@ -19,12 +19,14 @@ def status(
     """Show each experiment's stages, progress, checkpoints and any failure."""
     from rich.text import Text
 
+    from ..flows.ssh.whereabouts import with_remote_job
     from ..flows.status import survey
     from ..tasks.workspace.root import enter_workspace
     from ..training.display.terminal import printable
     from .printing import console, say
 
-    found = survey(enter_workspace(), names or [])
+    root = enter_workspace()
+    found = [with_remote_job(root, one) for one in survey(root, names or [])]
     if not found:
         say("There is no experiment yet. Add one to params.yaml, or run a preset.")
     for one in found:
@@ -32,7 +34,8 @@ def status(
             print(one.model_dump_json())
             continue
         state = (one.state, _COLOURS.get(one.state, "yellow"))
-        console.print(Text.assemble((one.name, "bold"), ": ", state), soft_wrap=True)
+        where = f" on {one.host}" if one.host else ""
+        console.print(Text.assemble((one.name, "bold"), ": ", state, where), soft_wrap=True)
         for label, text in _details(one):
             lines = ("\n" + " " * 15).join(text.splitlines())
             console.print(f"  {label:<13}{printable(lines)}", soft_wrap=True)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ..tasks.config.params import Params
 from ..tasks.launch.gpu_locks import is_machine_in_use, machine_in_use
@@ -42,8 +42,20 @@ log = logging.getLogger(__name__)
 _STILL_ON = "The machine is still on"
 
 
+class Handover(Protocol):
+    """The way of a run's work to another machine than this one, as with `fournee run --on`."""
+
+    command: str
+    """What the user types there."""
+
+    def hand_over(self, failure: BaseException | None, is_only_copy: bool) -> bool:
+        """Returns whether the work has arrived. For an only copy, it waits for that."""
+        ...
+
+
 @dataclass
 class _Command:
+    handover: Handover | None = None
     locks: ExitStack = field(default_factory=ExitStack)
     runs: dict[str, "RunRequest"] = field(default_factory=dict)  # by name, the latest last
     is_complete: bool = False  # whether the latest was asked for every stage
@@ -54,12 +66,12 @@ _current: ContextVar[_Command] = ContextVar("current")
 
 
 @contextmanager
-def finishing() -> Iterator[None]:
+def finishing(handover: Handover | None = None) -> Iterator[None]:
     """If `storage` lacks some of the block's work, raise NotStoredError, however it ended."""
     if _current.get(None):
         yield
         return
-    current, failure = _Command(), None
+    current, failure = _Command(handover), None
     token = _current.set(current)
     try:
         yield
@@ -81,7 +93,7 @@ def register_run(request: "RunRequest", stages: Sequence[str]) -> None:
     if not (current := _current.get(None)):
         return
     settings = request.resolution.settings
-    if "train" in stages:
+    if "train" in stages and not current.handover:
         _refuse_to_lose_the_model(settings, stages)
     if not current.runs:
         current.locks.enter_context(machine_in_use())
@@ -153,6 +165,8 @@ def _finish(current: _Command, failure: BaseException | None) -> None:
     if not (command or receivers):
         return
     event, advice = _event(failure, name)
+    if current.handover:
+        advice = f"`{current.handover.command}` fetches its work, and resumes it if need be."
     lines = [
         _verdict_line(request, current.is_complete)
         if failure is None
@@ -161,7 +175,7 @@ def _finish(current: _Command, failure: BaseException | None) -> None:
     seconds = sum(read_spending(run.layout).total for run in current.runs.values())
     cost = f", and cost {money(settings.cost.dollars(seconds))}" if settings.cost.per_hour else ""
     lines += [f"Over all attempts it took {duration(seconds)}{cost}.", advice]
-    reason = _reason_to_stay_on(current, request, failure) if command else None
+    reason = _reason_to_stay_on(current, request, failure, lines) if command else None
     if reason:
         lines.append(f"{_STILL_ON}. finish.command is not run, because {reason}.")
         log.warning("%s", lines[-1])
@@ -198,9 +212,9 @@ def _verdict_line(request: "RunRequest", is_complete: bool) -> str:
 
 
 def _reason_to_stay_on(
-    current: _Command, request: "RunRequest", failure: BaseException | None
+    current: _Command, request: "RunRequest", failure: BaseException | None, news: list[str]
 ) -> str | None:
-    """Why the machine must stay as it is."""
+    """Why the machine must stay as it is. `news` goes out ahead of a wait for the handover."""
     layout, settings = request.layout, request.resolution.settings
     if isinstance(failure, NotStoredError):
         return "`storage` lacks some of the work"
@@ -212,6 +226,13 @@ def _reason_to_stay_on(
     if failure and settings.storage and not holds_training and not is_writable(settings.storage):
         return "`storage` cannot be written to"
     is_copied = _outlives_machine(settings) or (failure is None and _is_published(layout))
+    if current.handover:
+        if is_only_copy := holds_training and not is_copied:
+            wait = "finish.command waits until the work has been fetched."
+            log.info("%s", wait)
+            title = f"{layout.name} is waiting to be fetched"
+            send_notice(settings.finish.notify, title, "\n".join([*news, f"{_STILL_ON}. {wait}"]))
+        is_copied |= current.handover.hand_over(failure, is_only_copy)
     if holds_training and not is_copied:
         return f"{layout.name} is not published, and this machine has the only copy of it"
     current.locks.close()  # only now, or a run that ends beside this one could cut its upload short

@@ -9,6 +9,7 @@ from ..tasks.stopping import deferring_stop
 from ..tasks.warm import warm_process
 from ..training.errors import UserError
 from .server import prefect_server
+from .ssh.whereabouts import warn_of_remote_job
 from .stages import is_up_to_date, launching
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ def run_experiment(
         if not launch.resume and is_up_to_date(launch.request, launch.stages):
             log.info("%s is up to date.", target)
             return target
+        if "train" in launch.stages:
+            warn_of_remote_job(launch.request.layout)
         # Prefect's start must not be cut short.
         with warm_process(), prefect_server(), deferring_stop() as stop:
             from .experiment import run_flow

@@ -14,7 +14,17 @@ from ..training.display.progress import ProgressSnapshot
 from ..training.errors import FourneeError, Paused, Stopped
 from ..training.system.locks import is_locked
 
-State = Literal["not run", "running", "paused", "stopped", "failed", "unfinished", "up to date"]
+State = Literal[
+    "not run",
+    "running",
+    "paused",
+    "stopped",
+    "failed",
+    "unfinished",
+    "up to date",
+    "not fetched",
+    "unreachable",
+]
 
 
 class Status(Record):
@@ -24,6 +34,7 @@ class Status(Record):
     progress: ProgressSnapshot | None = None
     checkpoints: list[str] = []
     cause: str | None = None
+    host: str | None = None  # where `fournee run --on` has a job for it
 
 
 def survey(root: Path, names: list[str]) -> list[Status]:

@@ -35,7 +35,7 @@ _LOADED_LATE = ("transformers.modeling_layers", "transformers.models.auto.tokeni
 def warm_process() -> Iterator[None]:
     """Serve the stages that start inside this block. It can be nested."""
     with ExitStack() as stack:
-        if _VARIABLE not in os.environ:
+        if _VARIABLE not in os.environ and sys.platform == "linux":  # elsewhere a fork is unsafe
             with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
                 address = f"{stack.enter_context(TemporaryDirectory(prefix='fournee-'))}/socket"
                 listener.bind(address)

@@ -18,7 +18,7 @@ from .job import Job
 from .layout import Layout
 from .table import DATA_STAGES, RESUME_VARIABLE
 
-_PRIVATE = "private.json"
+PRIVATE = "private.json"
 
 
 class Identity(StoredRecord):
@@ -91,14 +91,14 @@ class Resolved(StoredRecord):
 
     def write(self, path: Path) -> None:
         private = _Private(settings=private_settings(self.settings))
-        write_privately(path.with_name(_PRIVATE), private.model_dump_json(indent=2))
+        write_privately(path.with_name(PRIVATE), private.model_dump_json(indent=2))
         StoredRecord.write(
             self.model_copy(update={"settings": without_private(self.settings)}), path
         )
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        tracked, private = super().read(path), path.with_name(_PRIVATE)
+        tracked, private = super().read(path), path.with_name(PRIVATE)
         values = _Private.read(private).settings if private.exists() else {}
         return tracked.model_copy(update={"settings": with_values(tracked.settings, values)})
 
