@@ -154,7 +154,7 @@ def test_an_earlier_export_s_paths_and_files_that_are_no_part_of_a_model_stay_at
     }
     for name, content in written.items():
         (tmp_path / name).write_text(json.dumps(content))
-    files = public_files({name: tmp_path / name for name in written}, tmp_path, "org/base")
+    files = public_files({name: tmp_path / name for name in written}, tmp_path, {}, "org/base")
     assert {name: json.loads(content) for name, content in files.items()} == {
         "adapter_config.json": {"base_model_name_or_path": "org/base", "r": 2},
         "config.json": {"text_config": {"width": 1}},
