@@ -119,7 +119,7 @@ def _base_context(job: Job) -> float:
 
 
 def drift_probe(job: Job, tokenizer: Any) -> DriftProbe | None:
-    """A base that never learnt to chat goes on from each prompt as plain text."""
+    """A base that never learnt to chat continues each prompt as plain text."""
     if job.settings.model.from_scratch:
         return None
     if general_kind(job) == "chat":

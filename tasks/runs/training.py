@@ -91,7 +91,7 @@ def setup_of(job: Job) -> Setup:
 
 
 def _drops_rejected(job: Job) -> bool:
-    """The earlier edition gave a user's objective the chosen answers alone. Its runs go on so."""
+    """The earlier edition gave a user's objective the chosen answers alone. Its runs keep that."""
     return bool(source_of(job.settings.train.objective or "")) and job.settings.edition == 2
 
 

@@ -38,7 +38,7 @@ def cached(entry: Path, build: Callable[[Path], object]) -> Path:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 build(folder)
-            except UserError:  # its remedy changes the key, so nothing would go on from here
+            except UserError:  # its remedy changes the key, so nothing would resume from here
                 shutil.rmtree(entry)
                 raise
             stamps = _stamps(folder)

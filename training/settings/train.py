@@ -24,10 +24,10 @@ EXTENDABLE = frozenset(
 
 
 class GrowthSettings(Section):
-    """Double the batch during training. The learning rate stays."""
+    """Double the batch during training. The learning rate is unchanged."""
 
     max_batch_size: int = setting(..., "The batch never grows past this many samples.", ge=1)
-    patience: int = setting(4000, "Steps between doublings, at the least.", ge=1)
+    patience: int = setting(4000, "The minimum number of steps between doublings.", ge=1)
     on_plateau: bool = setting(False, "Double only when the loss has stopped falling.")
     window: int = setting(100, "Steps over which the loss is averaged.", ge=1)
     lookback: int = setting(20, "Compare with the window this many windows earlier.", ge=1)
@@ -35,13 +35,17 @@ class GrowthSettings(Section):
 
 
 class MuonSettings(Section):
-    """The rates of what Muon leaves to AdamW, at width 768; they scale with 1 / sqrt(width)."""
+    """AdamW's learning rates beside Muon, at width 768; they scale with 1 / sqrt(width)."""
 
     momentum: float = setting(0.95, "Muon's momentum.", ge=0, lt=1)
     embedding_lr: float | None = setting(
-        None, "The rate of the embeddings. By default 0.3 with `model.depth`, else `head_lr`.", ge=0
+        None,
+        "The embeddings' learning rate. By default 0.3 with `model.depth`, else `head_lr`.",
+        ge=0,
     )
-    head_lr: float = setting(0.004, "The rate of the head, the norms and the biases.", ge=0)
+    head_lr: float = setting(
+        0.004, "The learning rate of the head, the norms and the biases.", ge=0
+    )
 
 
 class AfterSettings(Section):
@@ -49,7 +53,7 @@ class AfterSettings(Section):
 
     run: str = setting(..., "That run's fingerprint.", pattern=r"^[0-9a-f]{12}$")
     step: int = setting(..., "Its last step.", ge=1)
-    passes: float = setting(..., "How far it came through the data.", gt=0)
+    passes: float = setting(..., "Its position in the data.", gt=0)
 
 
 class _ObjectiveKey(Section):
@@ -117,7 +121,7 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         Literal["cosine", "linear", "constant", "polynomial", "flat-decay", "plateau"] | None
     ) = setting(
         None,
-        "How the rate falls. By default, flat-decay with muon and cosine otherwise. plateau halves "
+        "The LR schedule. By default, flat-decay with muon and cosine otherwise. plateau halves "
         "it when validation stops improving.",
     )
     warmup: float = setting(
@@ -127,7 +131,7 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         False,
         "Warm up as transformers does: the first step's rate is 0, and a share is rounded up.",
     )
-    final_lr: float = setting(0.0, "The rate at the end of the schedule.", ge=0)
+    final_lr: float = setting(0.0, "The learning rate at the end of the schedule.", ge=0)
     horizon: int | None = setting(
         None, "The schedule's length in steps, where it differs from the run's.", ge=1
     )
@@ -149,9 +153,7 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         ge=0,
         le=0.9,
     )
-    seed: int = setting(
-        42, "Decides new weights, the order of samples and dropout.", ge=0, lt=2**64
-    )
+    seed: int = setting(42, "Seeds new weights, the order of samples and dropout.", ge=0, lt=2**64)
     export: Literal["best", "last"] = setting(
         "best", "Export the weights with the lowest validation loss, or the last ones."
     )
@@ -161,7 +163,7 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         "takes any name that `evaluate.metrics` takes.",
     )
     callbacks: list[str] = setting(
-        [], "Observers, each as `module:Class` or `file.py:Class`.", affects=()
+        [], "Callbacks, each as `module:Class` or `file.py:Class`.", affects=()
     )
 
     @model_validator(mode="after")
@@ -201,12 +203,12 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
 
     @property
     def selects_algorithm(self) -> bool:
-        """If not, the kind of data does."""
+        """Whether these settings select the algorithm. If not, the kind of data does."""
         return registry.requested_name(self) is not None
 
     @property
     def algorithm(self) -> Algorithm:
-        """The one that these settings select, or else the one for plain answers."""
+        """The algorithm that these settings select, or else the one for plain answers."""
         return registry.algorithm_of(self)
 
     @property

@@ -28,7 +28,7 @@ def default_rows(split: str, rows: float) -> float:
 def shortages(
     index: np.ndarray, labels: Sequence[str], classes: np.ndarray | None, settings: DataSettings
 ) -> list[str]:
-    """What the default splits of these chats lack, and the rows that would mend it."""
+    """What the default splits of these chats lack, and the rows that would fix it."""
     by_default = [
         split
         for split in ("validation", "test")

@@ -82,7 +82,7 @@ class TargetFinder:
         return self._style.is_written(turn) and turn["reasoning_content"].strip() in target
 
     def _rebuilt(self, context: str, turn: Message, chat: Chat, options: dict[str, Any]) -> str:
-        """The target where the template's text for a turn does not go on from its own prompt.
+        """The target where the template's text for a turn does not continue its own prompt.
 
         The turn is written after a made-up question, and given the reasoning block that fits.
         """

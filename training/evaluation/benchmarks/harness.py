@@ -127,14 +127,14 @@ def as_harness_model(model: Any, tokenizer: Any) -> Any:
 
 def _score(result: dict[str, Any], directions: dict[str, bool | None]) -> Score | None:
     """The harness names each metric `metric,filter`."""
-    figures = {
+    metrics = {
         key.removesuffix(",none"): float(value)
         for key, value in result.items()
         if "," in key and "_stderr," not in key and isinstance(value, int | float)
     }
-    if not figures:
+    if not metrics:
         return None
-    (metric, value), *others = figures.items()
+    (metric, value), *others = metrics.items()
     return Score(
         value=value,
         metric=metric,

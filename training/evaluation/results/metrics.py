@@ -98,7 +98,7 @@ class Metrics(Measures, StoredRecord):
 
     def side_by_side(self) -> list[tuple[str, float | None, float]]:
         """Each metric that was measured: its name, the base model's value and the trained one's."""
-        return [figure[:3] for figure in self._metric_rows(with_baselines=False)]
+        return [row[:3] for row in self._metric_rows(with_baselines=False)]
 
     def table(self, base: str = "Base", trained: str = "Trained") -> list[list[str]]:
         """With a row of headings first."""
@@ -117,7 +117,7 @@ class Metrics(Measures, StoredRecord):
     def _metric_rows(
         self, with_baselines: bool
     ) -> list[tuple[str, float | None, float, Comparison | None]]:
-        figures = [
+        comparisons = [
             *(
                 (what, change.base, change.value, change)
                 for name, task in self.tasks.items()
@@ -139,7 +139,7 @@ class Metrics(Measures, StoredRecord):
         ]
         return [
             (what, base, tuned, change)
-            for what, base, tuned, change in figures
+            for what, base, tuned, change in comparisons
             if tuned is not None
         ]
 
@@ -151,12 +151,12 @@ class Metrics(Measures, StoredRecord):
             FEW_SHOT: f"the base, {self.shots}-shot",
             TFIDF: "TF-IDF",
         }
-        figures: dict[str, Comparison] = {name: task}
+        comparisons: dict[str, Comparison] = {name: task}
         for baseline, change in task.over_baselines.items() if with_baselines else ():
-            figures[f"{name}, against {rivals[baseline]}"] = change
+            comparisons[f"{name}, against {rivals[baseline]}"] = change
         if copies := task.near_copies:
-            figures[f"{name}, on near copies of training prompts ({copies.items:,})"] = copies
-        return figures
+            comparisons[f"{name}, on near copies of training prompts ({copies.items:,})"] = copies
+        return comparisons
 
 
 def label(metric: str) -> str:
