@@ -3,6 +3,7 @@
 DATA is a folder with Banking77's labels_banking77_train.csv and labels_banking77_test.csv (`text`,
 `category`), and with labels_tickets.csv and labels_tickets_new.csv (`text`, `label`), which are
 440 and 200 of their rows in 8 classes. FOLDER becomes a workspace, and finished runs are reused.
+The tickets need llama.cpp and Ollama.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from benchmarks.engines.engines import ollama
 from fournee.training.disk.csv_files import write_csv
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,12 +49,14 @@ class Bench:
                 (row["text"], row.get("label") or row["category"]) for row in csv.DictReader(file)
             ]
 
-    def train(self, name: str, rows: Rows) -> Iterator[Result]:
+    def train(self, name: str, rows: Rows, evaluates: bool = True) -> Iterator[Result]:
         write_csv(self.folder / f"{name}.csv", ("text", "label"), rows)
         start, before = time.monotonic(), _cpu_seconds()
-        self.fournee("run", name)
+        self.fournee("run", name, *([] if evaluates else ["--until", "train"]))
         yield Result("minutes", (time.monotonic() - start) / 60)
         yield Result("CPU minutes", (_cpu_seconds() - before) / 60)
+        if not evaluates:
+            return
         metrics = json.loads((self.folder / "outputs" / name / "metrics.json").read_bytes())
         yield Result("held-out accuracy", metrics["classification"]["accuracy"])
         yield Result("held-out accuracy, unaided", metrics["classification"]["unaided"]["value"])
@@ -69,6 +73,17 @@ class Bench:
         yield Result("accuracy on new rows", accuracy, f"at least {least}", accuracy >= least)
         yield Result("mean confidence less accuracy", gap, "within 0.05", abs(gap) <= 0.05)
 
+    def serve(self, name: str) -> Iterator[Result]:
+        """Ask Ollama about the rows that `predict` has scored."""
+        self.fournee("export", name, "--gguf", "q8_0")
+        lines = (self.folder / f"{name}-predicted.jsonl").read_bytes().splitlines()
+        rows = [json.loads(line) for line in lines]
+        chats = [[{"role": "user", "content": row["text"]}] for row in rows]
+        replies = ollama(self.folder / "outputs" / name / "export/Modelfile")(chats, 32)
+        served = fmean(r.text == row["label"] for r, row in zip(replies, rows, strict=True))
+        gap = served - fmean(row["prediction"] == row["label"] for row in rows)
+        yield Result("accuracy in Ollama", served, "within 0.03 of predict", abs(gap) <= 0.03)
+
     def fournee(self, *arguments: str) -> None:
         subprocess.run(
             [sys.executable, "-m", "fournee.cli", *arguments], cwd=self.folder, check=True
@@ -78,6 +93,7 @@ class Bench:
 def tickets(bench: Bench) -> Iterator[Result]:
     yield from bench.train("tickets", bench.read("labels_tickets.csv"))
     yield from bench.predict("tickets", bench.read("labels_tickets_new.csv"), 0.95)
+    yield from bench.serve("tickets")
 
 
 def banking77(bench: Bench) -> Iterator[Result]:
@@ -85,9 +101,8 @@ def banking77(bench: Bench) -> Iterator[Result]:
     draw, by_label = random.Random(0), defaultdict(list)
     for row in bench.read("labels_banking77_train.csv"):
         by_label[row[1]].append(row)
-    yield from bench.train(
-        "banking77", [r for rows in by_label.values() for r in draw.sample(rows, 10)]
-    )
+    few = [row for rows in by_label.values() for row in draw.sample(rows, 10)]
+    yield from bench.train("banking77", few, evaluates=False)  # `predict` scores it
     sample = draw.sample(bench.read("labels_banking77_test.csv"), bench.test_rows)
     yield from bench.predict("banking77", sample, 0.73)
 
@@ -149,11 +164,13 @@ def main() -> None:
     experiments = {name: _experiment(name, options.model, options.set) for name in CASES}
     (bench.folder / "params.yaml").write_text(yaml.safe_dump({"experiments": experiments}))
 
-    results = [(name, result) for name in options.cases or CASES for result in CASES[name](bench)]
-    for name, (what, value, target, is_met) in results:
-        outcome = f"{'met' if is_met else 'MISSED'}: {target}" if target else ""
-        print(f"{name:10} {what:44} {value:7.3f}  {outcome}")
-    sys.exit(not all(result.is_met for _, result in results))
+    all_met = True
+    for name in options.cases or CASES:
+        for what, value, target, is_met in CASES[name](bench):
+            outcome = f"{'met' if is_met else 'MISSED'}: {target}" if target else ""
+            print(f"{name:10} {what:44} {value:7.3f}  {outcome}", flush=True)
+            all_met &= is_met
+    sys.exit(not all_met)
 
 
 if __name__ == "__main__":

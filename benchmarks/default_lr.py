@@ -41,6 +41,7 @@ from fournee.training.settings.train import TrainSettings
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAND_SET = ("3e-4", "1e-3", "3e-3")
 SPLITS = {"train": 100, "validation": 20, "test": 100}
+OTHER_SPLITS = {"extraction": {"train": 30, "validation": 10, "test": 60}}  # its rows are longer
 ORDERS = Path(__file__).parents[1] / "examples/demo/orders.jsonl"
 Rows = list[tuple[str, str]]
 
@@ -70,10 +71,11 @@ def answers(data: Path) -> Rows:
 TASKS: dict[str, Callable[[Path], Rows]] = {t.__name__: t for t in (labels, extraction, answers)}
 
 
-def tokens_of(rows: Rows, tokenizer: Any, folder: Path) -> Tokens:
-    rows = random.Random(0).sample(list(dict(rows).items()), sum(SPLITS.values()))
+def tokens_of(task: str, data: Path, tokenizer: Any, folder: Path) -> Tokens:
+    counts = OTHER_SPLITS.get(task, SPLITS)
+    rows = random.Random(0).sample(list(dict(TASKS[task](data)).items()), sum(counts.values()))
     files = {split: folder / f"{split}.jsonl" for split in SPLITS}
-    for split, count in SPLITS.items():
+    for split, count in counts.items():
         lines = (json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in rows[:count])
         files[split].write_text("".join(lines))
         del rows[:count]
@@ -155,7 +157,7 @@ def main() -> None:
     for task in options.tasks or TASKS:
         (folder := options.folder.resolve() / task).mkdir(parents=True, exist_ok=True)
         tokenizer = load_tokenizer(options.model)
-        tokens, results = tokens_of(TASKS[task](options.data), tokenizer, folder), {}
+        tokens, results = tokens_of(task, options.data, tokenizer, folder), {}
         for name in HAND_SET if options.only_hand_set else (*HAND_SET, "default"):
             if not (path := folder / f"lr-{name}.json").exists():
                 lr = None if name == "default" else float(name)

@@ -49,7 +49,8 @@ class Plant:
             lines = "".join(json.dumps(row) + "\n" for row in rows)
             (folder / f"{self.name}-{key}.jsonl").write_text(lines)
         data = {key: f"{self.name}-{key}.jsonl" for key in files}
-        own = {"model": {"name": "model"}, "data": data, "train": self.train}
+        batch = {} if "rewards" in self.train else {"batch_size": 16}
+        own = {"model": {"name": "model"}, "data": data, "train": batch | self.train}
         return own | {"tracking": {"trackio": False}} | self.settings
 
 
@@ -108,7 +109,9 @@ def _specialists() -> list[Plant]:
     return [
         Plant("classifier", None, *labels, enough),
         Plant("json-extractor", None, *records, enough | {"steps": 150}),
-        Plant("undertrained", "beats_commonest", *labels, {"lr": 2e-4}, "undertrained"),
+        Plant(
+            "undertrained", "beats_commonest", *labels, {"passes": 1, "lr": 2e-4}, "undertrained"
+        ),
         Plant("random-labels", "beats_commonest", *noise, enough),
         Plant("leaked-test", "beats_commonest", noise[0][:64], leaked, by_heart),
     ]

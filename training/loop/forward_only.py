@@ -98,10 +98,14 @@ class ForwardOnly:
                         advance(tokens)
 
     def mean_loss(
-        self, examples: Examples, indices: np.ndarray, advance: Advance | None = None
+        self,
+        examples: Examples,
+        indices: np.ndarray,
+        advance: Advance | None = None,
+        algorithm: Algorithm | None = None,
     ) -> MeanLoss:
         sums = LossSums(self.world)
-        for micro, loss in self.losses(examples, indices, advance=advance):
+        for micro, loss in self.losses(examples, indices, algorithm, advance):
             sums.add(micro, loss)
         return sums.read()[0]
 

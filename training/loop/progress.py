@@ -6,6 +6,7 @@ import math
 from ..callbacks import Callback, RunView
 from ..display.progress import Progress
 from ..records import Event, StepRecord, ValidationRecord
+from .validator import LABEL_ACCURACY
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ class ProgressLogger(Callback):
     def on_validation(self, record: ValidationRecord) -> None:
         what = "reward" if "reward" in record.figures else "loss"
         value = record.figures.get(what, record.loss)
-        log.info("Step %d: validation %s %.4f.", record.step, what, value)
+        accuracy = record.figures.get(LABEL_ACCURACY)
+        more = "" if accuracy is None else f", accuracy {accuracy:.3f}"
+        log.info("Step %d: validation %s %.4f%s.", record.step, what, value, more)
 
     def on_event(self, event: Event) -> None:
         if event.kind == "resized" and event.level == "info":

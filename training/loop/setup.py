@@ -41,6 +41,7 @@ class Setup:
     algorithm: Algorithm
     examples: Examples
     held_out: Examples | None
+    is_classifier: bool = False  # then accuracy chooses the best step
 
     @classmethod
     def of(

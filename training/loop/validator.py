@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..algorithms.base import MeanLoss
+from ..algorithms.base import Loss, MeanLoss, Objective, Scores
 from ..algorithms.on_policy import Rollouts
 from ..batching.examples import Examples, Groups, Preferences, subset
 from ..checkpoints.state import RunState
@@ -20,6 +21,8 @@ from .engine import Engine
 from .rollouts import failures_in
 
 log = logging.getLogger(__name__)
+
+LABEL_ACCURACY = "label_accuracy"
 
 Score = Callable[[nn.Module], float]
 """Chooses the best step in place of the loss. Higher is better."""
@@ -47,7 +50,11 @@ class Validator:
         examples = setup.held_out
         assert examples is not None
         indices = subset(examples, min(self.tokens, max_tokens))
-        mean = setup.algorithm.validate(_HeldOut(self.engine, examples, indices))
+        if setup.is_classifier:
+            with self.engine.forward_only() as forward:
+                mean = forward.mean_loss(examples, indices, algorithm=_LossAndAccuracy())
+        else:
+            mean = setup.algorithm.validate(_HeldOut(self.engine, examples, indices))
         figures = mean.figures | self._scored()
         by_example = isinstance(examples, Preferences)  # whose weight is not a count of tokens
         return ValidationRecord(
@@ -61,8 +68,17 @@ class Validator:
     def keep_if_best(self, record: ValidationRecord) -> bool:
         state = self.state
         to_beat = math.inf if state.best_loss is None else state.best_loss
-        loss = -record.figures["metric"] if self._score else record.loss
-        wins = loss <= to_beat if self._score else loss < to_beat  # scores often tie
+        if self._score:
+            loss = -record.figures["metric"]
+            wins = loss <= to_beat  # scores often tie
+        elif self.engine.setup.is_classifier:
+            # Its loss rises with overconfidence, which calibration undoes, and a few rows decide
+            # it. So the later step, whose lr has decayed further, wins unless it is clearly worse.
+            accuracy = record.figures[LABEL_ACCURACY]
+            loss = min(-accuracy, to_beat)
+            wins = math.isfinite(record.loss) and accuracy >= -loss - self._noise(-loss)
+        else:
+            loss, wins = record.loss, record.loss < to_beat
         if is_best := self.engine.setup.recipe.export == "best" and wins:
             state.best_step, state.best_loss = record.step, loss
         return is_best
@@ -73,12 +89,33 @@ class Validator:
         message = f"Step {step}: validation loss {self.measure(self.tokens).loss:.4f}."
         return Event(step=step, kind="paused", message=message, level="info")
 
+    def _noise(self, accuracy: float) -> float:
+        """One row, and one standard error by Laplace's rule, which is never 0."""
+        assert self.engine.setup.held_out is not None
+        rows = len(subset(self.engine.setup.held_out, self.tokens))
+        share = (accuracy * rows + 1) / (rows + 2)
+        return 1 / rows + math.sqrt(share * (1 - share) / rows)
+
     def _scored(self) -> dict[str, float]:
         if not self._score:
             return {}
         engine = self.engine
         with engine.precision.autocast():  # on every device, so that none times out waiting
             return {"metric": engine.world.broadcast(self._score(engine.model))}
+
+
+class _LossAndAccuracy(Objective):
+    """The cross-entropy, and whether greedy decoding would write each answer."""
+
+    needs_distributions = True
+
+    def per_token(self, log_probs: Tensor, ref_log_probs: Tensor | None, targets: Tensor) -> Tensor:
+        own = log_probs.gather(-1, targets[:, None])[:, 0]
+        return torch.stack([own, (log_probs.argmax(-1) == targets).float()], -1)
+
+    def loss(self, scores: Scores) -> Loss:
+        is_right = torch.stack([part[:, 1].prod() for part in scores.by_sequence()])
+        return Loss(-scores.log_probs[:, 0].sum(), {LABEL_ACCURACY: is_right})
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ here reads a clock, so the same settings give the same trials under any load.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from ..algorithms.base import Algorithm
+from ..optim.schedule import lr_factor
 from ..recipe import MIN_STEPS, Recipe
 from ..records import LrTrial, Method
 from ..settings.model import LoraSettings, ModelSettings
@@ -24,7 +26,8 @@ _NOMINAL_FLOPS = {"cpu": 3e11, "cuda": 1.5e14}  # a second, at six FLOPs a param
 _MIN_VALIDATION_EXAMPLES, _MIN_VALIDATION_TOKENS = 8, 4096  # either is enough
 
 _SPACING = 3  # between the rates that are tried
-_SHORT_RUN_BIAS = 2  # the best rate of a trial over that of the whole run
+_FIRST_TRIAL = 2  # times the estimate, which is for a long run
+_HORIZON_EXPONENT = 0.32  # the best rate falls with this power of the length (arXiv 2409.19913)
 
 # The estimate at this size. It falls with the fourth root of the size, which is within a third of
 # Tinker's fit to its sweeps of Llama at 8 and 70 billion parameters.
@@ -69,6 +72,7 @@ class LrSearch:
     estimate: float
     bounds: tuple[float, float]
     trial_steps: int = 0
+    transfer: float = 1.0  # the run's best peak rate over a trial's best rate
     skipped_because: str | None = None
     pinned: float | None = None  # the lr that the run began with
 
@@ -91,9 +95,9 @@ class LrSearch:
         if self.pinned or self.skipped_because or len(trials) >= MAX_TRIALS:
             return None
         if not trials:
-            return _rounded(self.estimate * _SHORT_RUN_BIAS)
+            return _rounded(self.estimate * _FIRST_TRIAL)
         ordered, best = _ranked(trials)
-        low, high = (bound * _SHORT_RUN_BIAS for bound in self.bounds)
+        low, high = (bound / self.transfer for bound in self.bounds)
         if best == 0 and ordered[0].lr > low:
             return _rounded(ordered[0].lr / _SPACING)
         if best == len(ordered) - 1 and ordered[-1].lr < high:
@@ -112,7 +116,7 @@ class LrSearch:
             below, middle, above = map(_loss, ordered[best - 1 : best + 2])
             offset = (below - above) / (2 * (below - 2 * middle + above))
             lr *= _SPACING ** (offset if math.isfinite(offset) else -0.5)
-        return _within(lr / _SHORT_RUN_BIAS, self.bounds)
+        return _within(lr * self.transfer, self.bounds)
 
     def max_seconds(self, trials: Sequence[LrTrial], step_seconds: float) -> float:
         """Of the trials that may still follow these."""
@@ -145,7 +149,10 @@ def plan_search(
         why = f"trials need {_MIN_VALIDATION_EXAMPLES} validation rows"
     elif trial_steps > affordable and (recipe.hours or recipe.dollars or not is_brief):
         why = "trials would cost more than 5% of this run"
-    return LrSearch(estimate, bounds, 0 if why else trial_steps, why)
+    if why:
+        return LrSearch(estimate, bounds, skipped_because=why)
+    transfer = (trial_steps / steps) ** _HORIZON_EXPONENT / _mean_lr_factor(recipe, steps)
+    return LrSearch(estimate, bounds, trial_steps, transfer)
 
 
 def explain_fixed_lr(train: TrainSettings, algorithm: Algorithm) -> str:
@@ -154,6 +161,12 @@ def explain_fixed_lr(train: TrainSettings, algorithm: Algorithm) -> str:
         return "from train.lr"
     reason = algorithm.fixed_lr_reason
     return f"the default of {algorithm.name}: {reason}" if reason else "the default when it began"
+
+
+def _mean_lr_factor(recipe: Recipe, steps: int) -> float:
+    """A trial holds its rate, so a schedule that decays can peak higher: at most twice as high."""
+    factors = (lr_factor(recipe, steps * (part + 0.5) / 100, steps, []) for part in range(100))
+    return max(0.5, fmean(factors))
 
 
 def _bounds(recipe: Recipe, model: ModelSettings, parameters: int) -> tuple[float, float]:

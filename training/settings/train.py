@@ -155,7 +155,9 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
     )
     seed: int = setting(42, "Seeds new weights, the order of samples and dropout.", ge=0, lt=2**64)
     export: Literal["best", "last"] = setting(
-        "best", "Export the weights with the lowest validation loss, or the last ones."
+        "best",
+        "Export the weights with the lowest validation loss (for a classifier, the best accuracy), "
+        "or the last ones.",
     )
     best_by: MetricName | None = setting(
         None,

@@ -12,7 +12,7 @@ from fournee.training.settings.train import TrainSettings
 from tests.training.planning.profiles import METHOD
 
 LORA = ModelSettings(name="a/model", lora={})
-SEARCH = LrSearch(estimate=1e-3, bounds=(1e-5, 1e-2), trial_steps=16)
+SEARCH = LrSearch(estimate=1e-3, bounds=(1e-5, 1e-2), trial_steps=16, transfer=0.5)
 
 
 def searched(loss, search=SEARCH):
@@ -35,8 +35,14 @@ def planned(steps, parameters=10**8, held_out=(100, 10_000), **train):
 
 
 @pytest.mark.parametrize(("best", "trials"), [(2e-3, 3), (3e-3, 3), (6e-4, 3), (6e-3, 4)])
-def test_a_run_takes_half_the_best_rate_of_its_trials(best, trials):
+def test_the_trials_bracket_the_best_rate_and_the_run_takes_its_share(best, trials):
     assert searched(valley(best)) == (pytest.approx(best / 2, rel=0.05), trials)
+
+
+def test_a_longer_run_takes_a_lower_rate_and_a_decaying_schedule_a_higher_peak():
+    short, long = planned(100).transfer, planned(10**4).transfer
+    assert (short, long) == pytest.approx((1.1, 0.43), rel=0.03)
+    assert planned(10**4, schedule="constant").transfer == pytest.approx(long / 2, rel=0.03)
 
 
 def test_a_loss_that_rises_faster_above_moves_the_choice_down():
