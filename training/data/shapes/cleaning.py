@@ -13,7 +13,7 @@ from ..sources.formats import read_records
 from ..sources.records import MAX_CHARACTERS, TOO_LARGE, BadRow, RawRecord, RowError
 from .column_names import may_use, names_columns
 from .fields import as_text, is_true, value_at
-from .label_columns import with_label_columns
+from .label_columns import with_label_columns, without_references
 from .recognition import LateColumns, own_shape, usual_shape
 from .shape import Shape
 
@@ -47,7 +47,7 @@ def clean_rows(
     )
     head = list(islice(records, _RECORDS_TO_RECOGNISE))
     readable = [record for record in head if isinstance(record, RawRecord)]
-    source = with_label_columns(head, records, name, source)
+    source = with_label_columns(head, records, name, without_references(readable, source))
     shape = usual_shape(readable, name, source) if readable else None
     late_columns = LateColumns(readable, source)
     for record in islice(chain(head, records), done, None):

@@ -1,5 +1,6 @@
 """Finds a text column and its label column by their values, where the names do not tell."""
 
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from ..sources.records import BadRow, RawRecord
 from .advice import listed, naming
 from .column_names import (
     CLASSES,
+    CLASSIFIED,
     USUAL_NAMES,
     UnclearShape,
     is_identifier,
@@ -31,6 +33,28 @@ _BOOKKEEPING = "date year timestamp split"
 _LABEL_NAMES = f"{CLASSES} {USUAL_NAMES['label']} target"
 _NEARLY_ALL = 0.9
 _PROSE = 0.5  # the share of letters that tells words from dates, amounts and codes
+_TEXT_NAMES = f"{USUAL_NAMES['prompt']} {USUAL_NAMES['text']}"
+_REFERENCE = re.compile(r"#?([^\W\d_]{1,8}[-_]?)?\d[\d/-]*|[^\s@]+@[^\s@]+")
+
+
+def without_references(head: list[RawRecord], source: Source) -> Source:
+    """`source`, ignoring columns that are named like a text but hold its number or its sender, such
+    as `Ticket`, `Question #` and `Email`. By name alone, they would be learnt in place of the text.
+    """
+    if not head or source.edition < _FIRST_EDITION:
+        return source
+    names = [name for name in head[0].fields if not find_column(source.ignore_columns, name)]
+    values = {
+        name: [value for record in head if not is_blank(value := record.fields.get(name))]
+        for name in names
+    }
+    numbered = [name for name in names if name.rstrip().endswith("#")]
+    named_like_text = named(names, CLASSIFIED) + named(numbered, _TEXT_NAMES)
+    references = [name for name in named_like_text if _holds_references(values[name])]
+    others = (values[name] for name in names if name not in references)
+    if references and any(_letter_share(v) > _PROSE and not _holds_labels(v) for v in others):
+        return source.model_copy(update={"ignore_columns": [*source.ignore_columns, *references]})
+    return source
 
 
 def with_label_columns(
@@ -135,6 +159,13 @@ def _holds_labels(values: list[Any]) -> bool:
     texts = [str(value).strip() for value in values]
     is_short = sum(map(is_short_label, texts)) >= _NEARLY_ALL * len(texts)
     return is_short and 2 <= len(set(texts)) <= len(texts) / 2
+
+
+def _holds_references(values: list[Any]) -> bool:
+    """Mostly distinct, as the stars in a `review` are not."""
+    texts = [str(value).strip() for value in values]
+    matches = sum(bool(_REFERENCE.fullmatch(text)) for text in texts)
+    return matches >= _NEARLY_ALL * len(texts) and len(set(texts)) > len(texts) / 2
 
 
 def _letter_share(values: list[Any]) -> float:

@@ -31,6 +31,32 @@ def test_a_text_beside_few_values_is_a_classifier_under_any_names(tmp_path, head
 
 
 @pytest.mark.parametrize(
+    ("header", "reference"),
+    [
+        ("Ticket #,What they wrote,Dept. (code)", "{:05}"),
+        ("Ticket #,Description,Label", "{:05}"),
+        ("Ticket,Description,Label", "INC-10{}"),
+        ("Email,Message,Category", "client{}@example.com"),
+        ("Review,text,label", "#{}"),
+        ("Question #,Question,Answer", "{}"),
+    ],
+)
+def test_a_number_or_address_is_not_the_text_whatever_its_name(tmp_path, header, reference):
+    path = table(tmp_path, header, lambda n: f"{reference.format(n)},{ticket(n)},k{n % 3}")
+    assert pairs(path) == [(ticket(n), f"k{n % 3}") for n in range(12)]
+
+
+def test_codes_are_the_text_where_there_is_no_other(tmp_path):
+    path = table(tmp_path, "ticket,label", lambda n: f"AB-{n},kind{n % 3}")
+    assert pairs(path)[1] == ("AB-1", "kind1")
+
+
+def test_a_review_of_few_numbers_is_a_label(tmp_path):
+    path = table(tmp_path, "text,review", lambda n: f"{ticket(n)},{n % 3}")
+    assert pairs(path)[1] == (ticket(1), "1")
+
+
+@pytest.mark.parametrize(
     ("label", "count"),
     [(lambda n: n % 150, 600), (lambda n: n // 2500, 2600)],
     ids=["many", "sorted"],
