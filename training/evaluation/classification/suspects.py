@@ -26,7 +26,8 @@ def candidate_count(rows: int) -> int:
 def find_suspects(
     examples: Sequence[EvalExample], labels: Sequence[str], ask_model: ModelProbabilities
 ) -> list[Suspect]:
-    """The rows for which either classifier prefers another label, the most doubtful first."""
+    """The rows for which TF-IDF, or its average with the model, prefers another label, the most
+    doubtful first. Alone, a model that has learnt little would dispute most correct labels."""
     numbers = {label: number for number, label in enumerate(labels)}
     given = np.array([numbers[example.label] for example in examples])
     texts = [example.row.prompt for example in examples]
@@ -36,8 +37,8 @@ def find_suspects(
     by_tfidf, given = by_tfidf[candidates], given[candidates]
     by_model = ask_model([examples[number] for number in candidates])
 
-    is_disputed = (by_tfidf.argmax(1) != given) | (by_model.argmax(1) != given)
     combined = (by_tfidf + by_model) / 2
+    is_disputed = (by_tfidf.argmax(1) != given) | (combined.argmax(1) != given)
     doubts, suggestions = _doubt(combined, given), _others(combined, given).argmax(1)
     return [
         Suspect(
