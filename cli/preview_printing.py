@@ -49,6 +49,7 @@ def print_summary(preview: Preview, shown: int) -> None:
         ("Rows", f"{kept:,} kept of {preview.records:,}{sampled}"),
         *_changes(preview),
         ("Tokens", f"{preview.tokens:,}, of which {share:.0%} are supervised (shown {marked})"),
+        *_images(list(preview.images.values())),
         ("Overhead", _overhead(preview)),
         *_lengths(np.array(preview.lengths)),
     ]
@@ -77,6 +78,13 @@ def _changes(preview: Preview) -> list[tuple[str, str]]:
         *([("Truncated", cut)] if preview.truncated else []),
         *([("Adapted", reasons(preview.notes))] if preview.notes else []),
     ]
+
+
+def _images(tokens: list[int]) -> list[tuple[str, str]]:
+    if not tokens:
+        return []
+    each = " to ".join(f"{count:,}" for count in sorted({min(tokens), max(tokens)}))
+    return [("Images", f"{len(tokens):,}, of {each} tokens each (see data.max_image_size)")]
 
 
 def _overhead(preview: Preview) -> str:

@@ -15,6 +15,7 @@ class Sample:
     """One sequence of tokens. It unpacks as `ids, mask`."""
 
     ids: np.ndarray
+    """Negative at the positions of an image (see images/processor.py)."""
     mask: np.ndarray
     """True where the token is a target. Nothing predicts the first token, so mask[0] is ignored."""
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -28,6 +29,15 @@ class Sample:
     @property
     def target_count(self) -> int:
         return int(self.mask[1:].sum())
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.ids.min(initial=0) < 0)
+
+    def without_images(self) -> Sample:
+        """Its text, for trials that cut and shuffle tokens."""
+        is_text = self.ids >= 0
+        return Sample(self.ids[is_text], self.mask[is_text]) if self.has_images else self
 
     def at_targets(self, by_token: np.ndarray) -> np.ndarray:
         return by_token[1:][self.mask[1:]]

@@ -88,6 +88,9 @@ class Shipment:
             for stage, named in self._inputs()
             for path in Contents(root).files(named, files_read(root, stage, named)).values()
         }
+        named = (paths for one in self.resolutions for paths in one.images.values())
+        images = (root / path for paths in named for path in paths)
+        files |= {self._place(path): path for path in images if path.is_file()}
         return files | {place: path for one in self.lineage for place, path in _modules(one)}
 
     def earlier_work(self, there: Inventory) -> dict[str, Path]:

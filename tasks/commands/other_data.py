@@ -20,6 +20,7 @@ from ...training.data.tokens.tokenizing import tokenize_split
 from ...training.errors import UserError
 from ...training.evaluation.results.metrics import Metrics
 from ...training.evaluation.results.mistakes import write_mistakes
+from ...training.images.store import open_images
 from ...training.prediction.inputs import first_columns
 from ...training.prediction.prompts import PromptBuilder, prompt_formats
 from ...training.settings.data import Columns, DataSettings, Reading, Source
@@ -55,6 +56,7 @@ def with_test_rows(
         new, rows, tokens = (Path(scratch, name) for name in ("new", "rows", "tokens"))
         summary = _download(job, data_settings(file, overrides, _SETTABLE), new)
         _join_rows(layout.rows, new, rows)
+        open_images(layout.rows)
         tokens.mkdir()
         for entry in layout.tokens.iterdir():
             if entry.name != "test":
@@ -109,6 +111,8 @@ def _download(job: Job, given: dict[str, Any], folder: Path) -> RowsSummary:
             f"{given['source']} holds {holds}, and {job.layout.name} was trained on {expected}. "
             "Give rows like its training data. For rows without answers, use `fournee predict`."
         )
+    if summary.has_images and not trained.has_images:
+        raise UserError(f"{given['source']} has images, and {job.layout.name} was trained on none.")
     if summary.dropped:
         log.info("Left out (%s)", reasons(summary.dropped))
     return summary
@@ -126,7 +130,8 @@ def _trained_columns(job: Job, given: dict[str, Any]) -> dict[str, Any]:
     names = first_columns(source, builder)
     text = (trained.locate(names, Columns()) or {}).get(trained.required["prompt"])
     label = find_column(names, trained.answer)
-    return {"columns": Columns(text=text, label=label)} if text and label else {}
+    image = trained.source.columns.image
+    return {"columns": Columns(text=text, label=label, image=image)} if text and label else {}
 
 
 def _join_rows(own: Path, new: Path, folder: Path) -> None:

@@ -13,6 +13,7 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
 from ...training.data.sources.locations import list_files
+from ...training.data.splits.rows import read_summary
 from ...training.data.store import TokenStore
 from ...training.disk.digests import digest_of
 from ...training.disk.files import replacing
@@ -48,10 +49,11 @@ def predict(
 ) -> None:
     """Write to `out`, or else to standard output. Bad input fails before the model is loaded."""
     require_model(job)
-    given = data_settings(file, overrides, ("columns", "documents", *FILE_SETTINGS))
+    given = data_settings(file, overrides, ("columns", "documents", "fetch_images", *FILE_SETTINGS))
     source = Source.model_validate({"documents": "line"} | given)
     file_format = _output_format(job, source, out)
-    builder = PromptBuilder(prompt_formats(job.layout.rows, job.settings.data), source.columns)
+    formats = prompt_formats(job.layout.rows, job.settings.data)
+    builder = PromptBuilder(formats, source.columns, read_summary(job.layout.rows).has_images)
     with TemporaryFile(dir=job.layout.state) as spool:
         inputs = read_inputs(source, builder, spool)
         with _predictor(job, inputs, max_new_tokens, temperature) as predictor:

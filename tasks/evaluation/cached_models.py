@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...training.data.splits.rows import some_images
 from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import fit_tokenizer, load_tokenizer, prompt_ids
 from ...training.disk.digests import digest_of
@@ -61,7 +62,12 @@ def cached_other(job: Job, name: str) -> CachedModel:
     tokenizer = load_tokenizer(name, revision)
     own = {"separator": None} | ({"template": None} if tokenizer.chat_template else {})
     kind = TokenStore(job.layout.tokens / "test").kind
-    fit_tokenizer(tokenizer, job.settings.data.model_copy(update=own), kind)
+    fit_tokenizer(
+        tokenizer,
+        job.settings.data.model_copy(update=own),
+        kind,
+        images=some_images(job.layout.rows),
+    )
 
     def load() -> Any:
         if is_adapter(Path(name)):

@@ -53,7 +53,7 @@ def calibration_examples(job: Job, tokenizer: Any) -> list[EvalExample]:
 
 def with_tfidf(job: Job, answers: Answers) -> Answers:
     """Adds the baseline's answers. It learns from the rows that the model learnt from."""
-    if not answers.classifier:
+    if not answers.classifier or read_summary(job.layout.rows).has_images:
         return answers
     labels, training = answers.classifier.labels, _labelled(job, "train")
     numbers = {label: number for number, label in enumerate(labels)}
@@ -66,8 +66,8 @@ def with_tfidf(job: Job, answers: Answers) -> Answers:
 
 def with_suspects(job: Job, answers: Answers, model: CachedModel) -> Answers:
     """Checks all rows of the training sources: a wrong label that is held out misleads too."""
-    if not (classifier := answers.classifier):
-        return answers
+    if not (classifier := answers.classifier) or read_summary(job.layout.rows).has_images:
+        return answers  # TF-IDF, which picks the candidates, cannot see
 
     def ask_model(examples: list[EvalExample]) -> np.ndarray:
         logprobs = label_logprobs(model, classifier.labels, examples)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from ...training.data.splits.rows import read_summary
 from ...training.data.store import TokenStore
 from ...training.data.summary import DataSummary
 from ...training.data.tokens.tokenizer import load_tokenizer
@@ -26,7 +27,13 @@ from ...training.evaluation.held_out.preferences import agreement, log_probs, wi
 from ...training.evaluation.held_out.task_scores import task_scores
 from ...training.evaluation.inputs import check_inputs
 from ...training.evaluation.results.answers import Answers, ModelResults, RowScores
-from ...training.evaluation.results.metrics import COMMONEST, JUDGE, AnswerForm, Split
+from ...training.evaluation.results.metrics import (
+    COMMONEST,
+    JUDGE,
+    WITHOUT_IMAGES,
+    AnswerForm,
+    Split,
+)
 from ...training.models.configs import config_of
 from ...training.scoring.built_in import suited_metric
 from ...training.scoring.metric import load_metric
@@ -159,7 +166,10 @@ def answers_beside_base(job: Job, tuned: CachedModel) -> Answers:
         more["classifier"] = evaluation.classifier_answers(tuned, validation)
     if probe and general:
         more |= {"general": probe.measure(tuned, general), "general_kind": probe.kind}
-    return evaluation.pair(after, before, prompted, split, job.layout.rows).model_copy(update=more)
+    answers = evaluation.pair(after, before, prompted, split, job.layout.rows)
+    if blind := evaluation.without_images(tuned):
+        more["baselines"] = answers.baselines | {WITHOUT_IMAGES: ModelResults(replies=blind)}
+    return answers.model_copy(update=more)
 
 
 def scored(job: Job, answers: Answers, path: Path) -> Answers:
@@ -225,6 +235,11 @@ def check_evaluation(job: Job) -> None:
     """Before training: the inputs of the late stages, and each metric on the data's own answers."""
     check_inputs(job.settings)
     given, tokenizer = job.settings.evaluate, load_tokenizer(job.layout.tokenizer)
+    if given.judge and read_summary(job.layout.rows).has_images:
+        raise UserError(
+            "evaluate.judge would not be shown the rows' images. Remove it, and name "
+            "evaluate.metrics."
+        )
     evaluation = evaluation_of(job, tokenizer)
     if (given.metrics or given.judge) and not evaluation.examples:
         raise UserError(

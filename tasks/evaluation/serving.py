@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ...training.data.splits.rows import read_summary
 from ...training.data.store import Kind, TokenStore
+from ...training.errors import UserError
 from ...training.evaluation.generation.suite import GenerationSuite
 from ...training.exporting.exchanges import rows_to_sample, sample_exchanges
 from ...training.exporting.exporter import ExportSource
@@ -12,6 +14,15 @@ from ...training.exporting.ollama.modelfile import Modelfile
 from ...training.sampling.sampler import temperature_for
 from ..workspace.job import Job
 from .cached_models import encoder
+
+
+def refuse_exporting_images(job: Job) -> None:
+    if job.settings.export.variants and read_summary(job.layout.rows).has_images:
+        raise UserError(
+            "A model that is trained on images cannot be exported as GGUF yet: the file would lack "
+            "its projector, and could not see. Remove export.gguf, and serve the transformers "
+            "folder."
+        )
 
 
 def export_source(job: Job, folder: Path, served: Any, trained: Any) -> ExportSource:

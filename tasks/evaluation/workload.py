@@ -64,6 +64,8 @@ def evaluation_work(job: Job, device: str, most: bool = False) -> dict[str, Infe
         answering, by_trained = _label_scoring(job, evaluation.labels, tokenizer, asked, most)
         parts.append(by_trained)
     parts += of_base(lambda model: evaluation.measure(model, held_out), reading, answering)
+    if any(min(ids) < 0 for ids in asked):  # and again with the images withheld
+        parts.append(answering if evaluation.labels else parts[1])
     prompted = evaluation.few_shot_prompts(suite.encode)
     parts += of_base(evaluation.prompted, decoding(prompted, [limit] * len(prompted)))
     if probe:

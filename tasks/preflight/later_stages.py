@@ -83,7 +83,7 @@ def try_export(job: Job, folder: Path, tokenizer: Any) -> Inference:
     """Load the dry run's export as the later stages will, time it, and give it their worst case."""
     gc.collect()
     load = cache(lambda: exported_model(job, folder))
-    text = TokenStore(job.layout.tokens / "train")[0].ids.tolist()
+    text = TokenStore(job.layout.tokens / "train")[0].without_images().ids.tolist()
     try:
         speed = time_inference(load, tokenizer, text)
         _read_longest(job, load(), folder.with_name("longest"))
@@ -104,7 +104,7 @@ def _read_longest(job: Job, model: Any, scratch: Path) -> None:
     store = TokenStore(job.layout.tokens / held_out_split(job))
     count = 1 if model.device.type == "cpu" else _GPU_TRIAL_SAMPLES
     longest = (store.slice(int(n), 0, store.max_length) for n in np.argsort(-store.lengths)[:count])
-    samples = [Sample(sample.ids, np.ones_like(sample.mask)) for sample in longest]
+    samples = [Sample(sample.ids, sample.ids >= 0) for sample in longest]
     held_out_losses(model, write_store(scratch, samples, "chat", store.max_length))
 
 

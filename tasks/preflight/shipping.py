@@ -19,7 +19,7 @@ from ...training.models.classes import model_class
 from ...training.models.configs import config_of
 from ...training.publishing.access import check_license
 from ..evaluation.generation_tests import generation_suite
-from ..evaluation.serving import export_source, modelfile_of
+from ..evaluation.serving import export_source, modelfile_of, refuse_exporting_images
 from ..workspace.job import Job
 from .later_stages import refuse_overlong_inputs
 from .publishable import refuse_unpublishable
@@ -36,6 +36,7 @@ def refuse_unshippable(job: Job) -> None:
     with suppress(TransientError):  # no reason to hold up training: the push asks again
         check_license(job.settings.push)
     if exporters(job.settings.export):
+        refuse_exporting_images(job)
         _refuse_unservable(job)
 
 

@@ -29,7 +29,12 @@ from ...training.settings.model import ModelSettings
 from ..evaluation.generation_tests import generation_suite
 from ..evaluation.models import device_of, exported_model
 from ..evaluation.results import export_digest
-from ..evaluation.serving import export_source, modelfile_of, replaced_files_of
+from ..evaluation.serving import (
+    export_source,
+    modelfile_of,
+    refuse_exporting_images,
+    replaced_files_of,
+)
 from ..launch.dispatch import launch_on_one_device
 from ..workspace.job import Job
 
@@ -37,6 +42,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
+    refuse_exporting_images(job)
     if job.settings.export.variants:
         launch_on_one_device(job, "export", _export)  # an engine takes a GPU if it can
     else:

@@ -5,7 +5,10 @@ import logging
 from ...training.diagnosis.past_run import PastRun
 from ...training.diagnosis.verdict import decide
 from ...training.disk.files import write_atomically
+from ...training.evaluation.generation.cases import own_tests
 from ...training.evaluation.results.answers import Answers
+from ...training.images.markers import OBJECT
+from ...training.images.store import open_images
 from ...training.planning.plan import Plan
 from ...training.records import History
 from ...training.reporting.curves import curves_table
@@ -48,6 +51,11 @@ def _write_report(job: Job, results: Results) -> None:
     verdict = decide(trained, results.metrics, results.rounds_left, grounds_of(job))
     verdict.write(layout.verdict)
     write_atomically(layout.curves, curves_table(history))
+    open_images(layout.rows)
+    if not results.generations.held_out and any(
+        OBJECT in test.prompt for test in results.generations.tests
+    ):
+        own_tests(job.settings.generate)  # which reads their images
     plan, spent = Plan.read(layout.plan), read_spending(layout).seconds
     write_atomically(layout.report, report_page(results, verdict, history, plan, answers, spent))
     log.info("The report is %s", layout.report.relative_to(layout.root))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...training.data.shapes.cleaning import refuse_too_many
-from ...training.data.splits.rows import SKIPPED, SUMMARY, read_summary
+from ...training.data.splits.rows import SKIPPED, SUMMARY, read_summary, some_images
 from ...training.data.summary import DataSummary, reasons
 from ...training.data.tokens.tokenizer import context_of, fit_tokenizer, load_tokenizer
 from ...training.data.tokens.tokenizing import tokenize_rows
@@ -21,7 +21,8 @@ def run(job: Job) -> None:
 
     def build(folder: Path) -> None:
         tokenizer, kind = _chosen_tokenizer(job), read_summary(layout.rows).kind
-        fit_tokenizer(tokenizer, settings.data, kind, settings.tokenizer.special_tokens)
+        special, images = settings.tokenizer.special_tokens, some_images(layout.rows)
+        fit_tokenizer(tokenizer, settings.data, kind, special, images)
         model = settings.model
         context = context_of(tokenizer, model.name, model.revision) if model.name else None
         tokenize_rows(layout.rows, tokenizer, settings.data, folder, context)

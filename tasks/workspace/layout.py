@@ -85,6 +85,7 @@ class Layout:
 
     # Caches that experiments share. Deleting one costs only time.
     shared_answers = _At(".fournee/answers")
+    image_features = _At(".fournee/image_features")
     shared_references = _At(".fournee/references")
 
     def identity(self, stage: str) -> Path:

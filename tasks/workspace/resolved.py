@@ -12,6 +12,7 @@ from ...training.disk.digests import digest_of
 from ...training.disk.files import write_privately
 from ...training.disk.stored import Record, StoredRecord
 from ...training.errors import UserError, did_you_mean
+from ...training.images.store import keep_features_in
 from ...training.settings.experiment import Experiment
 from ...training.settings.private import private_settings, with_values, without_private
 from .job import Job
@@ -32,7 +33,7 @@ class Identity(StoredRecord):
     contents: list[str] = []
     """Digests of the local files that the stage reads."""
     pins: dict[str, str] = {}
-    """What settings name only loosely: the snapshot of the user's code, the teacher's commit."""
+    """What settings name only loosely: the user's code, the teacher's commit, the rows' images."""
 
     @property
     def digest(self) -> str:
@@ -145,6 +146,7 @@ def load_job(root: Path, name: str) -> Job:
 
 
 def job_at(layout: Layout) -> Job:
+    keep_features_in(layout.image_features)
     resolved = Resolved.read(layout.settings)
     settings, resume = resolved.experiment, os.environ.get(RESUME_VARIABLE)
     with suppress(OSError, ValueError):  # until it is tokenized

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol, Self
 
@@ -18,11 +19,19 @@ class Indexable(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+@dataclass(frozen=True, eq=False)
+class ImageGroups:
+    """Each example's first image. One with none is alone in its group."""
+
+    of_example: np.ndarray
+
+
 class Examples(ABC):
     sizes: np.ndarray
     """What each example costs in a micro-batch: its tokens."""
     clusters_by_prefix = True
     """Whether the loader should look for prefixes that examples share."""
+    by_image: "ImageGroups | None" = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -50,7 +59,8 @@ class Examples(ABC):
 
     def first_samples(self) -> list[Sample]:
         """A few, for a trial."""
-        return [sample for index in range(min(2, len(self))) for sample in self.samples(index)]
+        first = (sample for index in range(min(2, len(self))) for sample in self.samples(index))
+        return [sample.without_images() for sample in first]
 
 
 class Items(Examples):
@@ -75,6 +85,12 @@ class Chats(Examples):
         firsts = np.flatnonzero(np.diff(store.rows[self.good], prepend=-1))
         self._starts = np.append(firsts, len(self.good))
         self.sizes = np.add.reduceat(store.lengths[self.good], firsts)
+        if store.has_images:
+            images = (store[int(index)].ids for index in self.good[firsts])
+            groups = [
+                ids[np.argmax(ids < 0)] if ids.min() < 0 else n for n, ids in enumerate(images)
+            ]
+            self.by_image = ImageGroups(np.array(groups))
 
     @property
     def longest(self) -> int:

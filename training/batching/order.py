@@ -8,6 +8,9 @@ import numpy as np
 
 from ..errors import UserError
 from ..recipe import Recipe
+from .examples import ImageGroups
+
+_MIN_IMAGES_PER_STEP, _MAX_RUN = 2, 4  # longer runs save little more, and make a step less diverse
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class SampleOrder:
     max_batch_size: int | None = None
     inherited: tuple[int, int] = (0, 0)  # the steps and samples of a run that this one extends
     short_last_batch: bool = False  # no step spans two epochs; the batch cannot grow
+    by_image: ImageGroups | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -63,13 +67,19 @@ class SampleOrder:
         epochs, offsets = np.divmod(positions, self.samples)
         indices = np.empty_like(offsets)
         for epoch in np.unique(epochs):
-            order = shuffled(self.samples, self.seed, int(epoch))
+            order = self._epoch(int(epoch))
             indices[epochs == epoch] = order[offsets[epochs == epoch]]
         return epochs, indices
 
     def first_seen(self, step: int) -> np.ndarray:
         """The indices of the samples that steps 1 to `step` meet."""
-        return shuffled(self.samples, self.seed, 0)[: self.samples_until(step)]
+        return self._epoch(0)[: self.samples_until(step)]
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        run = min(self.batch_size // _MIN_IMAGES_PER_STEP, _MAX_RUN)
+        if self.by_image is None or run < 2:
+            return shuffled(self.samples, self.seed, epoch)
+        return _in_runs(self.by_image, run, self.seed, epoch)
 
     def doubled_after(self, steps: list[int]) -> "SampleOrder":
         return replace(self, doublings=(*self.doublings, *steps))
@@ -79,6 +89,18 @@ class SampleOrder:
 def shuffled(samples: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy keeps this generator's stream stable, so an upgrade cannot change a resumed run.
     return np.random.RandomState([seed % 2**32, epoch]).permutation(samples)
+
+
+@lru_cache(maxsize=2)
+def _in_runs(groups: ImageGroups, run: int, seed: int, epoch: int) -> np.ndarray:
+    """Shuffled in runs of up to so many questions on one image, which a step computes once."""
+    order = shuffled(len(groups.of_example), seed, epoch)
+    order = order[np.argsort(groups.of_example[order], kind="stable")]
+    images = groups.of_example[order]
+    within = np.arange(len(order)) - np.searchsorted(images, images)
+    runs = np.cumsum(within % run == 0) - 1
+    turns = np.random.RandomState([seed % 2**32, epoch, 2]).permutation(runs[-1] + 1)
+    return order[np.argsort(turns[runs], kind="stable")]
 
 
 def order_of(recipe: Recipe, samples: int) -> SampleOrder:

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from ..disk.digests import digest_of, file_digest
 from ..errors import UserError
+from ..images.processor import DESCRIPTION
 from ..network import hub
 from ..settings.data import DataSettings
 from ..settings.editions import EDITION
 from ..settings.keywords import section_of
 from .cache import cached
+from .image_files import image_files
 from .shapes.cleaning import refuse_too_many
 from .sources.locations import list_files, pinned
 from .splits.download import gather_rows
-from .splits.rows import SKIPPED, SUMMARY, read_summary
+from .splits.rows import SKIPPED, SUMMARY, read_summary, some_images
 from .store import TokenStore
 from .summary import SPLITS, DataSummary
 from .templates.special_tokens import WRITABLE
@@ -47,7 +49,7 @@ def load_tokens(
     # A Trainer's folder resumes only on the same split, and nothing here tells how old that is.
     rows = cached(store / f"download-{key}", partial(gather_rows, settings, plain_split=True))
 
-    fit_tokenizer(tokenizer, settings, read_summary(rows).kind)
+    fit_tokenizer(tokenizer, settings, read_summary(rows).kind, images=some_images(rows))
     context = context_of(tokenizer)
     key = digest_of([key, settings.identity("tokenize"), _description(tokenizer), context], 24)
     tokenize = partial(tokenize_rows, rows, tokenizer, settings, context=context)
@@ -61,9 +63,11 @@ def load_tokens(
 
 def _local_digests(settings: DataSettings) -> list[tuple[str, str]]:
     local = (source for _, source in settings.sources() if source.place == "local")
-    files = (file for source in local for file in list_files(source))
+    files = [(source, file) for source in local for file in list_files(source)]
+    images = (path for source, file in files for path in image_files(file, source))
     try:
-        return [(file.name, file_digest(Path(file.path))) for file in files]
+        named = [(file.name, file_digest(Path(file.path))) for _, file in files]
+        return named + [(path.name, file_digest(path)) for path in images if path.is_file()]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
@@ -72,4 +76,5 @@ def _description(tokenizer: Any) -> list[Any]:
     """All that decides which ids a text gets."""
     writable = tokenizer.init_kwargs.get(WRITABLE)
     whole = tokenizer.backend_tokenizer.to_str()
-    return [whole, tokenizer.chat_template, tokenizer.special_tokens_map, writable]
+    images = filter(None, [tokenizer.init_kwargs.get(DESCRIPTION)])
+    return [whole, tokenizer.chat_template, tokenizer.special_tokens_map, writable, *images]

@@ -21,7 +21,7 @@ def _change(source: Source, stored: str) -> str | None:
     file = list_files(source)[0]
     with file.open() as (content, _):
         try:
-            outcomes = clean_rows(content, file.name, source)
+            outcomes = clean_rows(content, file, source)
             first = next((outcome for outcome in outcomes if isinstance(outcome, Kept)), None)
         except UserError:
             return "is now asked about or refused (`fournee preview` says why)"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from ..sample import Sample
 from ..settings.data import DataSettings
 from .row import Row
-from .shapes.cleaning import Filtered, refusal, refuse_too_many
+from .shapes.cleaning import Filtered, Kept, refusal, refuse_too_many
 from .sources.records import BadRow
 from .splits.download import no_rows
 from .splits.reading import Bookmark, Forms, read_source
@@ -20,6 +20,8 @@ from .tokens.encoding import Encoded, Encoder
 from .tokens.tokenizer import fit_tokenizer
 from .tokens.tokenizing import nothing_left, refuse_loss_on_all
 from .tokens.truncation import LengthStats, truncate, within_context
+
+_BATCHES_AHEAD = 8  # whose images choose the resolution
 
 
 class Piece(NamedTuple):
@@ -52,6 +54,8 @@ class Preview:
         """The length of each sample that could be tokenized, before truncation."""
         self.dropped, self.notes = Counter[str](), Counter[str]()
         self.bad: list[BadRow] = []
+        self.images: dict[str, int] = {}
+        """The tokens of each image of the rows that are kept."""
         self.is_partial = False
         self._forms = Forms()
         batches = self._clean_batches(most_bytes)
@@ -63,9 +67,11 @@ class Preview:
         self.kind: Kind = self._forms.kind
         self.settings = within_context(settings, self.kind, context)
         refuse_loss_on_all(settings, self._forms.learn_from(settings))
-        fit_tokenizer(tokenizer, settings, self.kind, special_tokens)
+        ahead = [first, *islice(batches, _BATCHES_AHEAD)]
+        keys = [key for batch in ahead for row in batch for key in row.images]
+        fit_tokenizer(tokenizer, settings, self.kind, special_tokens, keys)
         self.encoder = Encoder(tokenizer, self.kind)
-        self._batches = chain([first], batches)
+        self._batches = chain(ahead, batches)
 
     def rows(self) -> Iterator[Shown]:
         """The rows that are kept, held-out ones included, in the order of their files."""
@@ -82,6 +88,7 @@ class Preview:
         pieces = []
         for start, stop in pairwise(edges):
             before = max(0, start - 4)  # some decoders drop the space that a text starts with
+            before = start if (ids[before:start] < 0).any() else before
             context = self.encoder.decode(ids[before:start])
             text = self.encoder.decode(ids[before:stop])[len(context) :]
             pieces.append(Piece(text, bool(mask[start])))
@@ -111,6 +118,8 @@ class Preview:
         self.tokens += sum(len(sample.ids) for sample in kept.samples)
         self.supervised += sum(int(sample.mask.sum()) for sample in kept.samples)
         self.notes.update(outcome.notes)
+        if images := self.encoder.images:
+            self.images |= {key: images.count(key) for key in outcome.row.images}
         return kept
 
     def _note_bad(self, bad: BadRow) -> None:
@@ -125,7 +134,7 @@ class Preview:
                 if size > most_bytes / len(sources):
                     self.is_partial = True
                     break
-                size = mark.size
+                size += sum(outcome.cost for outcome in batch if isinstance(outcome, Kept))
                 self.records += len(batch)
                 rows = []
                 for outcome in batch:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..images.markers import keys_in
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -34,6 +36,11 @@ class Row:
         return len(self.text) + sum(
             len(turn["content"]) + len(turn.get("reasoning_content", "")) for turn in self.messages
         )
+
+    @property
+    def images(self) -> list[str]:
+        """The keys of its images, whose markers stand in the turns' text."""
+        return keys_in(self.messages)
 
     @property
     def prompt(self) -> str | None:

@@ -11,6 +11,8 @@ import numpy as np
 
 from ..disk.digests import file_digest, text_digest
 from ..disk.stored import StoredRecord
+from ..images.processor import open_processor
+from ..images.store import open_images
 from ..sample import Sample
 from .row import Row
 
@@ -24,6 +26,9 @@ LearnFrom = Literal["answers", "pairs", "labels", "prompts"]
 _FILES = ("ids.bin", "mask.bin", "index.bin")
 _FLAGS = "flags.bin"  # one byte per sample, up to the last with a flag; absent if none has
 _PROMPTS = "prompts.jsonl"  # one line per sample, in a store of prompts
+_IMAGE_IDS = "image_ids.bin"  # the 64-bit ids of images; absent if no sample has one
+_OPTIONAL_FILES = (_FLAGS, _PROMPTS, _IMAGE_IDS)
+_FIRST_IMAGE = 2**31  # in ids.bin, this plus a position in that file stands for its id
 _SAME_ROW, _BAD = 1, 2
 _ID = np.dtype("<u4")
 _INDEX = np.dtype([("length", "<i8"), ("supervised", "<i8")])
@@ -61,6 +66,11 @@ class TokenStore:
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._ids = _mapped(self.folder / "ids.bin", _ID)
         self._mask = _mapped(self.folder / "mask.bin", np.dtype(bool))
+        self.has_images = (self.folder / _IMAGE_IDS).exists()
+        if self.has_images:
+            self._image_ids = _mapped(self.folder / _IMAGE_IDS, np.dtype("<i8"))
+            open_images(self.folder.parent)
+            open_processor(self.folder.parent / "tokenizer")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -78,7 +88,11 @@ class TokenStore:
         """Tokens `start` to `stop` of one sample, or as many of them as it has."""
         first = self._starts[index]
         span = slice(first + start, first + min(stop, self.lengths[index]))
-        return Sample(self._ids[span].astype(np.int64), self._mask[span].copy())
+        ids = self._ids[span].astype(np.int64)
+        if self.has_images:
+            is_image = ids >= _FIRST_IMAGE
+            ids[is_image] = self._image_ids[ids[is_image] - _FIRST_IMAGE]
+        return Sample(ids, self._mask[span].copy())
 
     def prompt(self, index: int) -> np.ndarray:
         """The ids before the sample's first target, or all of them if it has none."""
@@ -132,7 +146,7 @@ def write_store(
 def write_rows(
     folder: Path, rows: Iterable[StoredRow], kind: Kind, max_length: int, learn_from: LearnFrom
 ) -> TokenStore:
-    for name in (*_FILES, _FLAGS, _PROMPTS):
+    for name in (*_FILES, *_OPTIONAL_FILES):
         (folder / name).unlink(missing_ok=True)  # it may be a hard link into a cache
     remaining = iter(rows)
     while batch := list(islice(remaining, 1024)):
@@ -144,12 +158,12 @@ def append_rows(folder: Path, rows: Sequence[StoredRow]) -> None:
     """Add to a store that is not sealed yet."""
     samples = [sample for row in rows for sample in row.samples]
     index = [(len(ids), np.count_nonzero(mask[1:])) for ids, mask in samples]
+    folder.mkdir(parents=True, exist_ok=True)
     contents = (
-        b"".join(np.asarray(sample.ids, _ID).tobytes() for sample in samples),
+        _stored_ids(folder, samples).tobytes(),
         b"".join(np.asarray(sample.mask, bool).tobytes() for sample in samples),
         np.array(index, _INDEX).tobytes(),
     )
-    folder.mkdir(parents=True, exist_ok=True)
     for name, content in zip(_FILES, contents, strict=True):
         with (folder / name).open("ab") as file:
             file.write(content)
@@ -167,12 +181,23 @@ def append_rows(folder: Path, rows: Sequence[StoredRow]) -> None:
             file.write(flags.rstrip(b"\0"))
 
 
+def _stored_ids(folder: Path, samples: Sequence[Sample]) -> np.ndarray:
+    """The samples' ids in 32 bits. Those of their images are appended to a file of their own."""
+    ids = np.concatenate([np.empty(0, np.int64), *(np.asarray(s.ids, np.int64) for s in samples)])
+    if (is_image := ids < 0).any():
+        images, numbers = np.unique(ids[is_image], return_inverse=True)
+        with (folder / _IMAGE_IDS).open("ab") as file:
+            ids[is_image] = _FIRST_IMAGE + file.tell() // images.itemsize + numbers
+            file.write(images.astype("<i8").tobytes())
+    return ids.astype(_ID)
+
+
 def seal_store(
     folder: Path, kind: Kind, max_length: int, learn_from: LearnFrom = "answers"
 ) -> TokenStore:
     """Write the header, which makes the store readable."""
     append_rows(folder, [])
-    files = [folder / name for name in (*_FILES, _FLAGS, _PROMPTS) if (folder / name).exists()]
+    files = [folder / name for name in (*_FILES, *_OPTIONAL_FILES) if (folder / name).exists()]
     parts = b"".join(bytes.fromhex(file_digest(file)) for file in files)
     # The digest identifies the data of stored runs, so how it is computed cannot change.
     is_plain = learn_from == "answers" and len(files) == len(_FILES)

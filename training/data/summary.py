@@ -79,6 +79,7 @@ class RowsSummary(_SummaryFile):
     shortages: list[str] = Field([], exclude_if=lambda sentences: not sentences)
     """What the held-out splits lack for want of rows. Not written if nothing, so that the same
     rows keep the same bytes."""
+    has_images: bool = Field(False, exclude_if=lambda has: not has)
 
 
 class Lengths(Record):

@@ -1,6 +1,6 @@
 """Everything that the evaluate stage measures of one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -20,6 +20,7 @@ from .classification.cached_scores import calibrate, label_logprobs
 from .classification.calibration import probabilities
 from .held_out.baselines import Encode, FewShot
 from .held_out.examples import EvalExample
+from .held_out.withheld_images import with_blank_images
 from .held_out_loss import held_out_losses
 from .results.answers import Answers, ModelResults, Reply, ScoredTask
 from .results.classification import ClassifierAnswers
@@ -96,6 +97,13 @@ class Evaluation:
     def prompted(self, base: CachedModel) -> list[Reply]:
         """The base's answers with a few training rows in its prompt."""
         return self._replies(base, self.few_shot_prompts(base.encode))
+
+    def without_images(self, model: CachedModel) -> list[Reply]:
+        """Its answers with every image blank. None if the rows have no image."""
+        if not (examples := with_blank_images(self.examples)):
+            return []
+        blind = replace(self, examples=examples)
+        return blind._best_labels(model) if self.labels else blind._generated(model)
 
     def few_shot_prompts(self, encode: Encode) -> list[list[int]]:
         shots = self.few_shot

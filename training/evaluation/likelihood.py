@@ -126,7 +126,7 @@ def predictions(model: Any, requests: Sequence[Continuation]) -> Iterator[tuple[
 
 def _trial_sample(requests: Sequence[Continuation]) -> Sample:
     """The longest, as only a prefix of some length is shared."""
-    return max(requests, key=lambda request: len(request.ids)).sample
+    return max(requests, key=lambda request: len(request.ids)).sample.without_images()
 
 
 class _Requests(Examples):

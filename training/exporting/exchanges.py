@@ -15,6 +15,7 @@ from ..data.templates.reasoning import split_inline
 from ..data.templates.special_tokens import any_of, reserved_tokens
 from ..errors import UserError
 from ..evaluation.generation.cases import Prompt, spell
+from ..images.markers import as_parts, keys_in
 
 Tools = list[dict[str, Any]] | None
 
@@ -68,6 +69,10 @@ def sample_exchanges(
         except UserError:  # the tokenize stage has reported this row
             continue
         if len(ids) < max_length:
+            if keys_in(messages):  # a template gets parts, and the processor then expands them
+                messages = list(map(as_parts, messages))
+                how = {"tools": tools, "add_generation_prompt": True, "return_dict": False}
+                ids = tokenizer.apply_chat_template(messages, **how)
             found.append(Exchange(messages, tools, ids, answer))
             seen |= kinds
             setups.add(setup)

@@ -20,6 +20,7 @@ from ..system.internals import use_attention, use_experts
 from . import experts
 from .attention import IMPLEMENTATION, Kernel, PackedAttention
 from .head import Head, Predictions, reduce_distributions
+from .images import showing_images
 from .model import Batch, ModelWithLoss
 from .packing import Pack, Padded, pack, pad
 
@@ -92,7 +93,11 @@ class LanguageModelWithLoss(ModelWithLoss):
             tiles = self.reference.recompute_without_gradients(batch.tokens)
             with torch.no_grad(), self.reference.patched(tiles):
                 frozen, _ = self.reference._predict(inputs.reference_tokens, inputs.others)
-        with self._noisy_embeddings(inputs.tokens):
+        samples = [sample for each in batch.examples for sample in algorithm.sequences(each)]
+        with (
+            self._noisy_embeddings(inputs.tokens),
+            showing_images(self.causal, samples, inputs.tokens),
+        ):
             own, router_loss = self._predict(inputs.tokens, inputs.others)
 
         temperature, ref_log_probs = algorithm.logit_temperature, None
@@ -105,7 +110,7 @@ class LanguageModelWithLoss(ModelWithLoss):
             factor = batch.factor if algorithm.is_cross_entropy else None
             log_probs = own.log_probs(temperature, slope=None if factor is None else -factor)
 
-        counts = [s.target_count for each in batch.examples for s in algorithm.sequences(each)]
+        counts = [sample.target_count for sample in samples]
         loss = algorithm.loss(
             Scores(batch.examples, log_probs, counts, ref_log_probs, inputs.values, batch.prepass)
         )

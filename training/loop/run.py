@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -75,7 +76,8 @@ class Run:
     @property
     def order(self) -> SampleOrder:
         setup = self.engine.setup
-        return order_of(setup.recipe, len(setup.examples)).doubled_after(self.state.doublings)
+        order = order_of(setup.recipe, len(setup.examples))
+        return replace(order, by_image=setup.examples.by_image).doubled_after(self.state.doublings)
 
     def complete(
         self, should_stop: StopCheck = lambda run: None, resume: Path | None = None

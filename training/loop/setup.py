@@ -55,6 +55,10 @@ class Setup:
         train, data_has = settings.train, kind_of(data)
         algorithm = load_algorithm(train, data_has, algorithm)
         examples = _examples(data, algorithm, train.seed)
+        if settings.model and settings.model.train_tower and not getattr(data, "has_images", False):
+            raise UserError(
+                "model.train_tower is set, and no training row has an image. Remove it."
+            )
         if not len(examples):
             raise UserError("There is nothing to train on: the training data is empty.")
         held_out = None if validation_data is None else _examples(validation_data, algorithm)
@@ -90,6 +94,11 @@ def _examples(data: Data, algorithm: Algorithm, seed: int | None = None) -> Exam
     if isinstance(data, Examples):
         return data
     if isinstance(data, TokenStore):
+        if data.has_images and (algorithm.samples_answers or algorithm.needs_reference):
+            raise UserError(
+                "The rows have images, and this objective cannot take them yet. Remove "
+                "train.objective, train.rewards and train.teacher to learn the rows' answers."
+            )
         if algorithm.samples_answers:
             return Prompts(data, algorithm.train.sampling.max_new_tokens)
         if data.learn_from == "prompts":

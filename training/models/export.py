@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.utils.hub import cached_file
 
+from ..images.processor import processor_of
 from ..settings.model import ModelSettings
 from .export_check import ExportCheck, MaskedIds
 from .generation_settings import GENERATION_CONFIG, agree_with_tokenizer, with_decoding
@@ -130,6 +131,8 @@ def _write(
             with suppress(OSError):
                 found = cached_file(causal.name_or_path, name, revision=revision)
                 shutil.copyfile(found or "", folder / name)
+    if processor := processor_of(tokenizer):  # with the resolution that was trained on
+        processor.save(folder)
     make_portable(folder)
 
 

@@ -124,10 +124,11 @@ def _batch(samples: Iterable[MaskedIds]) -> list[Tensor]:
     """Of each sample, the window that ends with its last target. A bare prompt counts whole."""
     ids, targets = [], []
     for sample in islice((one for one in samples if len(one.ids) > 1), _MAX_SAMPLES):
-        mask = sample.mask if sample.mask[1:].any() else np.ones_like(sample.mask)
+        own, mask = sample.ids[sample.ids >= 0], sample.mask[sample.ids >= 0]  # without its images
+        mask = mask if mask[1:].any() else np.ones_like(mask)
         end = int(np.flatnonzero(mask)[-1]) + 1
         window = slice(max(0, end - _LONGEST), end)
-        ids.append(torch.tensor(sample.ids[window].astype(np.int64)))
+        ids.append(torch.tensor(own[window].astype(np.int64)))
         targets.append(torch.tensor(mask[window]))
         if len(ids) * max(map(len, ids)) >= _TOKENS:
             break

@@ -85,7 +85,7 @@ def build_trainable(
             settings, tokenizer, max_length, seed, dtype=trained_dtype, device=device
         )
         for parameter in tower_parameters(model):
-            parameter.requires_grad = resumed.towers
+            parameter.requires_grad = resumed.towers or settings.train_tower
         if not settings.from_scratch and tokenizer.eos_token_id is not None:
             init_new_stop_token(model, tokenizer, settings)
         return model
@@ -132,6 +132,8 @@ def build_skeleton(
         model = _from_config(config, compute_dtype if settings.lora else torch.float32)
         if vocab_size and vocab_size > text.vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for parameter in tower_parameters(model):
+            parameter.requires_grad = settings.train_tower
         return add_adapter(model, settings.lora, targets) if settings.lora else model
 
 

@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 from ..data.row import Row
 from ..data.shapes.cleaning import Kept, clean_rows
-from ..data.sources.locations import DataFile, list_files, remote_errors
+from ..data.sources.locations import DataFile, is_image, list_files, remote_errors
 from ..data.splits.reading import Forms
 from ..data.store import Kind
 from ..data.tokens.encoding import Encoded, Encoder
@@ -64,7 +64,7 @@ def _read_first_rows(source: Source) -> _FirstRows:
     for file, weight in zip(files, _weights(files), strict=True):
         with remote_errors(source), file.open() as (stored, size):
             position = 0
-            for seen, outcome in enumerate(clean_rows(stored, file.name, source)):
+            for seen, outcome in enumerate(clean_rows(stored, file, source)):
                 # Readers buffer, so the old offset is only known to be consumed once it moves.
                 used, position = position, stored.tell()
                 if bytes_read > _BYTES_READ and position != used:
@@ -73,8 +73,10 @@ def _read_first_rows(source: Source) -> _FirstRows:
                     return _FirstRows(rows, min(total, source.limit.rows or total))
                 if isinstance(outcome, Kept):
                     rows.append(outcome.row)
-                    bytes_read += len(outcome.content)
+                    bytes_read += outcome.cost
         share += weight
+        if rows and bytes_read > _BYTES_READ and is_image(file.name):
+            return _FirstRows(rows, min(len(files), source.limit.rows or len(files)))
     if not rows:
         raise UserError(f"{source.location} has no usable row. `fournee preview` shows why.")
     return _FirstRows(rows, min(len(rows), source.limit.rows or len(rows)))
@@ -102,7 +104,7 @@ def _mean_row(rows: list[Row], data: DataSettings, tokenizer: Any, is_text: bool
         )
         return _MeanRow(max(2.0, sides * characters / _CHARACTERS_PER_TOKEN), sides, longest)
     kind: Kind = "text" if is_text else "chat"
-    fit_tokenizer(tokenizer, data, kind)
+    fit_tokenizer(tokenizer, data, kind, images=[key for row in rows for key in row.images])
     chosen = rows[:: 1 + len(rows) // _ROWS_TOKENIZED]
     if is_text:
         chosen = [Row(row.where, text=row.text[:_CHARACTERS_TOKENIZED]) for row in chosen]

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from ..data.shapes.advice import listed
 from ..data.sources.formats import read_records
+from ..data.sources.images import ImageReader
 from ..data.sources.locations import DataFile, list_files, remote_errors
 from ..data.sources.records import MAX_COLUMNS, BadRow, RawRecord, RowError
 from ..display.progress import Progress
@@ -96,7 +97,7 @@ def _rows(
             f"from {builder.expected}. Rename yours, or name it with --set "
             "data.columns.prompt=COLUMN. Without a header, the columns are 1, 2 and so on."
         )
-    names = list(readable[0]) if readable else []
+    names, read_image = list(readable[0]) if readable else [], ImageReader(file, source)
     for record in chain(head, records):
         if isinstance(record, BadRow):
             cells = record.content if isinstance(record.content, list) else []
@@ -104,7 +105,8 @@ def _rows(
             yield InputRow(record.where, fields, error=record.reason, unparsed=record.content)
             continue
         try:
-            yield InputRow(record.where, record.fields, _encodable(builder.prompt(record.fields)))
+            prompt = _encodable(builder.prompt(record.fields, read_image))
+            yield InputRow(record.where, record.fields, prompt)
         except RowError as error:
             yield InputRow(record.where, record.fields, error=str(error))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..data.row import Row
 from ..data.shapes.advice import listed
-from ..data.shapes.column_names import CLASSIFICATION, USUAL_NAMES, candidates, named
+from ..data.shapes.column_names import CLASSIFICATION, INSTRUCTIONS, USUAL_NAMES, candidates, named
 from ..data.shapes.fields import (
     as_text,
     fill,
@@ -20,12 +20,14 @@ from ..data.shapes.fields import (
     split_path,
     value_at,
 )
+from ..data.shapes.images import ReadImage, column_images, image_column, place_images, with_markers
 from ..data.shapes.shape import Shape
 from ..data.shapes.turns import Message
 from ..data.sources.records import RowError
 from ..data.splits.rows import read_index, read_summary, rows_at
 from ..data.store import Kind
 from ..data.summary import ShapeSummary
+from ..images.markers import keys_in
 from ..settings.data import ChatFormat, Columns, DataSettings, Source
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,10 @@ class PromptFormat:
     answer: str | None = None
     """The column of the answer, where there was one."""
     training_columns: tuple[str, ...] = ()
+    needs_image: bool = False
+    """Whether every row of training had one."""
+    instruction: str = ""
+    """The prompt of rows that have only an image."""
 
     def locate(self, names: Sequence[str], given: Columns) -> dict[str, str] | None:
         """For each of training's columns, the one among `names`. None if a required one lacks."""
@@ -68,7 +74,9 @@ class PromptFormat:
         parts = self.required | self.optional | {option: option for option in self.options}
         for number, (part, path) in enumerate(parts.items()):
             chosen = getattr(given, part, None) if part in Columns.model_fields else None
-            if number == 0 and part != "messages":
+            if part == "image":
+                chosen = chosen or image_column(names, self.source)
+            elif number == 0 and part != "messages":
                 chosen = chosen or given.prompt or given.text
             if chosen:
                 column = chosen if split_path(names, chosen)[0] else None
@@ -86,6 +94,8 @@ class PromptFormat:
         """`values` are under training's column names."""
         if self.kind == "text":
             return Prompt(self._beginning(values))
+        if self.instruction:
+            return Prompt([{"role": "user", "content": self.instruction}])
         columns = {p: path for p, path in (self.required | self.optional).items() if path in values}
         if self.is_pair and "chosen" not in columns:  # a pair's prompt may be a transcript
             columns |= {"chosen": "", "rejected": ""}
@@ -117,8 +127,10 @@ class PromptFormat:
 class PromptBuilder:
     """Gives each record the first of an experiment's formats whose columns it has."""
 
-    def __init__(self, formats: list[PromptFormat], given: Columns) -> None:
-        self.formats, self._given = formats, given
+    def __init__(
+        self, formats: list[PromptFormat], given: Columns, takes_images: bool = False
+    ) -> None:
+        self.formats, self._given, self._takes_images = formats, given, takes_images
         self._match = lru_cache(maxsize=256)(self._first_match)
         self._told: set[tuple[str, str]] = set()
 
@@ -131,11 +143,23 @@ class PromptBuilder:
     def fits(self, fields: dict[str, Any]) -> bool:
         return self._match(tuple(fields)) is not None
 
-    def prompt(self, fields: dict[str, Any]) -> Prompt:
+    def prompt(self, fields: dict[str, Any], read_image: ReadImage) -> Prompt:
         if not (match := self._match(tuple(fields))):
             raise RowError(f"no column {self.expected}")
         prompt_format, columns = match
-        return prompt_format.prompt({path: value_at(fields, at) for path, at in columns.items()})
+        values = {path: value_at(fields, at) for path, at in columns.items()}
+        if not self._takes_images:
+            return prompt_format.prompt(values)
+        turns, tools = prompt_format.prompt(
+            {k: with_markers(v, read_image) for k, v in values.items()}
+        )
+        assert not isinstance(turns, str)
+        column = self._given.image or image_column(list(fields), self.formats[0].source)
+        keys = list(map(read_image, column_images(fields, column)))
+        turns = place_images(turns, keys, has_column=column is not None)
+        if prompt_format.needs_image and not keys_in(turns):
+            raise RowError("no image (--set data.columns.image=COLUMN names their column)")
+        return Prompt(turns, tools)
 
     @property
     def expected(self) -> str:
@@ -164,7 +188,9 @@ def prompt_formats(rows: Path, settings: DataSettings) -> list[PromptFormat]:
     for number, (split, source) in enumerate(settings.sources()):
         if split == "train" and number < len(summary.sources):
             sample = list(rows_at(rows, index[index["source"] == number][:_SAMPLE_ROWS]))
-            formats.append(_trained(summary.kind, source, summary.sources[number].shape, sample))
+            trained = _trained(summary.kind, source, summary.sources[number].shape, sample)
+            needs_image = bool(sample) and all(row.images for row in sample)
+            formats.append(replace(trained, needs_image=needs_image))
     plain = Source(source="-", roles=settings.roles)
     if summary.kind == "text":
         return [*formats, PromptFormat("text", plain, {"text": "text"})]
@@ -183,6 +209,9 @@ def _trained(kind: Kind, source: Source, shape: ShapeSummary, sample: list[Row])
     name, used = shape.name, shape.columns
     if kind == "text":
         return PromptFormat(kind, source, {"text": used[0]})
+
+    if name in INSTRUCTIONS:
+        return PromptFormat(kind, source, {"image": used[0]}, instruction=INSTRUCTIONS[name])
 
     def by_name(path: str) -> str:
         """A position means another column once the answer's is gone."""

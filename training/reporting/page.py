@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from ..display.units import change, count, duration, money, number, percent, size
 from .secrets import without_folders, without_secrets
+from .thumbnails import with_thumbnails
 
 
 def _hidden(value: Any) -> Any:
@@ -31,7 +32,7 @@ _TEMPLATES = Environment(
 )
 _UNITS = (number, count, percent, change, duration, size)
 _TEMPLATES.filters.update({write.__name__: write for write in _UNITS}, dollars=money)
-_TEMPLATES.filters["without_folders"] = without_folders
+_TEMPLATES.filters.update(without_folders=without_folders, with_thumbnails=with_thumbnails)
 
 
 def render(template: str, /, **values: Any) -> str:

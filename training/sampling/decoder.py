@@ -21,6 +21,7 @@ from ..forward.attention import (
     per_sample,
     torch_varlen,
 )
+from ..forward.images import showing_images
 from ..forward.packing import Boundaries, pack
 from ..sample import Sample
 from ..system.internals import map_nested, use_attention
@@ -194,10 +195,11 @@ def read_prompts(
 ) -> tuple[Tensor, PackedAttention]:
     """The logits that follow each prompt, and what the layers asked of attention. A common prefix
     is computed once, and `kernel` gets the keys of all the whole prompts, end to end."""
-    packed = pack([_asking(prompt) for prompt in prompts], share_prefix=True)
-    packed = map_nested(lambda tensor: tensor.to(model.device), packed)
+    samples = [_asking(prompt) for prompt in prompts]
+    packed = map_nested(lambda tensor: tensor.to(model.device), pack(samples, share_prefix=True))
     attention = PackedAttention(kernel, packed.boundaries)
-    return _logits(model, packed.ids, packed.positions, attention, packed.predictors), attention
+    with showing_images(model, samples, packed):
+        return _logits(model, packed.ids, packed.positions, attention, packed.predictors), attention
 
 
 def _logits(

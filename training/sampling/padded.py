@@ -1,12 +1,15 @@
 """The fallback for any model: transformers' own cache, in batches that are padded on the left."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from ..forward.images import ImageBatch, Placed
 from ..models.shape import ModelShape
 from ..planning.memory_estimate import cache_bytes
 from .requests import Request, extend
@@ -36,14 +39,27 @@ def complete_padded(
             width = len(batch[0].prompt)
             ids = [[stops[0]] * (width - len(r.prompt)) + r.prompt for r in batch]
             mask = [[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in batch]
-            model.generate(
-                input_ids=torch.tensor(ids, device=model.device),
-                attention_mask=torch.tensor(mask, device=model.device),
-                max_new_tokens=len(batch[0].draws),
-                logits_processor=LogitsProcessorList([_Chooser(batch, temperature, report)]),
+            images = _images_of(model, batch, width)
+            inputs = (
+                images.inputs() if images else {"input_ids": torch.tensor(ids, device=model.device)}
             )
+            with images.shown() if images else nullcontext():
+                model.generate(
+                    **inputs,
+                    attention_mask=torch.tensor(mask, device=model.device),
+                    max_new_tokens=len(batch[0].draws),
+                    logits_processor=LogitsProcessorList([_Chooser(batch, temperature, report)]),
+                )
     finally:
         model.generation_config = shipped
+
+
+def _images_of(model: Any, batch: list[Request], width: int) -> ImageBatch | None:
+    if all(min(request.prompt) >= 0 for request in batch):
+        return None
+    prompts = [np.array(request.prompt) for request in batch]
+    placed = [Placed(ids, 0, len(ids), (n + 1) * width - len(ids)) for n, ids in enumerate(prompts)]
+    return ImageBatch(model, placed, (len(batch), width))
 
 
 def _batches(requests: list[Request], count: int) -> Iterator[list[Request]]:

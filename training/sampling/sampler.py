@@ -12,6 +12,7 @@ import torch
 from ..data.store import Kind
 from ..errors import UserError
 from ..forward.cpu.products import few_row_forwards
+from ..images.processor import locate
 from ..models.layers import swapped
 from ..models.lora import without_adapter_shell
 from ..models.sdpa import without_cudnn
@@ -71,7 +72,7 @@ def answer_requests(
             on_batch(ended)
 
     if streamer:
-        streamer.put(torch.tensor([request.prompt for request in requests]))
+        streamer.put(torch.tensor([request.prompt for request in requests]).clamp(min=0))
     complete(model, requests, temperature, batch_size or default_batch_size(model.device), report)
     if streamer:
         streamer.end()
@@ -112,7 +113,7 @@ def complete(
     if not requests:
         return
     with _inference(model) as causal:
-        path = (trial or trial_of(causal)).path
+        path = None if _has_position_axes(requests) else (trial or trial_of(causal)).path
         attempt = (
             partial(_complete_paged, path, causal) if path else partial(complete_padded, causal)
         )
@@ -134,7 +135,7 @@ def check_sampler(model: Any) -> SamplerTrial:
 
 
 def answer_of(request: Request, tokenizer: Any) -> Answer:
-    before, ids = request.prompt[-1], request.ids[: len(request.ids) - request.stopped]
+    before, ids = max(0, request.prompt[-1]), request.ids[: len(request.ids) - request.stopped]
     # Decoded alone, a first word would lose its space in SentencePiece's tokenizers.
     lead, whole = tokenizer.batch_decode(
         [[before], [before, *ids]], clean_up_tokenization_spaces=False
@@ -152,6 +153,12 @@ def temperature_for(kind: Kind, asked: float | None) -> float:
 def context_length(model: Any) -> int | None:
     """The most tokens that the model can read, where its config says."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _has_position_axes(requests: list[Request]) -> bool:
+    """After such an image a token's position is not its index, which the paged cache assumes."""
+    lowest = min(min(request.prompt) for request in requests)
+    return lowest < 0 and locate(lowest)[0].family.has_position_axes
 
 
 def _room(model: Any, prompt: list[int], max_new_tokens: int) -> int:

@@ -51,7 +51,7 @@ class ResponseReader:
         if prompt is None or isinstance(prompt, str):
             before = self.grammar.prompt if prompt is None else prompt
         else:
-            before = self._tokenizer.decode(list(prompt[-_PROMPT_END:]))
+            before = self._tokenizer.decode([one for one in prompt[-_PROMPT_END:] if one >= 0])
         own = self.grammar.read(answer, before)
         return self._by_response_template(own, before) if self._has_response_template else own
 

@@ -41,6 +41,7 @@ class Columns(Section):
     chosen: str | None = setting(None, "The better answer of a pair, or its whole chat.")
     rejected: str | None = setting(None, "The worse one.")
     label: str | None = setting(None, "Whether the answer is good. With no answer, the class.")
+    image: str | None = setting(None, "An image or a list of them: paths, bytes or data URLs.")
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
@@ -148,11 +149,14 @@ class Reading(Section):
     documents: Literal["file", "paragraph", "line"] = setting(
         "file", "What counts as one document in a text file."
     )
+    fetch_images: bool = setting(False, "Fetch the images that rows give as http or https URLs.")
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         refuse_credentials_in(self.source or "", "data.source")
-        if self.format is not None and self.columns != Columns(label=self.columns.label):
+        if self.format is not None and self.columns != Columns(
+            label=self.columns.label, image=self.columns.image
+        ):
             raise ValueError("give columns or format, not both")
         if self.max_characters is not None and self.max_characters < self.min_characters:
             raise ValueError("max_characters is below min_characters")
@@ -254,6 +258,13 @@ class DataSettings(Reading):
         None,
         "The token after each plain document. By default, the end-of-text token.",
         min_length=1,
+        affects=_TOKENIZE,
+    )
+    max_image_size: int | None = setting(
+        None,
+        "An image gets at most the tokens of a square with this many pixels a side. By default, "
+        "what the training images need, or 1,024 for Qwen's models.",
+        ge=16,
         affects=_TOKENIZE,
     )
     size: StatedSize | None = setting(

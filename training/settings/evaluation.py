@@ -170,6 +170,9 @@ class GenerationTest(Section):
     prompt: str | list[Turn] = setting(
         ..., "A user's message, a conversation, or text to continue."
     )
+    image: Annotated[list[str], BeforeValidator(_as_list)] = setting(
+        [], "An image's path, or several. They go where `<image>` stands, or before the prompt."
+    )
     tools: Annotated[list[dict[str, Any]], BeforeValidator(_as_objects)] = setting(
         [], "The tools that the model is offered, as in the data."
     )
@@ -247,7 +250,9 @@ class GenerateSettings(Section):
         return bool(self.tests or self.file)
 
     def local_files(self) -> dict[str, list[str]]:
-        return {"generate": [self.file] if self.file else []}
+        images = (path for test in self.tests for path in test.image if "://" not in path)
+        paths = [self.file, *(path for path in images if not path.startswith("data:"))]
+        return {"generate": [path for path in paths if path]}
 
 
 class GateSettings(Section):

@@ -58,6 +58,9 @@ class ModelSettings(Section):
         None, "Sets every dropout rate that the family has. By default, the config's.", ge=0, lt=1
     )
     lora: LoraSettings | None = setting(None, "Train a LoRA adapter; `{}` takes the defaults.")
+    train_tower: bool = setting(
+        False, "Train the vision tower and its projector too. Each step then encodes its images."
+    )
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -69,6 +72,8 @@ class ModelSettings(Section):
             raise ValueError("aspect_ratio needs depth")
         if self.revision and not self.name:
             raise ValueError("revision needs name")
+        if self.lora and self.train_tower:
+            raise ValueError("train_tower is for full fine-tuning: remove it, or remove lora")
         if self.lora and self.from_scratch:
             raise ValueError("lora needs pretrained weights: set name or experiment")
         return self

@@ -168,7 +168,7 @@ def _reading(entry: RecipeOptions, stage: str) -> SourceSettings:
         return {"columns": {"text": named.get("prompt", str, "instruction")}}
     is_alpaca = entry.get("formatting", str, "alpaca") == "alpaca"
     parts = _ALPACA if is_alpaca else {"messages": "messages"}
-    parts = parts | _PAIRS | {"system": "system", "tools": "tools"}
+    parts = parts | _PAIRS | {"system": "system", "tools": "tools", "images": "image"}
     named.used("data.columns", *parts)
     if named.get("history", str) == "history":
         named.skip("the shape is recognised", "history")

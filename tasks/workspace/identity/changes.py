@@ -47,6 +47,8 @@ def _unnamed_change(old: RunRecord, new: RunRecord) -> str:
     for stage in SHAPE_THE_MODEL:
         if old.identities[stage].contents != new.identities[stage].contents:
             return f"a file that the {stage} stage reads changed"
+    if old.identities["download"].pins != new.identities["download"].pins:
+        return "an image that the rows name changed"
     if old.identities["train"].pins != new.identities["train"].pins:
         return "code that the train stage runs changed"
     return "the starting model changed"

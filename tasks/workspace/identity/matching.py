@@ -84,7 +84,8 @@ def _data(identities: Identities, run: RunRecord, with_test: bool = True) -> lis
         data.pop("test_source", None)
         if data.get("test_size") == 0:
             del data["test_size"]
-    return [download.version, data, others]  # `data` has the digest of each file
+    images = download.pins if with_test else None  # they may be the test rows' own
+    return [download.version, data, images, others]  # `data` has the digest of each file
 
 
 def _same_training(run: RunRecord, wanted: Identity, model: ModelSettings) -> bool:

@@ -11,6 +11,7 @@ from ....training.data.sources.locations import pinned
 from ....training.disk.digests import digest_of
 from ....training.disk.files import expand_home
 from ....training.errors import FourneeError, UserError, did_you_mean
+from ....training.images.markers import IMAGES_EDITION
 from ....training.models.families import refuse_unknown_family
 from ....training.network import hub
 from ....training.settings.credentials import check_credentials
@@ -23,6 +24,7 @@ from ...config.launched import editing_launched, read_launched
 from ...config.params import Params
 from ..inputs.code import Code, sources_by_stage
 from ..inputs.contents import Contents
+from ..inputs.images import images_digest, named_images
 from ..inputs.watching import files_read, is_not_weights
 from ..layout import Layout, former_experiments
 from ..resolved import Identity, ParentExport, Resolved, RunRecord, last_resolved, write_if_changed
@@ -46,6 +48,8 @@ class Resolution:
     pins: dict[str, str]
     inputs: dict[str, dict[str, str]]
     code: Code
+    images: dict[str, list[str]]
+    """By stage, the image files that its inputs name."""
 
     @property
     def identities(self) -> dict[str, Identity]:
@@ -101,6 +105,8 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
         for stage, paths in digests.items()
         if paths
     }
+    images = {stage: paths for stage, paths in named_images(root, settings).items() if paths}
+    image_digests = {stage: images_digest(root, paths) for stage, paths in images.items()}
     if tokenizer.is_trained(model.name or model.experiment):
         digests["tokenizer"][""] = "trained"
     located = settings.model_copy(update={"data": data, "model": model, "tokenizer": tokenizer})
@@ -109,8 +115,10 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
 
     @cache
     def identities_under(edition: int) -> dict[str, Identity]:
-        own = named.under(edition)
-        return {s: _identity(own, s, digests[s], pins_of(s, settings, code)) for s in STAGES}
+        own, pinned_by = named.under(edition), {s: pins_of(s, settings, code) for s in STAGES}
+        for stage, digest in image_digests.items() if edition >= IMAGES_EDITION else ():
+            pinned_by[stage]["images"] = digest
+        return {s: _identity(own, s, digests[s], pinned_by[s]) for s in STAGES}
 
     layout, parent = Layout(root, name), model.experiment
     names = [layout, *former_experiments(layout, params.names)]
@@ -118,7 +126,7 @@ def resolve(root: Path, params: Params, name: str, overrides: list[str]) -> Reso
     if parent:
         export = {"name": str(Layout(Path(), parent).model), "experiment": None}
         settings = settings.model_copy(update={"model": model.model_copy(update=export)})
-    return Resolution(settings, parent, run, identities_under, pins.used, watched, code)
+    return Resolution(settings, parent, run, identities_under, pins.used, watched, code, images)
 
 
 def parent_export(root: Path, parent: str | None) -> ParentExport:

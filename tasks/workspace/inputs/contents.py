@@ -1,6 +1,7 @@
 """The local files that settings name, by their content."""
 
 import glob
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,11 @@ class Contents:
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
         return digest_of({label: digests[path] for label, path in files.items()})
+
+    def digests(self, paths: list[Path]) -> list[str | None]:
+        """Of single files, and None for each that cannot be read."""
+        readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+        return list(map(self._hasher.digests(readable).get, paths))
 
     def files(self, named: str, counts: Counts) -> dict[str, Path]:
         return {label: path for label, path in self._find(named).items() if counts(label)}

@@ -7,9 +7,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ...errors import UserError
+from ...images.store import ImageStore
 from ...settings.data import DataSettings, Source
 from ..row import Row
 from ..sources.formats import read_records
+from ..sources.images import ImageReader
+from ..sources.locations import DataFile
 from ..sources.records import MAX_CHARACTERS, TOO_LARGE, BadRow, RawRecord, RowError
 from .column_names import may_use, names_columns
 from .fields import as_text, is_true, value_at
@@ -18,6 +21,8 @@ from .recognition import LateColumns, own_shape, usual_shape
 from .shape import Shape
 
 _RECORDS_TO_RECOGNISE = 50
+_MAX_SAVED_BYTES = 20_000  # of one value of a bad row, such as an image
+_IMAGE_COST = 20_000
 IDENTICAL_PAIR = "both sides of the pair are the same"
 
 
@@ -29,15 +34,21 @@ class Kept(NamedTuple):
     left_out: list[str]
     """The record's columns that are not learnt."""
 
+    @property
+    def cost(self) -> int:
+        """The bytes of text that take as long to read, for those who read only a sample."""
+        return len(self.content) + _IMAGE_COST * len(self.row.images)
+
 
 class Filtered(NamedTuple):
     reason: str
 
 
 def clean_rows(
-    stored: Any, name: str, source: Source, done: int = 0
+    stored: Any, file: DataFile, source: Source, done: int = 0, images: ImageStore | None = None
 ) -> Iterator[Kept | Filtered | BadRow]:
     """The outcome of each record of a file, after the first `done`."""
+    name, read_image = file.name, ImageReader(file, source, images)
     records = read_records(
         stored,
         name,
@@ -56,7 +67,7 @@ def clean_rows(
             continue
         shape = shape or usual_shape([record], name, source)
         try:
-            outcome = _clean(record, shape, source)
+            outcome = _clean(record, shape, source, read_image)
         except RowError as error:
             outcome = BadRow(record.where, str(error), record.fields)
         if isinstance(outcome, Kept):
@@ -81,11 +92,18 @@ def refuse_too_many(bad: int, records: int, settings: DataSettings, where: str) 
 def saved(bad: BadRow) -> bytes:
     """A line for skipped.jsonl. Bytes that were not text stay there as JSON escapes."""
     fields = {"where": bad.where, "reason": bad.reason, "row": bad.content}
-    line = json.dumps(fields, ensure_ascii=False, default=str)
+    line = json.dumps(fields, ensure_ascii=False, default=_spelled)
     return line.encode("utf-8", "backslashreplace") + b"\n"
 
 
-def _clean(record: RawRecord, usual: Shape, source: Source) -> Kept | Filtered:
+def _spelled(value: Any) -> str:
+    is_bulky = isinstance(value, bytes) and len(value) > _MAX_SAVED_BYTES
+    return f"{len(value):,} bytes" if is_bulky else str(value)
+
+
+def _clean(
+    record: RawRecord, usual: Shape, source: Source, read_image: ImageReader
+) -> Kept | Filtered:
     fields = record.fields
     for path in (*(source.drop_if or ()), *usual.flags):
         if is_true(value_at(fields, path)):
@@ -94,7 +112,7 @@ def _clean(record: RawRecord, usual: Shape, source: Source) -> Kept | Filtered:
         if not _has(value_at(fields, path), wanted if isinstance(wanted, list) else [wanted]):
             return Filtered(f"{path} has another value")
     shape = own_shape(record, usual)
-    row = shape.row(fields, record.where)
+    row = shape.row_with_images(fields, record.where, read_image)
     if source.learn_from == "answers":
         if row.label is False:
             return Filtered("labelled bad")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
 from ...errors import did_you_mean
@@ -9,6 +10,7 @@ from ...settings.data import ChatFormat, Source
 from ..sources.records import RowError
 from .advice import listed, naming
 from .fields import find_column, placeholders, plain_name, split_path
+from .images import image_column
 from .quizzes import option_columns
 from .shape import Shape
 from .turns import PROMPTS_ALONE
@@ -42,6 +44,9 @@ _CHAT_COLUMNS = {"role", "from", "speaker", "prompt", "question", "instruction"}
 _ASKING = ("prompt", "context", "system", "history", "tools")
 OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
 CLASSIFICATION = "text and label"
+IMAGE_CLASSIFICATION, CAPTIONS = "image and label", "image and caption"
+INSTRUCTIONS = {IMAGE_CLASSIFICATION: "Classify this image.", CAPTIONS: "Describe this image."}
+_CAPTION_NAMES = "caption text description transcription groundtruth"
 
 Found = dict[str, list[str]]
 """The columns that could hold each part of a row."""
@@ -53,7 +58,9 @@ class UnclearShape(RowError):
 
 def recognise(names: tuple[str, ...], source: Source) -> Shape:
     """The shape that the settings give, or that these column names leave no doubt about."""
-    shape = _by_names(names, source)
+    image = image_column(names, source)
+    shape = (image and _without_prompt(names, image, source)) or _by_names(names, source)
+    shape = replace(shape, image=image) if image and shape.kind == "chat" else shape
     needed = {"pairs": {"chosen"}, "labels": {"chosen", "label"}}.get(source.learn_from or "")
     if needed and not needed & shape.columns.keys():
         parts = ("label",) if "label" in needed else ("chosen", "rejected")
@@ -96,6 +103,7 @@ def may_use(names: Sequence[str], source: Source) -> set[str]:
         return set(names)
     paths = [*_paths(source), *source.keep_if, *(source.drop_if or ()), *named(names, CLASSIFIED)]
     paths += chain.from_iterable(candidates(names, source).values())
+    paths += filter(None, [image_column(names, source)])
     return {column for path in paths if (column := split_path(names, path)[0])}
 
 
@@ -170,6 +178,25 @@ def _by_names(names: tuple[str, ...], source: Source) -> Shape:
     if len(found["text"]) == 1 and not (is_chat or found["completion"]):
         return Shape("plain text", "text", columns("text"), source, names)
     raise UnclearShape(_columns_advice(names, found, source))
+
+
+def _without_prompt(names: tuple[str, ...], image: str, source: Source) -> Shape | None:
+    """An image beside its label or its caption, and no text that asks anything."""
+    found, free = candidates(names, source), _free(names, source)
+    asks = found["messages"] or found["prompt"] or found["rejected"] or named(free, CLASSIFIED)
+    if asks or source.format is not None or source.columns.text or source.learn_from == "prompts":
+        return None
+    labels = found["label"] if source.columns.label else named(free, _LABEL_NAMES)
+    labels = labels or found["label"] or named(free, CLASSES)
+    if labels and found["text"] and not source.columns.completion:  # the text is classified too
+        return None
+    captions = found["completion"] or ([] if labels else named(free, _CAPTION_NAMES))
+    if len(answers := captions or labels) != 1:
+        return None
+    _require(names, [image, *answers], "data.columns")
+    name, columns = CAPTIONS if captions else IMAGE_CLASSIFICATION, {"image": image}
+    columns["completion"] = answers[0]
+    return Shape(name, "chat", columns, source, names, instruction=INSTRUCTIONS[name])
 
 
 def _holds_pairs(found: Found, source: Source, has_own_answer: bool) -> bool:

@@ -65,7 +65,7 @@ def refuse_leaving_out_the_task(shape: Shape, head: list[RawRecord], given: Sour
     for name in named(list(columns), _MEDIA):
         if columns[name] or all(value is None for value in values[name]):  # bytes are not read
             raise UnclearShape(
-                f"the column {name!r} looks like part of the task, and only text can be learnt. "
+                f"the column {name!r} looks like part of the task, and cannot be learnt as it is. "
                 f"To learn the rows without it, set {ignoring(given, name)}"
             )
     if shape.name != "prompts":

@@ -14,6 +14,7 @@ from ..sources.records import RawRecord, RowError
 from .advice import ignoring, listed, naming, setting
 from .column_names import (
     CLASSIFICATION,
+    IMAGE_CLASSIFICATION,
     OPENHERMES_FLAGS,
     UnclearShape,
     candidates,
@@ -22,6 +23,7 @@ from .column_names import (
     recognise,
 )
 from .fields import find_column, is_blank, plain_name, split_path, value_at
+from .images import with_markers
 from .labels import label_of, usual_classes
 from .left_out import refuse_leaving_out_the_task
 from .quizzes import options_of
@@ -64,9 +66,11 @@ def own_shape(record: RawRecord, usual: Shape) -> Shape:
         return usual
     lacks_label = "label" in usual.columns and "label" not in shape.columns
     lacks_answer = shape.name == CLASSIFICATION != usual.name
-    if shape.kind != usual.kind or lacks_label or lacks_answer:
-        return usual
-    return replace(shape, first_option=usual.first_option, classes=usual.classes)
+    lacks_image_or_prompt = shape.instruction != usual.instruction
+    if shape.kind != usual.kind or lacks_label or lacks_answer or lacks_image_or_prompt:
+        return replace(usual, image=shape.image) if shape.image and not usual.image else usual
+    image = shape.image or usual.image
+    return replace(shape, first_option=usual.first_option, classes=usual.classes, image=image)
 
 
 class LateColumns:
@@ -113,7 +117,7 @@ class _ByValues:
         self._labels()
         if self._is_open("reasoning") and not self._mostly("reasoning", _is_text, if_none=True):
             self._assign(reasoning="")
-        if self._shape.name == CLASSIFICATION:
+        if self._shape.name in (CLASSIFICATION, IMAGE_CLASSIFICATION):
             column = self._shape.columns["completion"]
             labels = (value_at(record.fields, column) for record in self._head)
             return replace(self._shape, classes=usual_classes(labels, _TYPO_RATIO))
@@ -223,6 +227,7 @@ class _ByValues:
     def _asks(self, turns: Any) -> bool:
         """Whether a chat ends before its answer."""
         try:
+            turns = with_markers(turns, lambda _: "")
             return read_turns(turns, self._given.roles)[-1]["role"] != "assistant"
         except RowError:
             return False

@@ -1,7 +1,7 @@
 """A shape says which column holds what, and so makes a row of a record."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..store import Kind
 from ..summary import ShapeSummary
 from .exchanges import exchange, prompt_of, sides_of_pair
 from .fields import as_text, fill, placeholders, split_path, value_at
+from .images import ReadImage, column_images, place_images, with_markers
 from .labels import as_class, as_label
 from .quizzes import options_of, with_options
 from .turns import check_turns, read_tools, read_turns, text_of
@@ -34,6 +35,10 @@ class Shape:
     """The number that the answers give the first option. None where they give letters."""
     classes: frozenset[str] = frozenset()
     """A classifier's labels in the first records, but for their misspellings."""
+    image: str | None = None
+    """The column of a chat's images."""
+    instruction: str = ""
+    """The prompt of rows that have only an image."""
 
     def __str__(self) -> str:
         return str(self.summary)
@@ -49,15 +54,30 @@ class Shape:
     @cached_property
     def _used(self) -> set[str | None]:
         filters = (*self.flags, *self.source.keep_if, *(self.source.drop_if or ()))
-        paths = (*self.columns.values(), *self.options, *filters)
+        paths = (*self.columns.values(), *self.options, *filters, *filter(None, [self.image]))
         return {split_path(self.names, path)[0] for path in paths}
 
     def fits(self, fields: dict[str, Any]) -> bool:
         needed = map(self.columns.get, ("messages", "prompt", "completion", "text", "chosen"))
         return all(value_at(fields, column) is not None for column in needed if column)
 
+    def row_with_images(self, fields: dict[str, Any], where: str, read: ReadImage) -> Row:
+        if self.kind == "text":
+            return self.row(fields, where)
+        given = column_images(fields, self.image)
+        if self.instruction and not given:
+            raise RowError("no image")
+        marked = {
+            name: with_markers(value, read) if name in self._used else value
+            for name, value in fields.items()
+        }
+        row = self.row(marked, where)
+        messages = place_images(row.messages, list(map(read, given)), self.image is not None)
+        return row if messages == row.messages else replace(row, messages=messages)
+
     def row(self, fields: dict[str, Any], where: str) -> Row:
         values = {part: value_at(fields, column) for part, column in self.columns.items()}
+        values |= {"prompt": self.instruction} if self.instruction else {}
         if self.source.format is not None:
             values |= _formatted(
                 self.source.format, fields, "text" if self.kind == "text" else "prompt"

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import PurePosixPath
 from typing import Any
 
 from ...errors import UserError
@@ -15,6 +16,7 @@ from .compression import decompressed
 from .decoding import lines
 from .documents import read_documents
 from .json_files import is_object, read_json
+from .locations import is_image
 from .records import BadRow, MayUse, RawRecord
 from .tables import IsHeader, read_delimited
 
@@ -57,6 +59,10 @@ def read_records(
 def _read(
     stored: Any, name: str, source: Source, is_header: IsHeader, may_use: MayUse
 ) -> Iterator[RawRecord | BadRow]:
+    if is_image(name):  # its folder is its label
+        path = PurePosixPath(name)
+        label = {"label": path.parent.name} if path.parent.name else {}
+        return iter([RawRecord(name, {"image": path.name} | label)])
     head, content = decompressed(stored, name)
     for magic, what in _UNSUPPORTED_MAGIC.items():
         if head.startswith(magic):

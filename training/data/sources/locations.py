@@ -14,6 +14,7 @@ from typing import Any
 from ...disk.digests import text_digest
 from ...disk.files import expand_home
 from ...errors import TransientError, UserError, did_you_mean
+from ...images.store import SUFFIXES
 from ...network.hub import hub_errors
 from ...settings.data import SHORTCUTS, DataSettings, Source
 
@@ -92,6 +93,10 @@ def files_under(folder: Path, _inside: frozenset[Path] = frozenset()) -> list[Pa
     return sorted(chain(filter(Path.is_file, paths), *deeper))
 
 
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def is_data(name: str) -> bool:
     """Whether a folder's file is read, by its name there. A README, for one, is not."""
     is_metadata = _METADATA_FILES.fullmatch(PurePosixPath(name).name) or _HIDDEN.search(name)
@@ -141,15 +146,16 @@ def _select_files(
     files = [file for file in files if not _HIDDEN.search(file.name)]
     if not is_glob:
         files = [file for file in files if not _METADATA_FILES.fullmatch(Path(file.name).name)]
-        if others := [file.name for file in files if not is_data(file.name)]:
+        is_read = is_data if any(is_data(file.name) for file in files) else is_image
+        if others := [f.name for f in files if not (is_data(f.name) or is_image(f.name))]:
             log.warning(
                 "%s: %d files of other types are left out, such as %s. A glob would take them.",
                 *(source.location, len(others), others[0]),
             )
-        files = [file for file in files if is_data(file.name)]
+        files = [file for file in files if is_read(file.name)]
     if not files:
         raise UserError(
-            f"{source.location} holds no JSON, CSV, TSV, Parquet, Arrow, xlsx or text file."
+            f"{source.location} holds no JSON, CSV, TSV, Parquet, Arrow, xlsx, text or image file."
         )
     return files if is_glob and not source.split else _of_split(files, source)
 
@@ -158,7 +164,8 @@ def _of_split(files: list[DataFile], source: Source) -> list[DataFile]:
     """A folder that keeps its splits apart must not have its test rows trained on."""
     splits: dict[str | None, list[DataFile]] = {}
     for file in files:
-        words = re.split(r"[^a-z]+", file.name.lower())
+        name = file.name.partition("/")[0] if is_image(file.name) else file.name
+        words = re.split(r"[^a-z]+", name.lower())
         named = next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
         splits.setdefault(source.split if source.split in words else named, []).append(file)
     wanted = source.split or "train"
@@ -203,7 +210,8 @@ def _hub_files(source: Source) -> list[DataFile]:
         )
     hub = HfFileSystem()
     prefix = re.compile(r"hf://datasets/[^/]+/[^/]+/")
-    return [DataFile(prefix.sub("", url), url, hub) for url in sorted(splits[wanted])]
+    files = [DataFile(prefix.sub("", url), url, hub) for url in sorted(splits[wanted])]
+    return [file for file in files if not is_image(file.name)] or files  # its rows name the images
 
 
 def subset_of(source: Source) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import UserError
 from ...settings.data import DataSettings
 from ..row import Row
-from ..shapes.column_names import CLASSIFICATION
+from ..shapes.column_names import CLASSIFICATION, IMAGE_CLASSIFICATION
 from ..shapes.labels import are_class_numbers, is_short_label
 from ..shapes.turns import UNLEARNT
 from ..summary import SourceSummary
@@ -78,7 +78,7 @@ def label_of_row(row: Row) -> str | None:
 
 def _is_closed_set(counts: Counter[str], shapes: list[str]) -> bool:
     rows = counts.total()
-    if set(shapes) == {CLASSIFICATION}:
+    if set(shapes) <= {CLASSIFICATION, IMAGE_CLASSIFICATION}:
         return len(counts) <= _MAX_LABELLED_SHARE * rows
     are_options = all(re.fullmatch(r"\(?[A-J][).]?", label) for label in counts)
     if are_options or "quiz" in shapes:

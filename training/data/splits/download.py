@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from ...disk.digests import text_digest
 from ...display.progress import Progress
 from ...errors import UserError
+from ...images.store import ImageStore
 from ...settings.data import DataSettings, Source
 from ..shapes.cleaning import Filtered, refusal, saved
 from ..shards import ShardLog, append
@@ -19,6 +20,7 @@ from ..sources.locations import subset_of
 from ..sources.records import BadRow
 from ..summary import SPLITS, RowsSummary, SourceSummary, reasons
 from .classes import find_classes
+from .image_groups import grouped_by_image
 from .reading import Bookmark, Forms, Outcome, read_source
 from .rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, line_of, prompt_hash, rows_at
 from .sizes import shortages
@@ -46,7 +48,7 @@ def gather_rows(settings: DataSettings, folder: Path, plain_split: bool = False)
     """
     sources = settings.sources()
     shards = ShardLog(folder, _DownloadState(sources=[Bookmark() for _ in sources], forms=Forms()))
-    state = shards.tally
+    state, images = shards.tally, ImageStore(folder)
     if shards.resumed:
         log.info("Resuming after the %s rows that were read before.", f"{state.read:,}")
     for name in (ROWS, _UNSPLIT, SKIPPED):
@@ -54,7 +56,7 @@ def gather_rows(settings: DataSettings, folder: Path, plain_split: bool = False)
     with Progress("Reading", None, done=state.read) as progress:
         for number, (split, source) in enumerate(sources):
             reading, before = state.sources[number], state.read
-            for batch, share in read_source(source, reading):
+            for batch, share in read_source(source, reading, images):
                 shards.note(_write(batch, folder, state, number, split, settings))
                 progress.total = before + (state.read - before) / max(share, 1e-9)
                 progress.advance(state.read - progress.done)
@@ -120,7 +122,9 @@ def _split(
     kind = state.forms.kind
     assert kind
     sources, learn_from = _describe(settings, state), state.forms.learn_from(settings)
-    index, dropped, shared_prompts = deduplicate(np.fromfile(folder / _UNSPLIT, ENTRY), settings)
+    index, has_images = np.fromfile(folder / _UNSPLIT, ENTRY), state.forms.has_images
+    index = grouped_by_image(folder, index) if has_images else index
+    index, dropped, shared_prompts = deduplicate(index, settings)
     adapts = kind == "chat" and not plain_split
     classes = (
         find_classes(folder, index, sources, settings)
@@ -152,6 +156,7 @@ def _split(
         characters={split: int(characters[own].sum()) for split, own in splits.items()},
         shared_prompts=shared_prompts,
         left_out=[list(reading.left_out) for reading in state.sources],
+        has_images=has_images,
         shortages=shortages(index, labels, of_row, settings) if adapts else [],
     )
     summary.write(folder / SUMMARY)

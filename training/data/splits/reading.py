@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator
 
 from ...errors import UserError
+from ...images.store import ImageStore
 from ...settings.data import DataSettings, Limit, Source
 from ..row import Row
 from ..shapes.cleaning import Filtered, Kept, clean_rows
@@ -45,13 +46,15 @@ class Bookmark(BaseModel):
         return max(by_tokens, self.rows / limit.rows if limit.rows else 0.0)
 
 
-def read_source(source: Source, mark: Bookmark) -> Iterator[tuple[list[Outcome], float]]:
+def read_source(
+    source: Source, mark: Bookmark, images: ImageStore | None = None
+) -> Iterator[tuple[list[Outcome], float]]:
     """The records after `mark`, which moves along. Each batch comes with the share that is done."""
     files = list_files(source)
     while mark.file < len(files) and mark.share_of(source.limit) < 1:
         file = files[mark.file]
         with remote_errors(source), file.open() as (stored, size):
-            outcomes = clean_rows(stored, file.name, source, mark.records)
+            outcomes = clean_rows(stored, file, source, mark.records, images)
             while batch := _next_batch(outcomes, mark, source.limit):
                 at = size if stored.closed else stored.tell()  # a reader closes what it has read
                 by_files = (mark.file + at / max(size, 1)) / len(files)
@@ -71,6 +74,7 @@ class Forms:
     has_pairs: bool = False
     has_single_answers: bool = False
     has_bad_answers: bool = False
+    has_images: bool = False
 
     def add(self, row: Row, settings: DataSettings) -> None:
         kind: Kind = "chat" if row.messages else "text"
@@ -83,6 +87,13 @@ class Forms:
         self.has_pairs |= row.rejected is not None
         self.has_single_answers |= row.rejected is None
         self.has_bad_answers |= row.label is False
+        self.has_images |= bool(row.images)
+        if self.has_images and (self.has_pairs or self.learn_from(settings) != "answers"):
+            raise UserError(
+                f"{row.where}: with images, only answers can be learnt for now, and not "
+                "preferences, rewards or a teacher. Set data.learn_from: answers and remove "
+                "train.objective, train.rewards and train.teacher, or leave the images out."
+            )
         if self.has_pairs and self.has_single_answers and settings.learn_from != "labels":
             raise UserError(
                 f"{row.where}: pairs and single answers cannot be trained on together. Narrow "
@@ -99,16 +110,17 @@ class Forms:
 
 
 def _next_batch(outcomes: Iterable[Outcome], mark: Bookmark, limit: Limit) -> list[Outcome]:
-    batch, full = [], mark.size + _BATCH_BYTES
+    batch, cost = [], 0
     for outcome in islice(outcomes, _BATCH_ROWS):
         batch.append(outcome)
         mark.records += 1
         if isinstance(outcome, Kept):
             mark.rows += 1
             mark.size += len(outcome.content)
+            cost += outcome.cost
             mark.shape = mark.shape or outcome.shape.summary
             if len(mark.left_out) < MAX_COLUMNS:
                 mark.left_out.update(dict.fromkeys(outcome.left_out))
-            if mark.size >= full or mark.share_of(limit) >= 1:
+            if cost >= _BATCH_BYTES or mark.share_of(limit) >= 1:
                 break
     return batch

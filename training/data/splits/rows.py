@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from ...images.store import open_images
 from ..row import Row
 from ..summary import SPLITS, RowsSummary
 
 ROWS, INDEX, SKIPPED, SUMMARY = "rows.jsonl", "index.bin", "skipped.jsonl", "summary.json"
 MAX_COLUMN_LENGTH = 20_000  # characters, of a column that is not learnt
+_SAMPLED_IMAGES = 500
 ENTRY = np.dtype(
     [
         ("offset", "<u8"),
@@ -43,6 +46,9 @@ def line_of(row: Row, content: bytes) -> bytes:
 
 
 def _is_light(value: Any) -> bool:
+    inner = value if isinstance(value, list) else [value]
+    if any(isinstance(one, dict) and isinstance(one.get("bytes"), bytes) for one in inner):
+        return False  # an image, as Hub data sets hold it
     return not isinstance(value, bytes) and len(str(value)) <= MAX_COLUMN_LENGTH
 
 
@@ -71,7 +77,20 @@ def read_rows(folder: Path, split: str) -> Iterator[Row]:
     return rows_at(folder, read_index(folder, split))
 
 
+def some_images(folder: Path) -> list[str]:
+    """The keys of a fair sample of the training images, or else of any. None for text alone."""
+    if not read_summary(folder).has_images:
+        return []
+    index = np.fromfile(folder / INDEX, ENTRY)
+    for entries in (index[index["split"] == 0], index):
+        rows = rows_at(folder, entries[np.argsort(entries["content"])])
+        if keys := list(islice(chain.from_iterable(row.images for row in rows), _SAMPLED_IMAGES)):
+            return keys
+    return []
+
+
 def rows_at(folder: Path, entries: np.ndarray) -> Iterator[Row]:
+    open_images(folder)
     with (folder / ROWS).open("rb") as file:
         for first in range(0, len(entries), 1024):
             chosen = entries[first : first + 1024][["offset", "size", "start", "stop"]]

@@ -79,16 +79,15 @@ def overhead(template: Template) -> str:
     return _exchange(template).replace(ASK, "").replace(ANSWER, "")
 
 
-def _exchange(template: Template) -> str:
-    advice = "Fix it, or set data.template to a Jinja file, chatml or plain."
+def takes_only_parts(template: Template) -> bool:
     parts = [
         {**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in (USER, REPLY)
     ]
-    if ANSWER not in template.attempt([USER, REPLY]) and ANSWER in template.attempt(parts):
-        raise UserError(
-            "The chat template is a vision processor's: it takes lists of parts, and no plain "
-            "text. Set data.template to a Jinja file, chatml or plain."
-        )
+    return ANSWER not in template.attempt([USER, REPLY]) and ANSWER in template.attempt(parts)
+
+
+def _exchange(template: Template) -> str:
+    advice = "Fix it, or set data.template to a Jinja file, chatml or plain."
     try:
         text = template.render([USER, REPLY])
     except RowError as error:

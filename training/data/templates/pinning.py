@@ -97,6 +97,18 @@ def with_system_in_user_turn(source: str) -> str:
     )
 
 
+def with_text_as_parts(source: str) -> str:
+    """For a processor's template that takes only lists of parts."""
+    as_parts = "{'role': turn['role'], 'content': [{'type': 'text', 'text': turn['content']}] }"
+    return _preceded(
+        source,
+        "{% set listed = namespace(turns=[]) %}{% for turn in messages %}"
+        f"{{% set listed.turns = listed.turns + [{as_parts} "
+        "if turn['content'] is string else turn] %}"
+        "{% endfor %}{% set messages = listed.turns %}",
+    )
+
+
 def with_final_stop(source: str) -> str:
     """For a template that writes nothing after the last answer, so that a model would not stop."""
     ended = "messages[-1]['role'] == 'assistant' and not add_generation_prompt"

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ...errors import UserError
+from ...images.markers import MARKER
 from ..shapes.turns import UNLEARNT, Message
 from ..sources.records import RowError
 from .adapting import Chat
@@ -128,7 +129,7 @@ class TargetFinder:
                 return
             if turn.get("name", "") not in context:
                 chat.notes.add(f"the template drops the name of a {role} turn")
-            if turn["content"].strip() in context:
+            if all(text.strip() in context for text in MARKER.split(turn["content"])[::2]):
                 continue
             marked = [*history[:at], _marked(turn), *history[at + 1 :]]
             if NAME not in self._template.render(marked, chat.tools, True, **options):

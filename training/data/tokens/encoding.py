@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from ...images.markers import MARKER, as_parts, keys_in
+from ...images.processor import ImageTokens, processor_of
 from ...sample import Sample
 from ...settings.data import DataSettings
 from ..row import Row
 from ..shapes.turns import Message, as_context, read_turns
 from ..sources.records import BadRow, RowError
 from ..store import Kind
-from ..templates.adapting import Adapter
+from ..templates.adapting import Adapter, Chat
 from ..templates.dialect import learn, overhead
+from ..templates.images import ImageTemplate
 from ..templates.special_tokens import Escaper, reserved_tokens, starts_with_bos, turn_tokens
 from ..templates.targets import Passage, TargetFinder
 from ..templates.template import Template
@@ -52,9 +55,14 @@ class Encoder:
         has_bos = starts_with_bos(tokenizer) and tokenizer.bos_token_id != self._separator
         self._bos: list[int] = [tokenizer.bos_token_id] if has_bos else []
         reserved = reserved_tokens(tokenizer)
+        processor = processor_of(tokenizer) if kind == "chat" else None
+        self._tokenizer, self.images = tokenizer, processor and ImageTokens(processor, tokenizer)
+        reserved |= {self.images.placeholder, self.images.token} if self.images else set()
         if kind == "chat":
             candidates = turn_tokens(tokenizer)
-            self._template = Template(tokenizer)
+            self._template = (
+                ImageTemplate(tokenizer, self.images) if self.images else Template(tokenizer)
+            )
             self._dialect = learn(self._template, candidates, tokenizer.eos_token)
             self._adapt = Adapter(self._template, self._dialect)
             self._targets = TargetFinder(self._template, self._dialect, candidates)
@@ -88,11 +96,16 @@ class Encoder:
         if self._kind == "text":
             if not isinstance(prompt, str) or tools:
                 raise RowError("a model of plain text takes text, not turns or tools")
+            if MARKER.search(prompt):
+                raise RowError("a model of plain text takes no image")
             return (self._bos or [self._separator]) + self._ids(self._escaper.hide(prompt))
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, tools = self._escaper.hide([read_turns(turns, {}), tools])
         chat = self._adapt(messages, tools, system_prompt)
-        return self._ids(self._template.render(chat.messages, chat.tools, prompt=True))
+        ids = self._ids(self._template.render(chat.messages, chat.tools, prompt=True))
+        if keys := keys_in(chat.messages):
+            return self._image_tokens().with_image_ids(np.array(ids), keys).tolist()
+        return ids
 
     def overhead(self) -> int:
         """The tokens that are added to one question and its answer, or to one document."""
@@ -101,7 +114,19 @@ class Encoder:
         return len(self._ids(overhead(self._template)))
 
     def decode(self, ids: np.ndarray) -> str:
-        return self._backend.decode(ids.tolist(), skip_special_tokens=False)
+        """An image's positions are written as their count."""
+        pieces = np.split(ids, np.flatnonzero(np.diff(ids < 0)) + 1)
+        return "".join(
+            f"[{len(piece):,} image tokens]"
+            if piece.min(initial=0) < 0
+            else self._backend.decode(piece.tolist(), skip_special_tokens=False)
+            for piece in pieces
+        )
+
+    def _image_tokens(self) -> ImageTokens:
+        if not self.images:
+            raise RowError("it has an image, and the model was not trained on images")
+        return self.images
 
     def _ids(self, text: str) -> list[int]:
         if self._escaper.hides_any(text):
@@ -149,6 +174,8 @@ class Encoder:
         for side in sides:
             messages, tools = self._escaper.hide([side, row.tools])
             chat = self._adapt(messages, tools, settings.system_prompt)
+            if chat.notes and row.images:
+                self._refuse_adapted_otherwise(messages, tools, chat)
             passages += self._targets.passages(chat)
             notes |= chat.notes
         if not passages:
@@ -156,6 +183,16 @@ class Encoder:
         if row.rejected and len(passages) != len(sides):
             raise RowError("a side of the pair has several answers that need contexts of their own")
         return _loss_on_all(passages) if settings.loss_on == "all" else passages
+
+    def _refuse_adapted_otherwise(self, messages: list[Message], tools: Any, chat: Chat) -> None:
+        """In a server the adapter meets lists of parts, which it cannot join to other text."""
+        served = self._tokenizer.apply_chat_template(
+            list(map(as_parts, messages)), tools=tools, tokenize=False
+        )
+        if served != Template(self._tokenizer).render(
+            list(map(as_parts, chat.messages)), chat.tools
+        ):
+            raise RowError(f"a turn with an image cannot be adapted ({min(chat.notes)})")
 
     def _finish(
         self, rendered_rows: list[_Rendered | BadRow], encoded: Sequence[Encoding | np.ndarray]
@@ -172,12 +209,24 @@ class Encoder:
                 self._sample(passage, None if rendered.is_escaped else next(ready))
                 for passage in rendered.passages
             ]
+            if keys := rendered.row.images:
+                samples = [self._with_images(sample, keys) for sample in samples]
         except RowError as error:
             return BadRow(rendered.row.where, str(error), rendered.row.content)
         if rendered.row.is_prompt:
             ids = np.concatenate([ids[mask] for ids, mask in samples])
             samples = [Sample(ids, np.arange(len(ids)) >= len(samples[0].ids))]
         return Encoded(rendered.row, samples, rendered.notes)
+
+    def _with_images(self, sample: Sample, keys: list[str]) -> Sample:
+        """Nothing from an image's first position to its last is a target, so none is ever cut."""
+        images = self._image_tokens()
+        ids, mask = images.with_image_ids(sample.ids, keys), sample.mask.copy()
+        counts = np.cumsum([0, *map(images.count, keys)])
+        slots = np.flatnonzero(ids < 0)
+        for first, end in pairwise(counts[counts <= len(slots)]):
+            mask[slots[first] : slots[end - 1] + 1] = False
+        return Sample(ids, mask)
 
     def _sample(self, passage: Passage, encoded: Encoding | np.ndarray | None) -> Sample:
         ids, answers = self._ids_and_spans(passage, encoded)

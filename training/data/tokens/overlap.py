@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...images.markers import keys_in
 from ...sample import Sample
 from ..splits.rows import read_index, read_rows, rows_at
 from ..store import TokenStore
@@ -78,6 +79,8 @@ def _words(chat: Chat) -> tuple[str, ...]:
 
     A blank at each end puts the first and the last word in two pairs as well.
     """
+    if images := keys_in(chat):  # the same question about another image is a new one
+        return ("", *images, "")
     turns = takewhile(lambda turn: "tool_calls" not in turn, chat)
     text = " ".join(turn["content"] for turn in turns if turn["role"] == "user")
     return ("", *_WORD.findall(unicodedata.normalize("NFKC", text).casefold()), "")

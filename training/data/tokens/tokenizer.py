@@ -20,7 +20,8 @@ from ..sources.records import RowError
 from ..store import Kind
 from ..templates import pinning
 from ..templates.adapting import with_adapter
-from ..templates.dialect import learn
+from ..templates.dialect import learn, takes_only_parts
+from ..templates.images import adopt_processor, with_processors_bos
 from ..templates.response_template import response_template
 from ..templates.special_tokens import WRITABLE, starts_with_bos, turn_tokens
 from ..templates.template import Template, without_adapter
@@ -54,6 +55,7 @@ def load_tokenizer(folder: Path | str, revision: str | None = None) -> Any:
         raise UserError(f"{name} has no tokenizer that can be loaded ({reason}).") from error
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.tokenize("a"):
         raise UserError(f"{name} has no tokenizer.json. Add one, or set tokenizer.name.")
+    tokenizer.revision = revision  # its processor has to come from the same commit
     return tokenizer
 
 
@@ -76,9 +78,20 @@ def context_of(tokenizer: Any, model: str | None = None, revision: str | None = 
 
 
 def fit_tokenizer(
-    tokenizer: Any, settings: DataSettings, kind: Kind, special_tokens: Sequence[str] = ()
+    tokenizer: Any,
+    settings: DataSettings,
+    kind: Kind,
+    special_tokens: Sequence[str] = (),
+    images: Sequence[str] = (),
 ) -> None:
-    """Change `tokenizer` in place into the one that is trained with and exported."""
+    """Change `tokenizer` in place into the one that is trained with and exported.
+
+    `images` are the keys of some training images, if the rows have any.
+    """
+    if images:
+        adopt_processor(tokenizer, settings, images)
+    elif settings.max_image_size:
+        log.warning("data.max_image_size does nothing for rows without images.")
     _add(tokenizer, special_tokens)
     specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     formats = " ".join(str(source.format or "") for _, source in settings.sources())
@@ -96,7 +109,7 @@ def fit_tokenizer(
         _add(tokenizer, [settings.separator])
         tokenizer.eos_token = settings.separator
     if kind == "chat":
-        _fit_template(tokenizer, settings)
+        _fit_template(tokenizer, settings, bool(images))
     if tokenizer.eos_token is None:
         setting = "data.separator" if kind == "text" else "data.template: chatml"
         raise UserError(f"The tokenizer has no end-of-text token. Set {setting}.")
@@ -148,11 +161,15 @@ def _encoder(tokenizer: Any, _template: str | None, kind: Kind) -> "Encoder":
     return Encoder(tokenizer, kind)
 
 
-def _fit_template(tokenizer: Any, settings: DataSettings) -> None:
+def _fit_template(tokenizer: Any, settings: DataSettings, has_images: bool) -> None:
     if settings.template == "chatml":
         _add(tokenizer, pinning.CHATML_TOKENS)
     own = tokenizer.get_chat_template() if tokenizer.chat_template else None
     source = without_adapter(pinning.choose(own, settings, starts_with_bos(tokenizer)))
+    tokenizer.chat_template = source
+    if takes_only_parts(Template(tokenizer)):
+        tokenizer.chat_template = source = pinning.with_text_as_parts(source)
+    source = with_processors_bos(source, tokenizer) if has_images else source
     tokenizer.chat_template = source = pinning.with_date_and_options(source, settings)
     dialect = learn(Template(tokenizer), turn_tokens(tokenizer), tokenizer.eos_token)
     if not dialect.writes_system:

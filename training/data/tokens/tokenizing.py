@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from ...disk.files import link_or_copy
 from ...display.progress import Progress
 from ...errors import UserError
+from ...images.store import FILES as IMAGE_FILES
 from ...settings.data import DataSettings
 from ..row import Row
 from ..shapes.cleaning import refusal, saved
@@ -155,6 +157,8 @@ class _StoreWriter:
             raise nothing_left(tally.dropped, self._settings, self._rows.encoder.overhead())
         summary = self._summarise(stores)
         save_tokenizer(self._tokenizer, self._folder / "tokenizer")
+        for name in IMAGE_FILES if downloaded.has_images else ():
+            link_or_copy(self._rows.folder / name, self._folder / name)
         summary.write(self._folder / SUMMARY)
         self._shards.close()
         return summary

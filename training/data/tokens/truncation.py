@@ -107,12 +107,19 @@ def truncate(encoded: Encoded, settings: DataSettings, kind: Kind) -> Truncation
             for ids, mask in samples
             if mask[1:max_length].any()
         ]
+        samples = list(map(_through_last_target, samples)) if row.images else samples
     if len(samples) < (2 if row.rejected else 1):
         return TruncationResult(None, "no answer within data.max_length")
     if row.rejected and np.array_equal(samples[0].ids, samples[1].ids):
         return TruncationResult(None, IDENTICAL_PAIR + " within data.max_length" * is_long)
     labels = [True, False] if row.rejected else [row.label is not False] * len(samples)
     return TruncationResult(StoredRow(samples, labels), is_truncated=is_long)
+
+
+def _through_last_target(sample: Sample) -> Sample:
+    """What follows it may be a part of an image."""
+    end = int(np.flatnonzero(sample.mask)[-1]) + 1
+    return Sample(sample.ids[:end], sample.mask[:end])
 
 
 def _too_long(encoded: Encoded, settings: DataSettings, reason: str) -> TruncationResult:

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ...data.shapes.images import place_images
 from ...data.shapes.turns import read_tools, read_turns
+from ...data.sources.images import ImageReader
 from ...data.sources.listings import as_typed, parse_rows
 from ...data.sources.records import RowError
 from ...data.splits.rows import Row, prompt_hash, read_index, read_rows, rows_at
+from ...disk.files import expand_home
 from ...errors import UserError, did_you_mean
 from ...settings.evaluation import GenerateSettings, GenerationTest, Turn
 from .checks import refuse_unknown_language
@@ -67,10 +70,16 @@ class Habits:
 
 
 def seen_in_training(rows: Path, prompts: list[Prompt]) -> list[bool]:
-    """Whether a training row opens with the same question."""
+    """Whether a training row opens with the same question, or has the same image."""
     known = read_index(rows, "train")["prompt"]
     chats = ([{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts)
-    return [np.uint64(prompt_hash(Row("", chat).prompt or "")) in known for chat in chats]
+
+    def hash_of(row: Row) -> int:
+        return (
+            min(int(key, 16) for key in row.images) if row.images else prompt_hash(row.prompt or "")
+        )
+
+    return [np.uint64(hash_of(Row("", chat))) in known for chat in chats]
 
 
 def spell(prompt: Prompt) -> str:
@@ -88,9 +97,21 @@ def own_tests(settings: GenerateSettings) -> list[GenerationTest]:
     for number, test in enumerate(tests, 1):
         try:
             _ = Case(test).prompt
+            if test.image:
+                file = "params.yaml" if number <= len(settings.tests) else str(settings.file)
+                tests[number - 1] = _with_images(test, ImageReader.beside(expand_home(file)))
         except RowError as error:
             raise UserError(f"Generation test {number} cannot be used: {error}.") from None
     return tests
+
+
+def _with_images(test: GenerationTest, read: ImageReader) -> GenerationTest:
+    given = (
+        [Turn(role="user", content=test.prompt)] if isinstance(test.prompt, str) else test.prompt
+    )
+    turns = [turn.model_dump(exclude_unset=True) | {"content": turn.content} for turn in given]
+    turns = place_images(turns, list(map(read, test.image)), has_column=True)
+    return test.model_copy(update={"prompt": list(map(Turn.model_validate, turns)), "image": []})
 
 
 def _test(row: dict[str, Any]) -> GenerationTest:

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TextStreamer
 
 from ...data.store import Kind
+from ...images.markers import marker
 from ...sampling.sampler import context_length, generate
 from ...scoring.reader import read_response, reader_of
 from ...scoring.response import Response
@@ -30,9 +31,12 @@ class Conversation:
     temperature: float
     seed: int
     turns: list[dict[str, Any]] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    """The keys of those that the next line is about."""
 
     def say(self, line: str, show: Show, show_reasoning: Show = lambda piece: None) -> None:
         """Stream the answer. An interrupted exchange is left out of the history."""
+        line, self.images = "".join(map(marker, self.images)) + line, []
         turns = self._fitting([*self.turns, {"role": "user", "content": line}])
         prompt = self.encode(turns if self.kind == "chat" else line)
         self.seed += 1

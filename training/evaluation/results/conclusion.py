@@ -7,7 +7,7 @@ from ...display.units import number
 from ...planning.lr_search import is_untrained
 from ...settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
-from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, Metrics, label
+from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, WITHOUT_IMAGES, Metrics, label
 
 HIGH_DRIFT = 0.2  # see docs/evaluation.md#drift
 MIXED = "Better than its base in part, worse in part"
@@ -57,6 +57,7 @@ def conclude(metrics: Metrics, settings: Experiment) -> Conclusion | None:
         ({"better", "worse"} <= outcomes, "worse", MIXED),
         ("worse" in outcomes, "worse", "Worse than its base"),
         (not beats_commonest(metrics), "worse", "No better than the commonest answer"),
+        (ignores_images(metrics), "unclear", "No clear gain from seeing the images"),
         ("better" in over_best, "better", "Better than its base"),
         ("worse" in over_best, "unclear", "Its base does better when shown a few examples"),
         ("better" in outcomes, "unclear", "Better than its base, but not than every baseline"),
@@ -99,6 +100,13 @@ def beats_commonest(metrics: Metrics) -> bool:
 
     changes = over_commonest(metrics).values()
     return not changes or any(map(beats, changes))
+
+
+def ignores_images(metrics: Metrics) -> bool:
+    """Whether no metric is clearly better with the images than with blank ones."""
+    tasks = metrics.tasks.values()
+    changes = [change for task in tasks if (change := task.over_baselines.get(WITHOUT_IMAGES))]
+    return bool(changes) and all(change.outcome != "better" for change in changes)
 
 
 def _is_unbeatable(change: Comparison) -> bool:

@@ -13,11 +13,13 @@ from .intervals import Comparison, LossComparison
 
 JUDGE, PREFERENCE = "judge", "preference_accuracy"
 BASE, COMMONEST, FEW_SHOT, TFIDF = "base", "commonest", "few_shot", "tfidf"
+WITHOUT_IMAGES = "without_images"
 BASELINE_NAMES = {
     BASE: "the base",
     COMMONEST: "always giving the commonest answer",
     FEW_SHOT: "the base prompted with a few training rows",
     TFIDF: "TF-IDF with a linear SVM",
+    WITHOUT_IMAGES: "the trained model with the images withheld",
 }
 Split = Literal["test", "validation"]
 AnswerForm = Literal["labels", "JSON", "tool calls", "SQL", "numbers", "short answers"]
@@ -150,6 +152,7 @@ class Metrics(Measures, StoredRecord):
             COMMONEST: "the commonest answer",
             FEW_SHOT: f"the base, {self.shots}-shot",
             TFIDF: "TF-IDF",
+            WITHOUT_IMAGES: "blank images",
         }
         comparisons: dict[str, Comparison] = {name: task}
         for baseline, change in task.over_baselines.items() if with_baselines else ():

@@ -124,7 +124,7 @@ def test_grpos_batch_counts_prompts_and_its_rewards_keep_their_weights(imports):
 
 
 def test_llama_factorys_catalogue_and_defaults(imports):
-    columns = {"prompt": "q", "response": "a", "images": "pictures"}
+    columns = {"prompt": "q", "response": "a", "images": "pictures", "videos": "clips"}
     chat = {"formatting": "sharegpt", "columns": {"messages": "m"}, "tags": {"user_tag": "client"}}
     catalogue(mine={"file_name": "m.json", "columns": columns}, hub={"hf_hub_url": "o/d", **chat})
     experiment, _, lost = imports(FACTORY, "dataset: mine, hub\nlora_rank: 4\nmax_samples: 9")
@@ -137,7 +137,8 @@ def test_llama_factorys_catalogue_and_defaults(imports):
     assert (hub.source, hub.roles, hub.limit.rows) == ("o/d", {"client": "user"}, 9)
     assert (experiment.model.lora.rank, experiment.model.lora.alpha) == (4, 8)
     assert (train.batch_size, train.passes, train.schedule, train.warmup) == (8, 3, "linear", 0)
-    assert lost == ["dataset_info.json:mine.columns.images"]
+    assert local.columns.image == "pictures"
+    assert lost == ["dataset_info.json:mine.columns.videos"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 
 from fournee.training.data.shapes.cleaning import clean_rows
+from fournee.training.data.sources.locations import DataFile
 from fournee.training.errors import UserError
 from fournee.training.settings.data import Source
 from tests.training.data.samples import advice_in, pairs, rows, write
@@ -96,5 +97,7 @@ def test_a_corpus_stays_plain_text_unless_it_is_declared(tmp_path):
 def test_a_run_of_an_earlier_edition_keeps_its_reading(tmp_path):
     path = table(tmp_path, "text,kind", lambda n: f"{ticket(n)},k{n % 40}", 200)
     with path.open("rb") as file:
-        first = next(clean_rows(file, "a.csv", Source(source=str(path)).under(3)))
+        first = next(
+            clean_rows(file, DataFile("a.csv", str(path)), Source(source=str(path)).under(3))
+        )
     assert (first.row.text, pairs(path)[0]) == (ticket(0), (ticket(0), "k0"))

@@ -45,7 +45,7 @@ def test_text_that_the_task_may_need_is_asked_about_and_either_answer_works(tmp_
     assert "NEEDED" not in all_text(rows(path, **ignoring)[0])
 
 
-@pytest.mark.parametrize("late", [{"image": "1.png"}, {"feedback": "down"}, {"schema": "t(a)"}])
+@pytest.mark.parametrize("late", [{"audio": "1.wav"}, {"feedback": "down"}, {"schema": "t(a)"}])
 def test_a_column_that_is_first_filled_far_down_is_asked_about_there(tmp_path, late):
     path = write(tmp_path / "a.jsonl", [EXCHANGE] * 70 + [EXCHANGE | late])
     with pytest.raises(UserError, match="line 71: the column") as refusal:
@@ -53,8 +53,8 @@ def test_a_column_that_is_first_filled_far_down_is_asked_about_there(tmp_path, l
     assert len(rows(path, **advice_in(refusal.value)[-1])) == 71
 
 
-def test_pictures_are_not_dropped_unasked(tmp_path):
-    (ignoring,) = asked(path := write(tmp_path / "a.jsonl", [EXCHANGE | {"image": "1.png"}]))
+def test_recordings_are_not_dropped_unasked(tmp_path):
+    (ignoring,) = asked(path := write(tmp_path / "a.jsonl", [EXCHANGE | {"audio": "1.wav"}]))
     assert pairs(path, **ignoring) == [("Q", "A")]
 
 

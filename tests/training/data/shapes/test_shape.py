@@ -181,7 +181,7 @@ def test_filters_by_column_and_by_length(file):
         ([system("S"), user("Q")], "no assistant turn"),
         ([user("Q"), assistant(" ")], "an empty answer"),
         ([user("Q"), assistant("A", weight=0)], "no assistant turn"),
-        ([user([{"type": "image_url"}]), assistant("A")], "not text (image_url)"),
+        ([user([{"type": "video"}]), assistant("A")], "not text (video)"),
         ([user("Q"), assistant("", tool_calls=[{"function": {}}])], "has no name"),
         ("hello", "not valid JSON"),
     ],

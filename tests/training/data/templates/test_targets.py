@@ -1,7 +1,6 @@
 import pytest
 
 from benchmarks import chat_templates as oracle
-from fournee.training.errors import UserError
 
 TEMPLATES = oracle.templates()
 
@@ -33,6 +32,7 @@ def test_each_turn_is_learnt_once_without_the_reasoning_that_its_prompt_drops():
     assert "Muse1x" not in context
 
 
-def test_a_vision_processors_template_is_refused_with_the_reason():
-    with pytest.raises(UserError, match="lists of parts"):
-        learnt("idefics3", oracle.CHATS["one turn"])
+def test_a_vision_processors_template_takes_plain_text_too():
+    ((context, target),) = learnt("idefics3", oracle.CHATS["one turn"])
+    assert context.endswith("<end_of_utterance>\nAssistant:")
+    assert target == " Say1x<end_of_utterance>"
