@@ -156,6 +156,10 @@ class Agent:
                     path.unlink()
             write_cached(root / _MARKER, list[str], sorted(earlier.union(sent)))
 
+    def unset(self, names: list[str]) -> list[str]:
+        """Those of these variables that a job would not inherit."""
+        return [name for name in names if name not in os.environ]
+
     def start(self, request: dict[str, Any]) -> None:
         """The job gets a session of its own, and the lock that shows it to be alive."""
         job, files, state = JobRequest.model_validate(request), self.files, self.state()

@@ -34,5 +34,8 @@ fi
 if [ -n "$driver" ] && [ "$driver" -lt 580 ]; then
     export UV_TORCH_BACKEND="${UV_TORCH_BACKEND:-auto}"
 fi
-"$base/uv" pip install --quiet --python "$python" -r requirements.txt -c constraints.txt
+
+# uv keeps the versions of an existing output file, but for those that this Python cannot take.
+"$base/uv" pip compile --quiet --python "$python" requirements.txt --output-file constraints.txt
+"$base/uv" pip install --quiet --python "$python" -r constraints.txt
 : > "$environment/$marker"

@@ -4,7 +4,6 @@ It is `fournee run` without Prefect, since nobody would see that server's UI.
 """
 
 import logging
-import os
 import platform
 import subprocess
 import sys
@@ -26,7 +25,6 @@ from ..finish import finishing
 from ..stages import launching, run_stages
 from .job_files import JobFiles
 from .protocol import Exit, JobRequest
-from .secrets import variables_named
 
 log = logging.getLogger(f"{__package__}.job")
 
@@ -80,9 +78,6 @@ class Job:
                 "this machine as at home. Keep your own modules in the workspace, where they can "
                 "be imported from its top, or name a new folder after the host."
             )
-        finish = resolution.settings.finish
-        for name in sorted(variables_named([finish.command or ""]) - os.environ.keys()):
-            log.warning("finish.command names $%s, which is set neither at home nor here.", name)
 
 
 def _selftest_once() -> None:

@@ -24,7 +24,7 @@ from .fetching import Fetcher
 from .host import Host
 from .installation import Installation
 from .protocol import ConnectionLost, Exit, JobRequest
-from .secrets import needed_variables
+from .secrets import needed_variables, variables_named
 from .shipment import Shipment
 from .whereabouts import RemoteJob, warn_of_remote_job
 
@@ -163,6 +163,13 @@ def _send(shipment: Shipment, connection: Connection, request: JobRequest) -> No
     names = ", ".join(sorted(request.variables))
     variables = f" For this run only, it also gets {names}." if names else ""
     log.info("Sent %.1f MB to %s.%s", size / 1e6, connection.host, variables)
+    named = variables_named([shipment.resolutions[0].settings.finish.command or ""])
+    for name in connection.call("unset", names=sorted(named - request.variables.keys())):
+        log.warning(
+            "finish.command names $%s, which is set neither here nor for commands over ssh on %s, "
+            "so it may leave the machine on. Export it here.",
+            *(name, connection.host),
+        )
 
 
 def _rejoin(layout: Layout, remote: RemoteJob, options: RemoteOptions) -> bool:

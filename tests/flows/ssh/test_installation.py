@@ -14,7 +14,7 @@ from fournee.training.errors import UserError
 from tests.ssh_server import needs_sshd
 
 UV = f"""#!/bin/sh
-echo "$1 backend=${{UV_TORCH_BACKEND:-}}" >> "$HOME/uv.log"
+echo "$1 $2 backend=${{UV_TORCH_BACKEND:-}}" >> "$HOME/uv.log"
 for last; do :; done
 case $1 in
 venv) mkdir -p "$last/bin"; printf '#!/bin/sh\\nexec {sys.executable} "$@"\\n' > "$last/bin/python"
@@ -43,8 +43,8 @@ def test_libraries_are_installed_once_and_an_extra_when_it_is_first_needed(gpu, 
     assert "bitsandbytes" not in plain
     connect(Installation.current(["quantize"]))
     assert "bitsandbytes" in (gpu.home / "requirements.txt").read_text()
-    calls = [line.split()[0] for line in (gpu.home / "uv.log").read_text().splitlines()]
-    assert calls == ["venv", "pip", "pip"]
+    calls = [line.split()[1] for line in (gpu.home / "uv.log").read_text().splitlines()]
+    assert calls == ["--quiet", *2 * ["compile", "install"]]
     with pytest.raises(UserError, match="gpu has no /no such/python"):
         connect(Installation.current([], "/no such/python"))
 
@@ -60,7 +60,7 @@ def test_an_older_driver_gets_its_own_build_of_torch(tmp_path, driver, backend):
     variables = {"HOME": str(tmp_path), "PATH": f"{unpacked.parent}:{os.environ['PATH']}"}
     command = ["sh", script, tmp_path, "c", "e", "installed"]
     subprocess.run(command, cwd=unpacked.parent, env=variables, check=True)
-    assert (tmp_path / "uv.log").read_text().endswith(f"pip backend={backend}\n")
+    assert (tmp_path / "uv.log").read_text().endswith(f"pip install backend={backend}\n")
     assert (tmp_path / "environments/e/installed").exists()
 
 
