@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -86,9 +87,10 @@ def packing(machine: Machine) -> str:
 
 def resume(machine: Machine) -> str:
     """Interrupt a run, and resume with a new model from its checkpoint."""
+    runs = Path(tempfile.mkdtemp(dir=machine.scratch))  # an earlier call's runs would be resumed
 
     def weight_change(folder: str, *callbacks: Callback) -> Tensor:
-        model, saving = random_model(), {"folder": machine.scratch / folder}
+        model, saving = random_model(), {"folder": runs / folder}
         run = {"steps": 6, "batch_size": 3, "lr": 1e-3, "checkpoint": {"every": 3}} | saving
         with suppress(KeyboardInterrupt):
             _trainer(model, _CHATS, machine.scratch, callbacks=callbacks, **run).train()
