@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...training.data.shapes.advice import listed
 from ...training.data.shapes.fields import find_column
 from ...training.data.splits.download import gather_rows
 from ...training.data.splits.rows import ENTRY, INDEX, ROWS, SKIPPED, SUMMARY, read_summary
@@ -90,6 +91,8 @@ def evaluate_export(job: Job) -> Metrics:
     metrics = answers.metrics().model_copy(update={"export": export_digest(layout)})
     metrics.write(folder / "metrics.json")
     write_mistakes(answers, folder / "mistakes.csv")
+    if metrics.classification and (unknown := metrics.classification.unknown):
+        log.warning("No training row has the labels %s, so they count as wrong.", listed(unknown))
     return metrics
 
 
@@ -141,6 +144,7 @@ def _join_rows(own: Path, new: Path, folder: Path) -> None:
     kept, added = (np.fromfile(rows / INDEX, ENTRY) for rows in (own, new))
     added["offset"] += np.uint64((folder / ROWS).stat().st_size)
     added["split"] = SPLITS.index("test")
+    added["source"] = len(read_summary(own).sources)  # a training source's labels count as learnt
     np.concatenate([kept[kept["split"] != SPLITS.index("test")], added]).tofile(folder / INDEX)
     with (folder / ROWS).open("ab") as joined, (new / ROWS).open("rb") as rows:
         shutil.copyfileobj(rows, joined)

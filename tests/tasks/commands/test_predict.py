@@ -167,9 +167,12 @@ def test_a_classifier_gives_one_of_its_labels_and_a_confidence(workspace):
     with pytest.raises(UserError, match="is a classifier"):
         fournee("predict", "tiny", "new.csv", "--temperature", 1)
 
-    (root / "few.csv").write_text("Bin,Description\nsoft,Lot 99 de sel du matin\n")
+    (root / "few.csv").write_text("Bin,Description\nstale,Lot 7 de sel du soir\n")
     metrics = json.loads(fournee("evaluate", "tiny", "--data", "few.csv", "--json"))
     assert metrics["tasks"]["accuracy"]["value"] == 0
+    scored = metrics["classification"]  # a label that only this file has is not the model's
+    assert scored["labels"] == ["salty", "soft"]
+    assert scored["mean_confidence"] == pytest.approx(float(found[0][2]), abs=1e-3)
 
 
 @pytest.mark.drill
