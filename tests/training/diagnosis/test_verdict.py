@@ -78,6 +78,12 @@ def test_the_headline_goes_by_the_best_baseline(measured, publish, headline):
     assert (found.tone == "good") == (headline.startswith("Better than its base."))
 
 
+def test_a_reward_that_favours_the_commonest_answer_is_not_credited_to_a_prompted_base():
+    (brevity,) = scored(150, 150, commonest=195).values()
+    found = verdict({"tasks": scored(150, 149) | {"reward.py:brief": brevity}})
+    assert found.headline.startswith("No clear gain over its base.")
+
+
 def test_the_gain_is_given_over_the_best_baseline():
     said = verdict(labels(180, few_shot=100)).reasons[0]
     assert "0.9000 against 0.5000 for the base prompted with a few" in said and "+0.4000" in said

@@ -7,7 +7,7 @@ from ...display.units import number
 from ...planning.lr_search import is_untrained
 from ...settings.experiment import Experiment
 from .intervals import Comparison, Outcome, signed
-from .metrics import BASELINE_NAMES, COMMONEST, TFIDF, WITHOUT_IMAGES, Metrics, label
+from .metrics import BASELINE_NAMES, COMMONEST, FEW_SHOT, TFIDF, WITHOUT_IMAGES, Metrics, label
 
 HIGH_DRIFT = 0.2  # see docs/evaluation.md#drift
 MIXED = "Better than its base in part, worse in part"
@@ -52,6 +52,7 @@ def conclude(metrics: Metrics, settings: Experiment) -> Conclusion | None:
         return None
     outcomes = {change.outcome for change in over_base}
     over_best = {finding.change.outcome for finding in findings}
+    ahead = {finding.baseline for finding in findings if finding.change.outcome == "worse"}
     rows = max(change.items for change in over_base)
     cases: tuple[tuple[bool, Outcome, str], ...] = (
         ({"better", "worse"} <= outcomes, "worse", MIXED),
@@ -59,7 +60,11 @@ def conclude(metrics: Metrics, settings: Experiment) -> Conclusion | None:
         (not beats_commonest(metrics), "worse", "No better than the commonest answer"),
         (ignores_images(metrics), "unclear", "No clear gain from seeing the images"),
         ("better" in over_best, "better", "Better than its base"),
-        ("worse" in over_best, "unclear", "Its base does better when shown a few examples"),
+        (
+            BASELINE_NAMES[FEW_SHOT] in ahead,
+            "unclear",
+            "Its base does better when shown a few examples",
+        ),
         ("better" in outcomes, "unclear", "Better than its base, but not than every baseline"),
         (rows >= _ENOUGH_ROWS, "unclear", "No clear gain over its base"),
         (True, "unclear", "Too few rows to tell if it is better"),
