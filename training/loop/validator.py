@@ -114,7 +114,7 @@ class _LossAndAccuracy(Objective):
         return torch.stack([own, (log_probs.argmax(-1) == targets).float()], -1)
 
     def loss(self, scores: Scores) -> Loss:
-        is_right = torch.stack([part[:, 1].prod() for part in scores.by_sequence()])
+        is_right = torch.stack([part[:, 1].min() for part in scores.by_sequence()])
         return Loss(-scores.log_probs[:, 0].sum(), {LABEL_ACCURACY: is_right})
 
 
