@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ...tasks.config.params import check_name
 from ...tasks.runs.reuse import begin_run
@@ -131,7 +132,7 @@ def _start(shipment: Shipment, options: RemoteOptions, until: str | None) -> Non
         selftest=options.selftest,
         command=remote.command(layout),
     )
-    attachment = _Attachment(layout, remote)
+    inputs, attachment = shipment.input_files(), _Attachment(layout, remote)
     with attachment.stopping_at_ctrl_c(), attachment.connect(install=True) as connection:
         if (state := connection.state()).job and state.is_working:
             log.info(
@@ -139,7 +140,7 @@ def _start(shipment: Shipment, options: RemoteOptions, until: str | None) -> Non
             )
             attachment.adopt(remote.model_copy(update={"id": state.job.id}))
         else:
-            _send(shipment, connection, request)
+            _send(shipment, inputs, connection, request)
             attachment.adopt(remote)
             connection.call("start", request=request)
             attachment.display.offset = 0
@@ -149,8 +150,9 @@ def _start(shipment: Shipment, options: RemoteOptions, until: str | None) -> Non
             attachment.follow(connection)
 
 
-def _send(shipment: Shipment, connection: Connection, request: JobRequest) -> None:
-    inputs = shipment.input_files()
+def _send(
+    shipment: Shipment, inputs: dict[str, Path], connection: Connection, request: JobRequest
+) -> None:
     files = inputs | shipment.earlier_work(connection.inventory(request.fingerprint))
     size = connection.upload(files, Hasher(shipment.layout.root / ".fournee" / "md5.json", "md5"))
     connection.call(

@@ -88,8 +88,7 @@ class Shipment:
             for stage, named in self._inputs()
             for path in Contents(root).files(named, files_read(root, stage, named)).values()
         }
-        named = (paths for one in self.resolutions for paths in one.images.values())
-        images = (root / path for paths in named for path in paths)
+        images = (root / path for one in self.resolutions for path in _images(one))
         files |= {self._place(path): path for path in images if path.is_file()}
         return files | {place: path for one in self.lineage for place, path in _modules(one)}
 
@@ -135,6 +134,19 @@ def _with_paths(value: Any, moved: dict[str, str]) -> Any:
     if isinstance(value, str) and value.startswith(("/", "~", ".")):
         return moved.get(value) or moved.get(expand_home(value), value)
     return moved.get(value, value) if isinstance(value, str) else value
+
+
+def _images(resolution: Resolution) -> Iterator[str]:
+    """A path in a setting can be changed for the host, and one in a row cannot."""
+    for stage, paths in resolution.images.items():
+        sources = (Path(expand_home(named)) for named in resolution.inputs.get(stage, ()))
+        absolute = next((path for path in paths if Path(path).is_absolute()), None)
+        if absolute and not any(source.is_absolute() for source in sources):
+            raise UserError(
+                f"A row names {absolute}, which would not be at that path on another machine. "
+                "Write the paths of images relative to their data file."
+            )
+        yield from paths
 
 
 def _modules(request: RunRequest) -> Iterator[tuple[str, Path]]:
