@@ -18,6 +18,7 @@ from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -110,6 +111,7 @@ def stages(config: Any, lora: LoraSettings) -> dict[str, Any]:
         start_afresh()
         run_stages(workspace, [stage], name="large")
         figures[f"{stage}_gb"] = peak_gb()
+        logging.warning("%s", figures)
     planned = Plan.read(job.layout.plan).peak_memory_bytes / 1e9
     ratio = planned / figures["train_gb"]
     return figures | {"planned_gb": round(planned, 2), "planned_over_peak": round(ratio, 3)}
@@ -137,9 +139,8 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "8b": partial(steps, LlamaConfig(**LLAMA_8B), 4096, precision="pure-bf16"),
     "8b-lora": partial(steps, LlamaConfig(**LLAMA_8B), 131_072, LORA),
     "8b-qlora": partial(steps, LlamaConfig(**LLAMA_8B), 350_000, QLORA),
-    "70b-qlora": partial(steps, LlamaConfig(**LLAMA_70B), 8192, QLORA),
     "experts": partial(steps, Qwen3MoeConfig(num_hidden_layers=4), 4096),
-    "70b-stages": partial(stages, LlamaConfig(**LLAMA_70B), QLORA),
+    "70b-qlora": partial(stages, LlamaConfig(**LLAMA_70B), QLORA),
     "host-lora": partial(host_peaks, LORA),
     "host-qlora": partial(host_peaks, QLORA),
 }
@@ -194,6 +195,7 @@ def main() -> None:
             patch.object(Saver, "damage_of", lambda *_: None),
             patch.object(Saver, "load", lambda *_: None),
             patch("transformers.modeling_utils.safe_save_file", _save_sparse),
+            patch("shutil.disk_usage", lambda _: SimpleNamespace(free=2**40)),
             patch.object(hashing, "_hash", lambda path, *_: digest_of(path.stat().st_size, 32)),
         ):
             start_afresh()

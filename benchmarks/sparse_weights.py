@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.tiny import tiny_tokenizer
 
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_WEIGHTS_PER_FILE = 18  # Linux refuses to map one file that is larger than its memory
 
 
 def write_empty_model(folder: Path, config: Any, dtype: torch.dtype = torch.float32) -> None:
@@ -19,7 +20,12 @@ def write_empty_model(folder: Path, config: Any, dtype: torch.dtype = torch.floa
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.config.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    write_sparse(dict(model.named_parameters()), folder / "model.safetensors")
+    weights = dict(model.named_parameters())
+    files = {name: f"model-{n // _WEIGHTS_PER_FILE}.safetensors" for n, name in enumerate(weights)}
+    for file in set(files.values()):
+        write_sparse({name: weights[name] for name in files if files[name] == file}, folder / file)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def write_sparse(tensors: Mapping[str, Tensor], path: str | Path) -> None:

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 
 from ..models.layers import Forwards, swapped
 
-TILE_TOKENS = 8192
 MIN_LONG_TOKENS = 4096  # a run of shorter samples is spared the trial of these paths
 _FEED_FORWARD_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 # torch rounds each pinned allocation up to a power of two. Blocks of one size waste nothing, and

@@ -13,9 +13,9 @@ from ..models.hub_code import drop_hub_kernels
 from ..models.layers import Layers
 from ..models.lora import keep_four_bit_weights_trainable
 from ..models.sdpa import without_cudnn
-from ..settings.hardware import Recompute
+from ..settings.hardware import TILE_TOKENS, Recompute
 from ..system.internals import map_nested
-from . import long_context
+from .long_context import tiled_layers
 from .working_copies import working_copies
 
 _UNTILED_TILES = 4  # a pass without gradients takes this many tiles' tokens whole
@@ -57,7 +57,7 @@ class ModelWithLoss(nn.Module):
         self.layers = Layers(model)
         self.copied: list[nn.Linear] = []  # the layers whose weights are cast once a step
         self.tiled: list[nn.Module] = []  # the blocks that a long sample passes in tiles
-        self.tile_tokens = long_context.TILE_TOKENS
+        self.tile_tokens = TILE_TOKENS
         self.fallbacks: list[str] = []
 
     def collate(self, examples: Sequence[Any], algorithm: Algorithm | None = None) -> Batch:
@@ -84,9 +84,7 @@ class ModelWithLoss(nn.Module):
             layers = self.layers.wrapped(recompute == Recompute.LAYERS)
         else:
             offload = recompute == Recompute.OFFLOAD
-            layers = long_context.tiled_layers(
-                self.layers.modules, self.tiled, self.tile_tokens, offload
-            )
+            layers = tiled_layers(self.layers.modules, self.tiled, self.tile_tokens, offload)
         with layers, without_cudnn():
             yield
 

@@ -46,6 +46,7 @@ class ModelShape:
     layer_parameters: int = 0  # all that the repeated layers hold, idle experts too
     linear_parameters: int = 0  # what QLoRA packs into 4 bits
     quantized: bool = False  # whether those are quantized
+    active_experts: int = 0  # that each token is routed to
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelShape":
@@ -81,6 +82,7 @@ class ModelShape:
             layer_parameters=sum(map(_size, nn.ModuleList(repeated_layers(causal)).parameters())),
             linear_parameters=sum(_size(layer.weight) for layer in linear),
             quantized=_is_quantized(model),
+            active_experts=_first(layers[-1], *_EXPERTS) and _first(layers[-1], *_ACTIVE_EXPERTS),
         )
 
     @classmethod

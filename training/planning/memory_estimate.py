@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..settings.hardware import Recompute
+from ..settings.hardware import TILE_TOKENS, Recompute
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
@@ -57,7 +57,12 @@ def estimate_memory(
     share = 0 if offload else 1 / shards
     gradients = trained_itemsize(precision) * shape.trainable
     logits = 8 * min(tokens * shape.vocab, _LOGITS_PER_CHUNK)  # in fp32, with their gradient
-    activations = tokens * activation_bytes(shape, precision, checkpointing, compiled) + logits
+    activations = tokens * activation_bytes(shape, precision, checkpointing, compiled)
+    if checkpointing < Recompute.TILES:
+        activations += logits
+    else:  # the peak is in one layer's backward pass, unless the sample is short
+        tile = min(tokens, TILE_TOKENS) * (8 if precision in HALF_PRECISIONS else 16) * shape.ffn
+        activations = max(activations + tile, logits)
     if precision == "pure-bf16" and optimizer == "adamw-8bit":  # it widens each weight whole
         activations = max(activations, 12 * min(shape.trainable, shape.vocab * shape.width))
     return MemoryEstimate(
@@ -81,10 +86,14 @@ def activation_bytes(
         attention, ffn = 16 * shape.width + 4 * shape.kv_width, 6 * shape.ffn
     else:  # norms stay in fp32, and each projection casts its input
         attention, ffn = 30 * shape.width + 4 * shape.kv_width, 8 * shape.ffn
+    # Each of a token's experts keeps its own input and output, and backward makes their gradients.
+    routed = (4 if precision in HALF_PRECISIONS else 8) * shape.active_experts * shape.width
     if not checkpointing:
-        return shape.layers * (attention + ffn)
+        return shape.layers * (attention + ffn + routed) + routed
     if checkpointing == Recompute.LAYERS:
-        return shape.layers * stream + attention + ffn
+        return shape.layers * stream + attention + ffn + 2 * routed
+    if stream == 2 * shape.width:  # tiled norms keep no fp32 copy of a half-precision input
+        attention -= 8 * shape.width
     return (shape.layers if checkpointing == Recompute.TILES else 1) * stream + attention
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..forward.long_context import TILE_TOKENS
 from ..models.weights import cast_weights
 from ..records import Method
+from ..settings.hardware import TILE_TOKENS
 from .checks import plain_loss
 from .machine import CheckFailed, Machine, Skip, relative_error, within
 from .random_runs import PLAIN_SGD, random_chats, random_model, store_of, trainer_for, weights_of

@@ -6,13 +6,15 @@ from typing import Literal
 from .section import Section, setting
 from .slurm import SlurmSettings
 
+TILE_TOKENS = 8192
+
 
 class Recompute(IntEnum):
     """How far a micro-batch trades time for memory. Each level includes those before it."""
 
     NOTHING = 0
     LAYERS = 1  # activation checkpointing
-    TILES = 2  # feed-forward blocks and norms take a few thousand tokens at a time
+    TILES = 2  # feed-forward blocks and norms take TILE_TOKENS at a time
     OFFLOAD = 3  # each layer's input waits in the host's memory
 
     @property

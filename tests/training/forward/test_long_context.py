@@ -13,7 +13,7 @@ from tests.training.models.bases import disturb, publish, tiny, trainable
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(long_context, "TILE_TOKENS", 16)
+    monkeypatch.setattr("fournee.training.forward.model.TILE_TOKENS", 16)
     monkeypatch.setattr(long_context, "_PINNED_BLOCK_BYTES", 1000)
 
 

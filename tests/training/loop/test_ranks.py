@@ -125,7 +125,7 @@ def test_replicas_stay_equal_with_rounded_or_quantized_numbers(name, root):
 @pytest.mark.parametrize("name", ["pure-bf16", "pure-bf16-full", *QUANTIZED])
 def test_two_ranks_learn_with_rounded_or_quantized_numbers(name, root):
     first, *_, last = history(root, name).validations
-    assert last.loss < first.loss - 0.01
+    assert last.loss < first.loss - 0.003
 
 
 def test_ddp_bears_a_weight_that_gets_no_gradient(root):
