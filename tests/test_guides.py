@@ -8,13 +8,20 @@ import pytest
 
 from tests.reader import COPIES, User, tiny_hub
 from tests.servable import needs_llama_cpp
+from tests.tiny_vision import picture, save_tiny_vision_model
 from tests.workspaces import shared_prefect_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.drill, pytest.mark.xdist_group("guides")]
 
 
 @pytest.fixture(scope="module")
-def new_user(tmp_path_factory):
+def hub(tmp_path_factory):
+    with tiny_hub(tmp_path_factory.mktemp("published")) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def new_user(tmp_path_factory, hub):
     """The users share one Prefect server, to spare its start. test_manual.py's has none."""
 
     def make():
@@ -22,7 +29,7 @@ def new_user(tmp_path_factory):
         user.environment["PREFECT_HOME"] = str(Path.home() / ".prefect")
         return user
 
-    with tiny_hub(tmp_path_factory.mktemp("published")) as hub, shared_prefect_server():
+    with shared_prefect_server():
         yield make
 
 
@@ -65,6 +72,18 @@ def test_a_table_leads_to_labelled_rows(new_user):
     assert {row["prediction"] for row in rows} <= {"billing", "delivery", "damage"}
     assert all(0 < float(row["confidence"]) <= 1 for row in rows)
     assert (user.folder / "outputs/tickets/suspects.csv").exists()
+
+
+def test_pictures_lead_to_answers(new_user, hub, tmp_path):
+    hub.host("HuggingFaceTB/SmolVLM-256M-Instruct", save_tiny_vision_model(tmp_path))
+    user = new_user()
+    (photos := user.home / "runs/photos").mkdir(parents=True)
+    for kind, first in enumerate((1042, 2317, 3580)):
+        for copy in range(COPIES):
+            picture(3 * copy + kind).save(photos / f"{first + copy}.png")
+    assert "[4 image tokens]" in user.follow("docs/guides/images.md")
+    assert "without_images" in output(user, "loaves/metrics.json")["tasks"]["accuracy"]["baselines"]
+    assert (user.folder / "answered.jsonl").read_text().count('"prediction"') == 3 * COPIES
 
 
 def test_calls_are_learnt_scored_and_offered_to_a_server(new_user):
