@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from ...tasks.workspace.layout import Layout
@@ -140,7 +140,7 @@ class Fetcher:
     def _download(
         self,
         connection: Connection,
-        temporaries: dict[Path, tuple[Path, Iterable[str]]],
+        temporaries: Mapping[Path, tuple[Path, Iterable[str]]],
         is_whole: Callable[[Path], bool],
         label: str,
         is_final: bool,

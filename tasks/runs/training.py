@@ -68,7 +68,8 @@ class Length(StoredRecord):
     after any resume."""
 
     steps: int
-    lr: float | None = Field(None, exclude_if=lambda lr: lr is None)  # only if it was not given
+    lr: float | None = Field(default=None, exclude_if=lambda lr: lr is None)
+    """Only if it was not given."""
 
 
 def model_at(job: Job, checkpoint: Path) -> Any:

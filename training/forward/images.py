@@ -194,7 +194,7 @@ def _both_ways(
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
         own = scaled_dot_product_attention(
-            *heads_first, visible, options.dropout, scale=options.scale
+            *heads_first, attn_mask=visible, dropout_p=options.dropout, scale=options.scale
         )
         pieces += [attended[done:first_query], own[0].transpose(0, 1)]
         done = first_query + queries
