@@ -48,9 +48,13 @@ from tests.workspaces import Workspace
 
 GPU = torch.device("cuda", 0)
 LORA, QLORA = LoraSettings(), LoraSettings(quantize=True)
-_LLAMA_3 = {"vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 2**19}
-LLAMA_8B = _LLAMA_3 | {"intermediate_size": 14_336}
-LLAMA_70B = _LLAMA_3 | {
+_LLAMA_3: dict[str, Any] = {
+    "vocab_size": 128_256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2**19,
+}
+LLAMA_8B: dict[str, Any] = _LLAMA_3 | {"intermediate_size": 14_336}
+LLAMA_70B: dict[str, Any] = _LLAMA_3 | {
     "hidden_size": 8192,
     "intermediate_size": 28_672,
     "num_hidden_layers": 80,

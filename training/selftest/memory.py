@@ -1,5 +1,7 @@
 """Checks of the paths that save memory, with small random models."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,7 +48,11 @@ def pure_bf16(machine: Machine) -> str:
 
 def experts(machine: Machine) -> str:
     """Grouped products in half precision, against a loop over the experts in fp32."""
-    config = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    config: dict[str, Any] = {
+        "num_experts": 4,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+    }
     chats = random_chats([50, 23, 64])
     model = random_model("qwen3_moe", **config)  # all are active, so no routing is a near tie
     plain = random_model("qwen3_moe", experts_implementation="eager", **config)
