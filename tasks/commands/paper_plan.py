@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ...training.disk.files import expand_home
-from ...training.errors import FourneeError
+from ...training.errors import FourneeError, UserError
 from ...training.network import hub
 from ...training.planning.data_size import DataSize
 from ...training.planning.paper import Rental, plan_on_paper
 from ...training.planning.plan import Plan
-from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY
+from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY, DataSettings
 from ...training.settings.experiment import Experiment
 from ..config.ancestry import check_ancestry
 from ..config.params import Params
@@ -87,19 +87,31 @@ def _tokenizer(settings: Experiment) -> Any | None:
     return load_tokenizer(owner.name or "", owner.revision)
 
 
-def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
-    """Local files take precedence over a stated size, which may be a preset's."""
+def _sampled_size(data: DataSettings, origin: Experiment) -> DataSize:
+    """A model may be only a config. Then characters are counted, unless the size is stated."""
     from ...training.data.tokens.tokenizer import context_of
     from ...training.planning.data_sample import sampled_size
 
+    model = origin.model
+    try:
+        tokenizer = _tokenizer(origin)
+    except UserError as error:
+        if data.size:
+            raise
+        log.warning("Tokens are estimated from characters: %s", error)
+        tokenizer = None
+    known = model.name and not origin.tokenizer.is_trained(model.name)
+    context = context_of(tokenizer, model.name, model.revision) if known else None
+    return sampled_size(data, tokenizer, context)
+
+
+def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
+    """Local files take precedence over a stated size, which may be a preset's."""
     data = settings.data
     is_local = all(source.place == "local" for _, source in data.sources())
     if is_local or data.size is None:
         try:
-            tokenizer, model = _tokenizer(origin), origin.model
-            known = tokenizer is not None and model.name
-            context = context_of(tokenizer, model.name, model.revision) if known else None
-            return sampled_size(data, tokenizer, context)
+            return _sampled_size(data, origin)
         except FourneeError as error:
             log.warning("The data is not sampled: %s", error)
     if data.size is None:

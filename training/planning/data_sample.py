@@ -38,7 +38,7 @@ class _MeanRow(NamedTuple):
 
 
 def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None = None) -> DataSize:
-    """`tokenizer` is None when it is yet to be trained. `context` is the model's, if it has one."""
+    """With no `tokenizer`, characters are counted. `context` is the model's, if it has one."""
     heads = [_read_first_rows(source) for split, source in data.sources() if split == "train"]
     forms = Forms()
     for row in (row for head in heads for row in head.rows):

@@ -72,7 +72,7 @@ def context_of(tokenizer: Any, model: str | None = None, revision: str | None = 
             raise UserError(f"{model} has no config.json that can be read ({error}).") from error
     stated = [
         *map((config.get("text_config") or config).get, _CONTEXT_KEYS),
-        tokenizer.model_max_length,
+        None if tokenizer is None else tokenizer.model_max_length,
     ]
     return next((n for n in stated if isinstance(n, int) and 1 < n < 10**9), None)  # 1e30 is none
 
