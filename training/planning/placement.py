@@ -343,8 +343,8 @@ def _explained(
         why = f"{fastest.strategy} would need {size(need)} on each device"
     else:
         why = "hardware.offload needs sharding" if chosen.offload else "a whole copy fits on each"
-    need = workload.min_memory(chosen, each.memory_bytes, most)
+    need = workload.min_memory(chosen, each.memory_bytes)  # at the level that the run will take
     reason = f"{why}; the longest sample needs about {size(need)} of {size(each.memory_bytes)}"
-    if level := workload.recompute(chosen, each.memory_bytes, workload.min_tokens, most):
+    if level := workload.recompute(chosen, each.memory_bytes, workload.min_tokens):
         reason += f" with {level.description}"
     return chosen.model_copy(update={"reason": reason})

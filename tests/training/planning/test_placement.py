@@ -55,6 +55,13 @@ def test_the_presets_disagree_where_ddp_only_just_fits():
     assert (frugal.strategy, frugal.offload) == ("full", True)
 
 
+def test_the_reason_names_the_checkpointing_of_a_run_that_only_just_fits():
+    train = TrainSettings(precision="pure-bf16")
+    work = Workload(HardwareSettings(), shape(**LLAMA_8B), train, 2048)
+    chosen = choose(work, Devices("cuda", "h100", 1, find_gpu("h100").memory_bytes), 1)
+    assert chosen.reason.endswith("63.6 GiB of 79.2 GiB with activation checkpointing")
+
+
 def test_one_gpu_can_offload():
     chosen = on_gpus(SMOLLM3, "rtx-4090", 1, offload=True)
     assert (chosen.strategy, chosen.devices, chosen.offload) == ("full", 1, True)
