@@ -43,7 +43,8 @@ def status(
 
 def _details(one: "Status") -> list[tuple[str, str]]:
     if one.state == "not run":
-        return []
+        old = one.renamed_from
+        return [("renamed", f"from {old}, whose training its next run takes over")] if old else []
     by_state: dict[str, list[str]] = {}
     for stage, state in one.stages.items():
         by_state.setdefault(state, []).append(stage)

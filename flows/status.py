@@ -1,13 +1,16 @@
 """Where each experiment stands. It only reads, so it answers during a run."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from ..tasks.config.params import Params
 from ..tasks.workspace.bookkeeping.attempt import Attempt, is_running, last_attempt
 from ..tasks.workspace.identity.resolution import resolve
-from ..tasks.workspace.layout import Layout
+from ..tasks.workspace.layout import Layout, former_experiments
+from ..tasks.workspace.resolved import last_resolved
 from ..tasks.workspace.results.outputs import Outputs
+from ..tasks.workspace.results.runs import begun_runs
 from ..tasks.workspace.table import STAGES
 from ..training.disk.stored import Record
 from ..training.display.progress import ProgressSnapshot
@@ -35,6 +38,7 @@ class Status(Record):
     checkpoints: list[str] = []
     cause: str | None = None
     host: str | None = None  # where `fournee run --on` has a job for it
+    renamed_from: str | None = None  # the former experiment whose training it will take over
 
 
 def survey(root: Path, names: list[str]) -> list[Status]:
@@ -64,7 +68,23 @@ def _status(layout: Layout, params: Params) -> Status:
         progress=_progress(attempt, running),
         checkpoints=_checkpoints(layout),
         cause=cause or (str(failure) if failure else None),
+        renamed_from=_renamed_from(layout, params) if state == "not run" else None,
     )
+
+
+def _renamed_from(layout: Layout, params: Params) -> str | None:
+    """Resolving may ask the Hub and read large files, so the names of the inputs come first."""
+    with suppress(FourneeError, ValueError):  # a former experiment's settings may be invalid
+        for old in former_experiments(layout, params.names):
+            if not (last := last_resolved(old)):
+                continue
+            before, now = last.experiment, params.load(layout.name)
+            is_same_model = now.model.experiment or now.model.name == before.model.name
+            if is_same_model and now.data.source == before.data.source:
+                run = resolve(layout.root, params, layout.name, []).run
+                if any(begun.fingerprint == run.fingerprint for begun in begun_runs(old)):
+                    return old.name
+    return None
 
 
 def _stale(layout: Layout, params: Params, running: bool) -> list[str]:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from fournee.flows.status import survey
 from fournee.tasks.commands.history import result_lines
 from fournee.tasks.runs.past_runs import read_run
 from fournee.tasks.workspace.results.history import locate
@@ -39,6 +40,13 @@ def test_a_real_change_is_named_and_the_earlier_result_stays_at_hand(trained, ca
     assert read_run(trained.root, "tiny@1").settings.train.lr == 0.01
     with pytest.raises(UserError, match="lists tiny@1, tiny@2"):
         locate(trained.root, "tiny@3")
+
+
+def test_status_knows_a_renamed_experiment_before_it_runs(trained):
+    trained.write_params(tiny=QUICK, other={"train": {"lr": 0.003}})
+    rename(trained, "tiny", "small")
+    found = survey(trained.root, ["small", "other"])
+    assert [one.renamed_from for one in found] == ["tiny", None]
 
 
 @pytest.mark.parametrize("keeps_checkpoints", [True, False])
