@@ -7,6 +7,7 @@ from ...training.data.shapes.cleaning import refuse_too_many
 from ...training.data.splits.classes import read_labels
 from ...training.data.splits.download import gather_rows
 from ...training.data.splits.rows import SKIPPED, read_summary
+from ...training.data.splits.tool_results import lacks_tool_results
 from ...training.data.summary import columns_named, reasons
 from ..workspace.job import Job
 from ..workspace.results.prepared_data import build_once
@@ -29,6 +30,12 @@ def run(job: Job) -> None:
         log.info("The answers are %s labels, so this is a classifier.", f"{len(labels):,}")
     for shortage in summary.shortages:
         log.warning("%s", shortage)
+    if lacks_tool_results(layout.rows):
+        log.warning(
+            "The training rows call tools, but none answers from a tool's result, so the model is "
+            "likely to reply to a result with another call. If it should use results, continue "
+            "about a quarter of these chats with a `tool` turn and the assistant's answer to it."
+        )
     if summary.dropped:
         log.info("Left out (%s)", reasons(summary.dropped))
     if (skipped := layout.rows / SKIPPED).stat().st_size:

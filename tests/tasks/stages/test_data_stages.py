@@ -19,7 +19,7 @@ from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.errors import UserError
 from tests.s3_server import running_s3
 from tests.training.data.dataset_server import REPO, serving_dataset
-from tests.training.data.samples import WHOLE, as_jsonl, numbered, write
+from tests.training.data.samples import WHOLE, as_jsonl, assistant, numbered, user, write
 from tests.workspaces import make_workspace
 
 # A stage's own command, with every batch a shard, which kills itself in the third.
@@ -205,3 +205,27 @@ def test_an_s3_source_is_streamed_and_follows_its_content(workspace, tmp_path):
         assert records(url) == 14
         with pytest.raises(UserError, match="no such bucket or object"):
             records(f"{url}/missing.jsonl")
+
+
+CALL = assistant("", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {}}}])
+RESULT = {"role": "tool", "content": "3"}
+
+
+@pytest.mark.parametrize(
+    ("most", "last", "warnings"),
+    [
+        ([CALL], [CALL], 1),
+        ([CALL], [assistant("No call")], 1),
+        ([CALL], [CALL, RESULT, CALL], 1),
+        ([CALL], [CALL, RESULT, assistant("Trois")], 0),
+        ([assistant("No call")], [assistant("No call")], 0),
+    ],
+    ids=["calls", "an answer with no result", "a call after a result", "one answer", "no tools"],
+)
+def test_calls_with_no_answer_from_a_result_are_warned_of(workspace, caplog, most, last, warnings):
+    rows = [{"messages": [user(f"sel {n}"), *rest]} for n, rest in enumerate([*[most] * 9, last])]
+    source = write(workspace.root / "calls.jsonl", rows)
+    whole = [f"data.source={source}", "data.test_size=0", "data.validation_size=0"]
+    with chdir(workspace.root):
+        download.run(workspace.job("tiny", whole))
+    assert caplog.text.count("none answers from a tool's result") == warnings
