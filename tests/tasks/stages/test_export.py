@@ -11,9 +11,11 @@ from fournee.tasks.commands.serve import serving
 from fournee.training.errors import GateError, TransientError, UserError
 from fournee.training.exporting import llama_cpp
 from fournee.training.exporting.ollama import modelfile
-from tests.finished import ANSWER, finished_workspace, run_stages
-from tests.servable import needs_llama_cpp, needs_ollama, servable_workspace
-from tests.workspaces import Workspace
+from tests.finished import ANSWER, TRAINING, finished_workspace, run_stages
+from tests.servable import needs_llama_cpp, needs_ollama, piece_tokenizer, servable_workspace
+from tests.tiny import write_chats
+from tests.training.models.bases import tiny
+from tests.workspaces import Workspace, make_workspace
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("export")]
 
@@ -179,3 +181,26 @@ def test_a_template_that_llama_cpp_cannot_run_is_refused_at_the_dry_run(exported
 def test_a_file_that_was_asked_for_and_never_tested_stops_the_push(tmp_path_factory, hub):
     with pytest.raises(GateError, match="no q8_0 file was made and tested"):
         run_stages(finished_workspace(tmp_path_factory), ["report", "push"], ONE)
+
+
+@needs_llama_cpp
+@pytest.mark.drill
+def test_the_text_model_of_a_multimodal_family_becomes_a_gguf_file(tmp_path):
+    tiny("mistral3").save_pretrained(tmp_path / "base")
+    piece_tokenizer().save_pretrained(tmp_path / "base")
+    settings = {
+        "train": {"steps": 2},
+        "data": {"max_length": 128, "test_size": 2, "validation_size": 0},
+        "checkpoint": {"every": "never"},
+        "evaluate": {"metrics": []},
+        "generate": {"max_new_tokens": 2, "tests": ["sel"]},
+    }
+    data = write_chats(tmp_path / "chats.jsonl", 12)
+    workspace = make_workspace(tmp_path / "workspace", tmp_path / "base", data, tiny=settings)
+    gguf = ["export.gguf=f16", "export.tokens=64", "export.modelfile=false"]
+    run_stages(workspace, TRAINING[:-1], gguf)
+    run_stages(workspace, ["train", "evaluate", "generate"])
+    run_stages(workspace, ["export"], gguf)
+    checks = workspace.read("outputs/tiny/export/checks.json")
+    (file,) = checks["files"]
+    assert file["faults"] == [] and file["loss"] == pytest.approx(checks["loss"], rel=1e-3)
