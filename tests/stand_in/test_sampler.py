@@ -56,9 +56,9 @@ def test_eight_more_tokens_cost_nine_launches_and_one_wait(name, tokenizer):
     model = build()
     trial = check_sampler(model)
     assert (trial.path.kernel, trial.path.cuda_graphs, trial.fallbacks) == (kernel, True, ())
-    short, long = (
+    _, short, long = (  # the first call also waits to free what the trial has left
         counts_of(lambda tokens=tokens: generate(model, tokenizer, PROMPTS[:4], tokens, 1))
-        for tokens in (9, 17)
+        for tokens in (9, 9, 17)
     )
     assert (long.captures, (long - short).waits) == (1, 1)
     assert 8 <= (long - short).launches <= 9
