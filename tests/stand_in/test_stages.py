@@ -1,8 +1,11 @@
 """The GPU work of every stage, in a workspace."""
 
+import gc
+
 import pytest
 import torch
 
+from fournee.training.planning.plan import Plan
 from tests.finished import run_stages
 from tests.stand_in.card import Counts
 from tests.workspaces import make_workspace
@@ -36,3 +39,17 @@ def test_every_stage_works_on_the_card_and_off_cudnns_attention(
         run_stages(workspace, [stage])
         assert (Counts.now() - before).launches > 0, stage
         assert with_cudnn and not any(with_cudnn), stage
+
+
+def test_the_plans_memory_is_trainings_where_no_step_fills_a_micro_batch(
+    inputs, tmp_path, monkeypatch
+):
+    settings = {"train": {"batch_size": 2}, "hardware": {"compile": "off"}}
+    workspace = make_workspace(tmp_path, inputs / "llama", inputs / "answers.jsonl", tiny=settings)
+    monkeypatch.setattr("fournee.tasks.stages.dry_run.timing_seconds", lambda settings: 0)
+    layout = run_stages(workspace, ["download", "tokenizer", "tokenize", "dry_run"]).layout
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()  # as in a stage's own process
+    run_stages(workspace, ["train"])
+    planned = Plan.read(layout.plan).peak_memory_bytes
+    assert planned == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)

@@ -114,6 +114,7 @@ def _train(
     def watch(run: Run) -> Stopped | None:
         if not ends:  # the first step has made the optimizer's state
             raise_token_budget(run.engine, run.state.step, run.recorder.record)
+            _forget_unreachable_peak(run)
         ends.append((run.recorder.seconds, run.state.history.steps[-1].seconds))
         return should_stop(run)
 
@@ -124,6 +125,16 @@ def _train(
         run.train(watch, until=wanted)
     gaps = [end - length - before for (before, _), (end, length) in pairwise(ends)]
     return max(0.0, median(gaps)) if len(gaps) > 4 else 0.0  # the few that validate are left out
+
+
+def _forget_unreachable_peak(run: Run) -> None:
+    """Where no step fills a micro-batch, the peak of the budget's trials is not the run's."""
+    engine, world = run.engine, run.engine.world
+    if world.device.type != "cuda" or engine.setup.recipe.samples_answers:
+        return
+    most = engine.setup.examples.sizes[_longest_batch(run)].sum()
+    if most < engine.sizer.limits.tokens * world.size:
+        torch.cuda.reset_peak_memory_stats(world.device)
 
 
 def _time_validation(run: Run) -> tuple[float, float]:
@@ -140,12 +151,16 @@ def _time_validation(run: Run) -> tuple[float, float]:
     return seconds, max(0.0, first.seconds - seconds)
 
 
+def _longest_batch(run: Run) -> np.ndarray:
+    """The longest examples that the run meets, as many as its largest step takes."""
+    seen = run.order.first_seen(run.total_steps)
+    longest = seen[np.argsort(-run.engine.setup.examples.sizes[seen], kind="stable")]
+    return longest[: run.order.batch_size_at(run.total_steps)]
+
+
 def _try_longest_batch(run: Run) -> None:
     """Two full micro-batches a device, as the second must fit beside the first one's gradients."""
-    engine, order = run.engine, run.order
-    seen = order.first_seen(run.total_steps)
-    longest = seen[np.argsort(-engine.setup.examples.sizes[seen], kind="stable")]
-    longest = longest[: order.batch_size_at(run.total_steps)]
+    engine, longest = run.engine, _longest_batch(run)
     room = 2 * engine.sizer.limits.tokens * engine.world.size
     count = np.searchsorted(np.cumsum(engine.setup.examples.sizes[longest]), room, side="right")
     chosen = longest[: max(2 * engine.world.size, int(count))]
