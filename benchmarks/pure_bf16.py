@@ -3,11 +3,14 @@
     python -m benchmarks.pure_bf16
 
 Every run takes 300 steps at 1e-5 from the same weights, which bf16 holds exactly. A seed changes
-only the order of the data. Plain bf16 is torch's AdamW on bf16 weights. It prints JSON.
+the order of the data and, in pure-bf16, the rounding noise. Two seeds can agree by chance, so there
+are ten. `bf16` has the same arithmetic on fp32 weights, and plain bf16 is torch's AdamW on bf16
+weights. It prints a line of JSON for each.
 """
 
 import json
 from pathlib import Path
+from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -18,6 +21,8 @@ from fournee.training.data.library import Tokens
 from fournee.training.models.weights import cast_weights
 from fournee.training.optim import optimizers
 from tests.tiny import tiny_model, tiny_tokenizer, write_chats
+
+SEEDS = range(1, 11)
 
 
 def held_out_loss(data: Tokens, precision: str | None, seed: int = 0) -> float:
@@ -35,17 +40,26 @@ def held_out_loss(data: Tokens, precision: str | None, seed: int = 0) -> float:
     return round(total / count, 5)
 
 
+def report(name: str, losses: list[float]) -> None:
+    figures = {"losses": losses, "mean": round(mean(losses), 5)}
+    if len(losses) > 1:
+        figures["standard_deviation"] = round(stdev(losses), 5)
+    print(json.dumps({name: figures}), flush=True)
+
+
 def main() -> None:
     with TemporaryDirectory() as folder:
         chats = write_chats(Path(folder, "chats.jsonl"), rows=2000)
         data = load_tokens(chats, tiny_tokenizer(), cache=folder, validation_size=64, test_size=0)
-        losses = {"start": held_out_loss(data, None)}
-        for precision in ("fp32", "pure-bf16"):
-            for seed in (1, 2):
-                losses[f"{precision}, seed {seed}"] = held_out_loss(data, precision, seed)
+        report("start", [held_out_loss(data, None)])
+        full = [held_out_loss(data, "fp32", seed) for seed in SEEDS]
+        report("fp32", full)
+        pure = [held_out_loss(data, "pure-bf16", seed) for seed in SEEDS]
+        report("pure-bf16", pure)
+        report("pure-bf16 minus fp32", [round(a - b, 5) for a, b in zip(pure, full, strict=True)])
+        report("bf16", [held_out_loss(data, "bf16", SEEDS[0])])
         with patch.object(optimizers, "StochasticRounding", lambda optimizer, seed: optimizer):
-            losses["plain bf16, seed 1"] = held_out_loss(data, "pure-bf16", 1)
-    print(json.dumps(losses))
+            report("plain bf16", [held_out_loss(data, "pure-bf16", SEEDS[0])])
 
 
 if __name__ == "__main__":
