@@ -11,6 +11,7 @@ from fournee.training import Trainer
 from fournee.training.data.store import write_store
 from fournee.training.sample import Sample
 from tests.tiny import tiny_model, tiny_tokenizer
+from tests.training.algorithms.trl_settings import PLAIN_SGD
 
 trl = pytest.importorskip("trl")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -43,15 +44,7 @@ def theirs(trainer, config, rows, folder, **settings):
         per_device_train_batch_size=len(rows),
         train_sampling_strategy="sequential",
         learning_rate=RATE,
-        optim="sgd",
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to="none",
+        **PLAIN_SGD,
         max_length=128,
         **settings,
     )

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.rewarded import lively, prepare, trainer_of
 from tests.tiny import tiny_tokenizer
+from tests.training.algorithms.trl_settings import PLAIN_SGD
 
 trl = pytest.importorskip("trl")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -61,15 +62,7 @@ def theirs(trainer, config, folder, sampled, parts, **settings):
         per_device_train_batch_size=len(sampled[0]),
         max_completion_length=LONGEST,
         learning_rate=RATE,
-        optim="sgd",
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to="none",
+        **PLAIN_SGD,
         **settings,
     )
     lively().save_pretrained(folder / "start")  # TRL loads its reference from the model's folder
