@@ -126,7 +126,7 @@ def host_peaks(lora: LoraSettings | None) -> dict[str, Any]:
     figures = {}
     for layers in (16, 32):
         start_afresh()
-        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": layers})
+        config = LlamaConfig(num_hidden_layers=layers, **LLAMA_8B)
         write_empty_model(Path(f"base-{layers}"), config, torch.bfloat16)
         settings, tokenizer = ModelSettings(name=f"base-{layers}", lora=lora), tiny_tokenizer()
         with malloc_peak() as loading:
