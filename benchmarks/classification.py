@@ -10,7 +10,6 @@ import argparse
 import csv
 import json
 import random
-import resource
 import subprocess
 import sys
 import time
@@ -51,10 +50,9 @@ class Bench:
 
     def train(self, name: str, rows: Rows, evaluates: bool = True) -> Iterator[Result]:
         write_csv(self.folder / f"{name}.csv", ("text", "label"), rows)
-        start, before = time.monotonic(), _cpu_seconds()
+        start = time.monotonic()
         self.fournee("run", name, *([] if evaluates else ["--until", "train"]))
         yield Result("minutes", (time.monotonic() - start) / 60)
-        yield Result("CPU minutes", (_cpu_seconds() - before) / 60)
         if not evaluates:
             return
         metrics = json.loads((self.folder / "outputs" / name / "metrics.json").read_bytes())
@@ -138,11 +136,6 @@ def _experiment(name: str, model: str, overrides: list[str]) -> dict[str, Any]:
             section = section.setdefault(inner, {})
         section[key] = yaml.safe_load(value)
     return settings
-
-
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def main() -> None:
