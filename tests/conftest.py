@@ -1,6 +1,7 @@
 """Keeps every test on this machine, and shares the tiny model between them."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 turn_telemetry_off()
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
