@@ -165,7 +165,9 @@ def explain_fixed_lr(train: TrainSettings, algorithm: Algorithm) -> str:
 
 def _mean_lr_factor(recipe: Recipe, steps: int) -> float:
     """A trial holds its rate, so a schedule that decays can peak higher: at most twice as high."""
-    factors = (lr_factor(recipe, steps * (part + 0.5) / 100, steps, []) for part in range(100))
+    start = recipe.start  # an extension's schedule begins there
+    sampled = (start + (steps - start) * (part + 0.5) / 100 for part in range(100))
+    factors = (lr_factor(recipe, step, steps, []) for step in sampled)
     return max(0.5, fmean(factors))
 
 
