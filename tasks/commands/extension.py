@@ -12,8 +12,8 @@ from ..config.params import Params
 from ..runs.mirror import restore
 from ..runs.past_runs import run_folder
 from ..runs.training import Length, setup_of
+from ..workspace.identity.changes import shaping_settings
 from ..workspace.job import Job
-from ..workspace.table import SHAPE_THE_MODEL
 
 
 def extension_of(job: Job, overrides: Sequence[str]) -> list[str]:
@@ -36,7 +36,7 @@ def extension_of(job: Job, overrides: Sequence[str]) -> list[str]:
 
 
 def _refuse_other_changes(name: str, before: Experiment, wanted: Experiment) -> None:
-    old, new = _shaping(before), _shaping(wanted)
+    old, new = shaping_settings(before), shaping_settings(wanted)
     changed = {key for key in old | new if old.get(key) != new.get(key)}
     if others := sorted(changed - EXTENDABLE):
         raise UserError(
@@ -48,15 +48,6 @@ def _refuse_other_changes(name: str, before: Experiment, wanted: Experiment) -> 
             "Give the new length, counted from the start of the run, as in "
             f"`fournee extend {name} --set train.steps=N`."
         )
-
-
-def _shaping(settings: Experiment) -> dict[str, object]:
-    return {
-        f"{section}.{key}": value
-        for stage in SHAPE_THE_MODEL
-        for section, values in settings.identity(stage).items()
-        for key, value in values.items()
-    }
 
 
 def _require_checkpoint(job: Job, step: int) -> None:
