@@ -53,5 +53,4 @@ def test_every_stage_works_on_the_card_within_the_plans_memory(
         run_stages(workspace, [stage])
         assert (Counts.now() - before).launches > 0, stage
     planned, used = Plan.read(layout.plan), RunSummary.read(layout.summary)
-    # The plan holds the longest examples in one batch, which so few steps never draw.
-    assert used.peak_memory_bytes <= planned.peak_memory_bytes <= 1.5 * used.peak_memory_bytes
+    assert planned.peak_memory_bytes == pytest.approx(used.peak_memory_bytes, rel=0.1)

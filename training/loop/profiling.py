@@ -1,4 +1,4 @@
-"""The measurements of a dry run: real steps, the longest batch, a validation and a checkpoint."""
+"""The measurements of a dry run: real steps, the largest batch, a validation and a checkpoint."""
 
 import time
 from functools import partial
@@ -26,6 +26,7 @@ _SAMPLES_TO_COUNT = 512
 _BUDGET_TRIALS = 3
 _EXAMPLES_TO_FILL_FROM = 2**16
 _VALIDATION_PASSES_TO_TIME = 16
+_STEPS_TO_SEARCH = 4096  # for the largest one
 
 
 def profile_steps(total_steps: int, brief: bool = False) -> int:
@@ -52,7 +53,7 @@ def take_profile(
     warm_up = sum(max(0.0, step.seconds - typical * step.flops) for step in done[:warming])
     validation_seconds, validation_warm_up = _time_validation(run)
 
-    _try_longest_batch(run)
+    _try_largest_batch(run)
     tokens, flops = _work_per_epoch(run, done)
     save_seconds, read_seconds = _write_and_read_checkpoint(run)
     return Profile(
@@ -132,8 +133,7 @@ def _forget_unreachable_peak(run: Run) -> None:
     engine, world = run.engine, run.engine.world
     if world.device.type != "cuda" or engine.setup.recipe.samples_answers:
         return
-    most = engine.setup.examples.sizes[_longest_batch(run)].sum()
-    if most < engine.sizer.limits.tokens * world.size:
+    if not _fills_micro_batches(engine, _largest_batch(run)):
         torch.cuda.reset_peak_memory_stats(world.device)
 
 
@@ -151,16 +151,43 @@ def _time_validation(run: Run) -> tuple[float, float]:
     return seconds, max(0.0, first.seconds - seconds)
 
 
-def _longest_batch(run: Run) -> np.ndarray:
-    """The longest examples that the run meets, as many as its largest step takes."""
-    seen = run.order.first_seen(run.total_steps)
-    longest = seen[np.argsort(-run.engine.setup.examples.sizes[seen], kind="stable")]
-    return longest[: run.order.batch_size_at(run.total_steps)]
+def _largest_batch(run: Run) -> np.ndarray:
+    """The examples that need the most memory, longest first.
+
+    Where a step fills a micro-batch, those are the longest that the run meets. Otherwise they never
+    come together, and the run's largest step is taken, with the longest example in it.
+    """
+    examples, order, last = run.engine.setup.examples, run.order, run.total_steps
+
+    def longest_first(indices: np.ndarray) -> np.ndarray:
+        return indices[np.argsort(-examples.sizes[indices], kind="stable")]
+
+    def cost(indices: np.ndarray) -> tuple[int, int]:
+        """Questions on one image share its tokens."""
+        images = np.unique(examples.by_image.of_example[indices]) if examples.by_image else ()
+        return len(images), examples.sizes[indices].sum()
+
+    longest = longest_first(order.first_seen(last))[: order.batch_size_at(last)]
+    if last > _STEPS_TO_SEARCH:
+        return longest
+    step = longest_first(max((order.draws(n + 1)[1] for n in range(last)), key=cost))
+    if _fills_micro_batches(run.engine, step):
+        return longest
+    return (
+        step
+        if examples.sizes[step[0]] == examples.sizes[longest[0]]
+        else np.append(longest[0], step[1:])
+    )
 
 
-def _try_longest_batch(run: Run) -> None:
+def _fills_micro_batches(engine: Engine, indices: np.ndarray) -> bool:
+    tokens = engine.setup.examples.sizes[indices].sum()
+    return tokens >= engine.sizer.limits.tokens * engine.world.size
+
+
+def _try_largest_batch(run: Run) -> None:
     """Two full micro-batches a device, as the second must fit beside the first one's gradients."""
-    engine, longest = run.engine, _longest_batch(run)
+    engine, longest = run.engine, _largest_batch(run)
     room = 2 * engine.sizer.limits.tokens * engine.world.size
     count = np.searchsorted(np.cumsum(engine.setup.examples.sizes[longest]), room, side="right")
     chosen = longest[: max(2 * engine.world.size, int(count))]
