@@ -4,6 +4,7 @@ from ...training.data.store import TokenStore
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
 from ...training.evaluation.benchmarks.harness import task_directions, tasks_with_intervals
+from ...training.evaluation.results.answers import cluster_of
 from ...training.evaluation.results.gates import wrong_direction
 from ...training.evaluation.results.intervals import MIN_INTERVAL_ROWS
 from ...training.evaluation.results.metrics import PREFERENCE
@@ -101,6 +102,8 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
         remedy = "Limit its score with gates.min_scores or gates.max_scores instead"
         need(has_interval, f"min_gains.{name}", "a score for each item", remedy)
     for name in gates.min_gains.keys() & {*of_answers, "loss", PREFERENCE}:
-        rows = len(asked) if name in of_answers else len(held_out)
-        what = f"an interval, which takes {MIN_INTERVAL_ROWS} held-out rows"
+        clusters = {cluster_of(example.row.key) for example in asked}
+        rows = len(clusters) if name in of_answers or held_out.has_images else len(held_out)
+        unit = "images" if held_out.has_images else "rows"
+        what = f"an interval, which takes {MIN_INTERVAL_ROWS} held-out {unit}"
         need(rows >= MIN_INTERVAL_ROWS, f"min_gains.{name}", what, "Raise data.test_size")

@@ -15,7 +15,9 @@ from fournee.tasks.commands.predict import predict
 from fournee.tasks.workspace.resolved import load_job
 from fournee.training.data.sources.images import ImageReader
 from fournee.training.errors import UserError
+from fournee.training.evaluation.results.answers import Answers, cluster_of
 from fournee.training.evaluation.results.conclusion import conclude
+from fournee.training.evaluation.results.intervals import paired
 from fournee.training.evaluation.results.metrics import WITHOUT_IMAGES, Metrics
 from fournee.training.forward import image_features
 from fournee.training.loop.run import Run
@@ -78,6 +80,15 @@ def test_the_verdict_compares_with_the_images_withheld(trained):
     task = task.model_copy(update={"over_baselines": task.over_baselines | {WITHOUT_IMAGES: blind}})
     ignoring = metrics.model_copy(update={"tasks": {"accuracy": task}})
     assert conclude(ignoring, settings).headline == "No clear gain from seeing the images"
+
+
+def test_intervals_count_the_held_out_images(trained):
+    answers = Answers.read(trained[0].layout().answers)
+    images = {cluster_of(row.key) for row in answers.rows}
+    assert len(images) == len(answers.tuned.losses) == PICTURES // 5 < len(answers.rows)
+    scores = [[*side.tasks["accuracy"].values()] for side in (answers.tuned, answers.base)]
+    by_image = paired(*scores, [cluster_of(row.key) for row in answers.rows])
+    assert answers.metrics().tasks["accuracy"].low == by_image.low != paired(*scores).low
 
 
 def test_a_generation_test_takes_an_image_and_the_report_shows_it(trained):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batching.examples import examples_of, subset
+from ..batching.examples import Examples, examples_of, subset
 from ..data.store import TokenStore
 from ..display.progress import Progress
 from ..loop.forward_only import ForwardOnly
@@ -35,10 +35,18 @@ def held_out_losses(
         return []
     forward, found = ForwardOnly.of(model, examples.first_samples()), []
     with Progress("Held-out loss", int(examples.sizes[indices].sum()), "tokens") as progress:
-        for part in np.array_split(indices, min(parts, len(indices))):
+        for part in _split(examples, indices, parts):
             mean, size = forward.mean_loss(examples, part, progress.advance), 0
             if token_bytes is not None:
                 samples = (sample for index in part for sample in examples.samples(index))
                 size = sum(int(token_bytes[s.at_targets(s.ids)].sum()) for s in samples)
             found.append(HeldOutLoss(mean.loss * mean.weight, int(mean.weight), size))
     return found
+
+
+def _split(examples: Examples, indices: np.ndarray, parts: int) -> list[np.ndarray]:
+    """The questions on an image stay together, since an interval takes the parts as independent."""
+    if examples.by_image is None:
+        return np.array_split(indices, min(parts, len(indices)))
+    images, cluster = np.unique(examples.by_image.of_example[indices], return_inverse=True)
+    return [indices[cluster % parts == part] for part in range(min(parts, len(images)))]

@@ -19,28 +19,41 @@ _SMALL_DATA = {"test": (40, 0.2), "validation": (30, 0.1)}
 _MIN_TEST_ROWS = 6  # fewer give no interval
 
 
-def default_rows(split: str, rows: float) -> float:
-    """Of so many chats. A classifier's split also gets a row of each label."""
+def default_rows(split: str, rows: float, prompts: int) -> float:
+    """Of so many chats, with so many different prompts. A classifier's split also gets a row of
+    each label."""
     wanted, max_share = _SMALL_DATA[split]
+    if split == "test":  # an interval counts the rows of one prompt or image once
+        wanted *= rows / prompts
     return min(MAX_CHATS, max(DEFAULT_SHARE * rows, min(wanted, max_share * rows)))
 
 
+def count_prompts(index: np.ndarray) -> int:
+    """Rows that share an image have one."""
+    return len(np.unique(index["prompt"]))
+
+
 def shortages(
-    index: np.ndarray, labels: Sequence[str], classes: np.ndarray | None, settings: DataSettings
+    index: np.ndarray,
+    labels: Sequence[str],
+    classes: np.ndarray | None,
+    settings: DataSettings,
+    has_images: bool,
 ) -> list[str]:
     """What the default splits of these chats lack, and the rows that would fix it."""
+    unit = "images" if has_images else "prompts"
     by_default = [
         split
         for split in ("validation", "test")
         if getattr(settings, f"{split}_size") is None and not getattr(settings, f"{split}_source")
     ]
-    found, tested = [], int(np.count_nonzero(index["split"] == SPLITS.index("test")))
+    found, tested = [], count_prompts(index[index["split"] == SPLITS.index("test")])
     if "test" in by_default and tested < _MIN_TEST_ROWS:
         wanted, max_share = _SMALL_DATA["test"]
         least, useful = (math.ceil(rows / max_share) for rows in (_MIN_TEST_ROWS, wanted))
         found.append(
-            f"With {len(index):,} rows, only {tested} can be held out for testing, which is too "
-            f"few to tell if the model is better. That needs {least} rows with different prompts, "
+            f"With {count_prompts(index):,} different {unit}, only {tested} can be held out for "
+            f"testing, which is too few to tell if the model is better. That needs {least} {unit}, "
             f"and a useful score about {useful}."
         )
     if classes is None or not by_default:
@@ -52,6 +65,6 @@ def shortages(
         found.append(
             f"{len(rare):,} of the {len(labels):,} labels have too few rows to be in every "
             f"held-out split: {listed(labels[n] for n in rare)}. Each label needs {needed} rows "
-            f"with different texts, so add at least {max(missing, len(rare)):,}."
+            f"with different {unit}, so add at least {max(missing, len(rare)):,}."
         )
     return found

@@ -10,7 +10,14 @@ from ...errors import UserError
 from ...settings.data import DataSettings
 from ..store import Kind
 from ..summary import SPLITS
-from .sizes import DEFAULT_SHARE, MAX_CHARACTERS, MAX_CHATS, MIN_TRAINING_ROWS, default_rows
+from .sizes import (
+    DEFAULT_SHARE,
+    MAX_CHARACTERS,
+    MAX_CHATS,
+    MIN_TRAINING_ROWS,
+    count_prompts,
+    default_rows,
+)
 
 _SHORTEST_TO_CUT = 1_000
 
@@ -53,7 +60,8 @@ def split_rows(
 
     With each row's class in `classes`, the splits are stratified.
     """
-    total = amounts(index[index["split"] == 0], kind).sum()
+    own = index[index["split"] == 0]
+    total, prompts = amounts(own, kind).sum(), count_prompts(own)
     for split in ("test", "validation"):
         size = getattr(settings, f"{split}_size")
         if size == 0 or getattr(settings, f"{split}_source") or not total:
@@ -69,7 +77,7 @@ def split_rows(
         elif kind == "text" or plain_split:
             share = min(MAX_CHARACTERS if kind == "text" else MAX_CHATS, DEFAULT_SHARE * total)
         else:
-            share = default_rows(split, total)
+            share = default_rows(split, total, prompts)
         target, number, seed = (
             count or max(1, round(share)),
             SPLITS.index(split),

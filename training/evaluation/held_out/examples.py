@@ -16,7 +16,7 @@ from ...data.templates.writer import Writer, Written
 from ...disk.digests import digest_of
 from ...errors import UserError
 from ..generation.cases import spell
-from ..results.answers import EvalRow
+from ..results.answers import EvalRow, row_key
 
 _WITHOUT_REFERENCE = 256  # new tokens
 
@@ -110,7 +110,7 @@ def _example(row: Row) -> EvalExample | None:
     fields = {"prompt": turns[0]["content"] if len(turns) == 1 else turns, "messages": messages}
     fields |= getattr(row, "columns", {}) | {k: v for k, v in given.items() if v is not None}
     asked = EvalRow(
-        key=digest_of([turns, row.tools, reference]),
+        key=row_key(digest_of([turns, row.tools, reference]), row.images),
         where=row.where,
         prompt=spell(turns),
         reference=reference,

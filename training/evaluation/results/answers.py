@@ -1,6 +1,7 @@
 """answers.json: what two models did on each row, from which every comparison follows."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
@@ -35,6 +36,15 @@ from .metrics import (
 
 RowScores = dict[str, float]
 """By each row's key, which is the same in any experiment that holds the row out."""
+
+
+def row_key(digest: str, images: Sequence[str]) -> str:
+    """It ends in the row's first image, so that any comparison can tell which rows share one."""
+    return "@".join([digest, *images[:1]])
+
+
+def cluster_of(key: str) -> str:
+    return key.rpartition("@")[2]
 
 
 class EvalRow(Record):
@@ -164,8 +174,7 @@ class Answers(StoredRecord):
         scores = self.tuned.all_tasks[name]
 
         def compared(rival: ModelResults, keys: list[str]) -> Comparison:
-            theirs = rival.all_tasks[name]
-            return paired([scores[key] for key in keys], [theirs[key] for key in keys])
+            return _compare(scores, rival.all_tasks[name], keys)
 
         copies = [key for key in self.near_copies if key in scores]
         keys = self._counted(list(scores))
@@ -191,7 +200,9 @@ class Answers(StoredRecord):
         counted = set(self._counted([row.key for row in self.rows]))
         columns = self.rows, self.tuned.replies, classifier.confidences, classifier.unaided
         rows = [
-            ClassifiedRow((row.reference or "").strip(), reply.text, confidence, unaided)
+            ClassifiedRow(
+                (row.reference or "").strip(), reply.text, confidence, unaided, cluster_of(row.key)
+            )
             for row, reply, confidence, unaided in zip(*columns, strict=True)
             if row.key in counted
         ]
@@ -201,7 +212,7 @@ class Answers(StoredRecord):
         """Without the near copies of training prompts, if enough rows are left."""
         copies = set(self.near_copies)
         new = [key for key in keys if key not in copies]
-        return new if len(new) >= MIN_INTERVAL_ROWS else keys
+        return new if len(set(map(cluster_of, new))) >= MIN_INTERVAL_ROWS else keys
 
 
 def against(ours: dict[str, RowScores], theirs: dict[str, RowScores]) -> dict[str, Comparison]:
@@ -209,8 +220,13 @@ def against(ours: dict[str, RowScores], theirs: dict[str, RowScores]) -> dict[st
     comparisons = {}
     for name, scores in ours.items():
         if keys := [key for key in scores if key in theirs.get(name, ())]:
-            comparisons[name] = paired([scores[k] for k in keys], [theirs[name][k] for k in keys])
+            comparisons[name] = _compare(scores, theirs[name], keys)
     return comparisons
+
+
+def _compare(ours: RowScores, theirs: RowScores, keys: list[str]) -> Comparison:
+    values, bases = ([scores[key] for key in keys] for scores in (ours, theirs))
+    return paired(values, bases, [cluster_of(key) for key in keys])
 
 
 def _core_change(

@@ -101,6 +101,7 @@ class ClassifiedRow(NamedTuple):
     prediction: str
     confidence: float
     unaided: str
+    cluster: str  # rows of one are not independent
 
     @property
     def is_right(self) -> bool:
@@ -113,6 +114,7 @@ def classification_metrics(
     per_label, labels = _per_label(rows), set(calibration.labels)
     confusions = Counter((row.label, row.prediction) for row in rows if not row.is_right)
     right = [float(row.is_right) for row in rows]
+    right_unaided = [float(row.unaided == row.label) for row in rows]
     return ClassificationMetrics(
         labels=calibration.labels,
         temperature=calibration.temperature,
@@ -127,7 +129,7 @@ def classification_metrics(
             for (label, prediction), count in confusions.most_common(_CONFUSIONS)
         ],
         coverage=[_coverage(rows, target) for target in ACCURACY_TARGETS],
-        unaided=paired([float(row.unaided == row.label) for row in rows], right),
+        unaided=paired(right_unaided, right, [row.cluster for row in rows]),
         invented=sum(row.unaided not in labels for row in rows),
     )
 
@@ -161,7 +163,8 @@ def _coverage(rows: Sequence[ClassifiedRow], target: float) -> Coverage:
         if count == len(rows) or ordered[count].confidence < ordered[count - 1].confidence
     )
     count = next((count for count in cuts if right[count] / count >= target), 0)
-    clopper_pearson = beta.ppf(_RISK, right[count], count - right[count] + 1)
+    weight = len({row.cluster for row in ordered[:count]}) / max(count, 1)  # a cluster counts once
+    clopper_pearson = beta.ppf(_RISK, weight * right[count], weight * (count - right[count]) + 1)
     return Coverage(
         target=target,
         rows=count,

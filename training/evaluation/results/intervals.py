@@ -4,7 +4,8 @@ scipy is imported where it is used, as most readers of a comparison compute none
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 from typing import ClassVar, Literal, NamedTuple
 
@@ -90,14 +91,23 @@ class LossPart(NamedTuple):
     bytes: int
 
 
-def paired(values: Sequence[float], bases: Sequence[float]) -> Comparison:
+def paired(
+    values: Sequence[float], bases: Sequence[float], clusters: Sequence[Hashable] = ()
+) -> Comparison:
+    """Rows of one cluster, such as the questions on an image, may fail together. So the interval
+    counts clusters, where they are given for each row."""
     gaps = [value - base for value, base in zip(values, bases, strict=True)]
     scores = {*values, *bases}
     are_shares = all(0 <= score <= 1 for score in scores)
-    if scores <= {0, 1}:
-        bounds = _proportions_interval(gaps)
+    scale = 1 if are_shares else max(map(abs, scores))
+    if len(set(clusters)) < len(clusters):
+        by_cluster = defaultdict(list)
+        for cluster, gap in zip(clusters, gaps, strict=True):
+            by_cluster[cluster].append(gap)
+        own = by_cluster.values()
+        bounds = mean_interval(_linearized([*map(sum, own)], [*map(len, own)]), scale)
     else:
-        bounds = mean_interval(gaps, scale=1 if are_shares else max(map(abs, scores)))
+        bounds = _proportions_interval(gaps) if scores <= {0, 1} else mean_interval(gaps, scale)
     if bounds and are_shares:
         bounds = max(bounds[0], -1), min(bounds[1], 1)
     low, high = bounds or (None, None)
@@ -110,17 +120,20 @@ def paired_losses(
     """Nats per token, or bits per byte. Each is a ratio of sums, so longer parts count for more."""
 
     def ratio(parts: Sequence[LossPart]) -> tuple[float, list[float]]:
+        nats = [part.nats for part in parts]
         sizes = [part.bytes * math.log(2) if in_bits else part.tokens for part in parts]
-        whole, usual = sum(part.nats for part in parts) / sum(sizes), fmean(sizes)
-        pulls = (
-            (part.nats - whole * size) / usual for part, size in zip(parts, sizes, strict=True)
-        )
-        return whole, [whole + pull for pull in pulls]
+        return sum(nats) / sum(sizes), _linearized(nats, sizes)
 
     (value, ours), (base, theirs) = ratio(parts), ratio(bases)
     gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
     low, high = mean_interval(gaps, scale=0) or (None, None)
     return LossComparison(value=value, base=base, low=low, high=high, items=items)
+
+
+def _linearized(sums: Sequence[float], sizes: Sequence[float]) -> list[float]:
+    """Values whose mean is the ratio of the two totals, and whose spread gives its error."""
+    ratio, mean_size = sum(sums) / sum(sizes), fmean(sizes)
+    return [ratio + (own - ratio * size) / mean_size for own, size in zip(sums, sizes, strict=True)]
 
 
 def mean_interval(gaps: Sequence[float], scale: float) -> tuple[float, float] | None:

@@ -36,7 +36,7 @@ def test_small_data_holds_out_a_larger_share(tmp_path, count, held_out):
 
 def test_too_few_rows_are_told_how_many_they_need(tmp_path):
     (shortage,) = gather(tmp_path / "a", write(tmp_path / "a.jsonl", numbered(20))).shortages
-    needed = int(re.search(r"That needs (\d+) rows", shortage)[1])
+    needed = int(re.search(r"That needs (\d+) prompts", shortage)[1])
     assert not gather(tmp_path / "b", write(tmp_path / "b.jsonl", numbered(needed))).shortages
 
 
@@ -104,3 +104,9 @@ def test_answers_are_labels_if_they_are_a_closed_set(tmp_path, answer, given, la
 def test_declared_labels_that_are_none_are_refused(tmp_path):
     with pytest.raises(UserError, match="all rows have the same answer"):
         gather(tmp_path / "rows", labelled(tmp_path, {"a": 9}), classification=True)
+
+
+def test_the_test_split_of_small_data_counts_prompts_and_not_their_answers(tmp_path):
+    records = [{"prompt": f"q{n}", "completion": f"a{n} {k}"} for n in range(250) for k in range(3)]
+    gather(tmp_path / "rows", write(tmp_path / "a.jsonl", records))
+    assert len({row.prompt for row in read_rows(tmp_path / "rows", "test")}) == 40

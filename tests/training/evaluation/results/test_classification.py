@@ -15,10 +15,14 @@ from fournee.training.settings.evaluation import GateSettings
 LABELS = Calibration(labels=list("abcde"), temperature=1, calibration_rows=0)
 
 
+def unrelated(rows):
+    return [ClassifiedRow(*row, cluster=str(number)) for number, row in enumerate(rows)]
+
+
 def test_the_scores_are_scikit_learn_s():
     draw = random.Random(0)
     truths, predictions = draw.choices("abcx", k=90), draw.choices("abd", k=90)
-    rows = [ClassifiedRow(t, p, 0.5, p) for t, p in zip(truths, predictions, strict=True)]
+    rows = unrelated((t, p, 0.5, p) for t, p in zip(truths, predictions, strict=True))
     found = classification_metrics(LABELS, rows)
     order = [score.label for score in found.per_label]
     expected = precision_recall_fscore_support(truths, predictions, labels=order, zero_division=0)
@@ -38,13 +42,19 @@ def test_the_scores_are_scikit_learn_s():
 )
 def test_coverage_is_proven_only_by_enough_rows(right, wrong, covered, proven):
     answers = "a" * right + "b" * wrong
-    rows = [ClassifiedRow("a", answer, 1 - n / 100, answer) for n, answer in enumerate(answers)]
+    rows = unrelated(("a", answer, 1 - n / 100, answer) for n, answer in enumerate(answers))
     coverage = classification_metrics(LABELS, rows).coverage
     assert ([c.rows for c in coverage], [c.is_proven for c in coverage]) == (covered, proven)
 
 
+def test_many_right_answers_on_a_few_images_prove_no_coverage():
+    rows = [ClassifiedRow("a", "a", 1, "a", cluster=image) for image in "abcdefgh" * 10]
+    coverage = classification_metrics(LABELS, rows).coverage[0]
+    assert coverage.rows == 80 and coverage.accuracy_low == pytest.approx(0.05 ** (1 / 8))
+
+
 def test_no_threshold_separates_rows_of_equal_confidence():
-    rows = [ClassifiedRow("a", answer, 1, answer) for answer in "aaaaab"]
+    rows = unrelated(("a", answer, 1, answer) for answer in "aaaaab")
     assert classification_metrics(LABELS, rows).coverage[0].rows == 0
 
 
@@ -53,7 +63,7 @@ def test_no_threshold_separates_rows_of_equal_confidence():
     [("", True), ("?", True), ("bb", True), ("?????", False), ("b" * 12, False)],
 )
 def test_a_classifier_that_a_server_would_get_wrong_is_held_back(written, passes):
-    rows = [ClassifiedRow("a", "a", 1, unaided) for unaided in written.ljust(40, "a")]
+    rows = unrelated(("a", "a", 1, unaided) for unaided in written.ljust(40, "a"))
     metrics = Metrics(classification=classification_metrics(LABELS, rows))
     gates = {gate.name: gate for gate in check_gates(GateSettings(), metrics, None)}
     assert gates["writes_labels"].holds_back != passes

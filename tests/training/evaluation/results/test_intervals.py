@@ -64,6 +64,23 @@ def test_the_interval_of_a_loss_covers_the_truth_though_rows_differ_in_length(ro
     assert covered / TRIALS >= 0.93
 
 
+@pytest.mark.parametrize("images", [8, 40])
+def test_the_interval_covers_the_truth_though_questions_on_an_image_fail_together(images):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(TRIALS // 4):
+        clusters = np.repeat(np.arange(images), random.integers(1, 20, images))
+        values = (random.random(len(clusters)) < random.beta(0.7, 0.3, images)[clusters]) * 1.0
+        bases = (random.random(len(clusters)) < 0.5) * 1.0
+        found = (paired(values.tolist(), bases.tolist(), own) for own in (clusters.tolist(), ()))
+        covered.append([one.low <= 0.2 <= one.high for one in found])
+    by_image, by_row = np.mean(covered, 0)
+    assert by_image >= 0.93 > by_row
+
+
+def test_many_questions_on_a_handful_of_images_get_no_interval():
+    assert not paired([1] * 50, [0] * 50, list("abcde") * 10).has_interval
+
+
 def test_with_many_rows_the_interval_is_the_usual_one():
     low, high = mean_interval([0.0, 1.0] * 5000, scale=1)
     assert (high - low) / 2 == pytest.approx(1.96 * 0.5 / 100, rel=0.01)
