@@ -22,6 +22,8 @@ MIN_STEPS = 100
 _SIZED_DEFAULTS_EDITION = 4  # before it: one epoch, the algorithm's batch size and its fixed lr
 _LARGE_DATA = 3200  # examples: one epoch of them is 200 steps of 16
 _SMALL_BATCHES = ((32, 2), (200, 4), (800, 8))  # fewer examples than this: the batch size
+# A classifier fits its rows long before it stops improving on new ones (docs/benchmarks.md).
+_CLASSIFIER_EPOCHS, _EXAMPLES_PER_LABEL = 8, 64
 _MAX_EPOCHS = 20  # binds only on a handful of rows, or with a large batch that was given
 _MIN_VALIDATION_PROMPTS = 32
 
@@ -55,10 +57,12 @@ def settle(
     data_has: str = "answers",
     algorithm: Algorithm | None = None,
     examples: int | None = None,
+    labels: int = 0,
 ) -> Recipe:
     """Fill in what the user left unset. `model` is None for one that the caller built, `data_has`
     is the token store's `learn_from`, and `algorithm` is given where a user's own is loaded. With
-    no count of training `examples`, the data is taken to be large."""
+    no count of training `examples`, the data is taken to be large. `labels` is the number that a
+    classifier has."""
     algorithm = algorithm or algorithm_of(train, data_has)
     defaults = algorithm.defaults(model)
     optimizer = train.optimizer or ("muon" if model and model.depth else "adamw")
@@ -84,7 +88,7 @@ def settle(
         if model and model.from_scratch and not algorithm.samples_answers:
             defaults["tokens_per_parameter"] = CHINCHILLA_TOKENS_PER_PARAMETER
         else:
-            defaults["passes"] = _epochs(algorithm, examples, batch_size)
+            defaults["passes"] = _epochs(algorithm, examples, labels, batch_size)
     settled = _filled(train, defaults)
     settled["batch_tokens"] = None
     if searches_lr(train, model, algorithm):
@@ -124,10 +128,13 @@ def _batch_size(default: int, examples: int | None) -> int:
     return min([default, *smaller])
 
 
-def _epochs(algorithm: Algorithm, examples: int | None, batch_size: int) -> int:
+def _epochs(algorithm: Algorithm, examples: int | None, labels: int, batch_size: int) -> int:
     if not examples:
         return 1
-    useful = min(algorithm.useful_epochs, math.ceil(_LARGE_DATA / examples))
+    most, enough = algorithm.useful_epochs, _LARGE_DATA
+    if labels and algorithm.is_cross_entropy:
+        most, enough = _CLASSIFIER_EPOCHS, max(enough, _EXAMPLES_PER_LABEL * labels)
+    useful = min(most, math.ceil(enough / examples))
     return min(_MAX_EPOCHS, max(useful, math.ceil(MIN_STEPS * batch_size / examples)))
 
 

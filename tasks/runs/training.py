@@ -59,7 +59,7 @@ from .replay import with_replay
 
 log = logging.getLogger(__name__)
 
-_ACCURACY_EDITION = 4
+_CLASSIFIER_EDITION = 4  # earlier runs train on labels as on any answers
 _MAX_WAIT_SECONDS = 7 * 24 * 3600  # for another run's lock, a download or an export
 
 
@@ -90,14 +90,9 @@ def setup_of(job: Job) -> Setup:
     store = TokenStore(tokens / "train")
     data = examples_of(store, settings.train.seed) if _drops_rejected(job) else store
     given = RunSettings(*sections, settings.hardware, settings.model)
-    return Setup.of(given, data, TokenStore(tokens / "validation"))
-
-
-def _with_task(job: Job, setup: Setup) -> Setup:
-    """Runs of earlier editions choose their best step by the loss."""
-    by_accuracy = job.settings.edition >= _ACCURACY_EDITION and setup.algorithm.is_cross_entropy
-    is_classifier = by_accuracy and bool(read_labels(job.layout.rows, job.settings.data))
-    return replace(setup, is_classifier=is_classifier)
+    knows_labels = settings.edition >= _CLASSIFIER_EDITION
+    labels = read_labels(job.layout.rows, settings.data) if knows_labels else ()
+    return Setup.of(given, data, TokenStore(tokens / "validation"), labels=len(labels))
 
 
 def _drops_rejected(job: Job) -> bool:
@@ -134,7 +129,7 @@ class OpenRun:
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
-        self.setup = _with_task(job, setup_of(job))
+        self.setup = setup_of(job)
         self.searches_lr = searches_lr(job.settings.train, job.settings.model, self.setup.algorithm)
         self.chosen_lr: float | None = None
         """With `searches_lr`: the lr that the run began with, or that the dry run has found."""

@@ -37,6 +37,13 @@ def test_any_ten_examples_or_more_get_a_hundred_steps(given):
     assert min(settled(examples, **given)[2] for examples in range(10, 4000, 3)) >= 100
 
 
+@pytest.mark.parametrize(
+    ("examples", "labels", "epochs"), [(370, 8, 8), (616, 77, 8), (1600, 2, 2), (9000, 77, 1)]
+)
+def test_a_classifier_repeats_small_data_more(examples, labels, epochs):
+    assert settle(TrainSettings(), MODEL, 100, examples=examples, labels=labels).passes == epochs
+
+
 def test_what_is_given_is_kept_and_the_batch_does_not_depend_on_the_length():
     assert settled(370, steps=7) == (8, None, 7)
     assert settled(370, passes=1) == (8, 1, 47)

@@ -50,8 +50,9 @@ class Setup:
         data: Data,
         validation_data: Data | None = None,
         algorithm: Algorithm | None = None,
+        labels: int = 0,
     ) -> Self:
-        """`algorithm` is a program's own instance."""
+        """`algorithm` is a program's own instance, and `labels` counts a classifier's."""
         train, data_has = settings.train, kind_of(data)
         algorithm = load_algorithm(train, data_has, algorithm)
         examples = _examples(data, algorithm, train.seed)
@@ -63,9 +64,10 @@ class Setup:
             raise UserError("There is nothing to train on: the training data is empty.")
         held_out = None if validation_data is None else _examples(validation_data, algorithm)
         recipe = settle(
-            train, settings.model, examples.mean_size, data_has, algorithm, len(examples)
+            train, settings.model, examples.mean_size, data_has, algorithm, len(examples), labels
         )
-        return cls(settings, recipe, algorithm.configure(recipe), examples, held_out)
+        is_classifier = bool(labels) and algorithm.is_cross_entropy
+        return cls(settings, recipe, algorithm.configure(recipe), examples, held_out, is_classifier)
 
     def with_recipe(self, **changes: Any) -> Self:
         return replace(self, recipe=self.recipe.model_copy(update=changes))

@@ -82,13 +82,8 @@ def _repetition(settings: Experiment, profile: Profile, run: Timeline) -> Iterat
     if epochs < 1.05:
         return
     if by_design and run.validations and settings.train.export == "best":
-        if epochs <= 5:
-            return
-        effect = (
-            f"That gives {profile.samples:,} training examples enough steps, and the best "
-            "checkpoint is exported, but more data would teach more."
-        )
-    elif epochs > 4:
+        return  # the default length expects it
+    if epochs > 4:
         effect = "Past about 4 passes a model mostly memorises: add data, or shorten the run."
     elif model.from_scratch:
         effect = "Fresh text would teach more."

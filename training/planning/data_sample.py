@@ -10,6 +10,7 @@ from pyarrow import parquet
 from ..data.row import Row
 from ..data.shapes.cleaning import Kept, clean_rows
 from ..data.sources.locations import DataFile, is_image, list_files, remote_errors
+from ..data.splits.classes import count_labels
 from ..data.splits.reading import Forms
 from ..data.store import Kind
 from ..data.tokens.encoding import Encoded, Encoder
@@ -29,6 +30,7 @@ _CHARACTERS_PER_TOKEN = 4.0
 class _FirstRows:
     rows: list[Row]
     total_rows: float  # in the whole source
+    shape: str
 
 
 class _MeanRow(NamedTuple):
@@ -54,13 +56,15 @@ def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None 
         f"The data has about {rows * length:,.0f} tokens in {rows:,.0f} row(s), counted {counted} "
         f"from the first {sum(len(head.rows) for head in heads):,}."
     )
-    size = DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples)
+    sampled, shapes = [row for head in heads for row in head.rows], [head.shape for head in heads]
+    labels = count_labels(sampled, shapes, data) if learn_from == "answers" else 0
+    size = DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples, labels)
     fit = LengthStats(longest_kept=max(mean.longest_chat for mean in means))
     return replace(size, max_length=fit.max_length(data))
 
 
 def _read_first_rows(source: Source) -> _FirstRows:
-    files, rows, bytes_read, share = list_files(source), [], 0, 0.0
+    files, rows, shape, bytes_read, share = list_files(source), [], "", 0, 0.0
     for file, weight in zip(files, _weights(files), strict=True):
         with remote_errors(source), file.open() as (stored, size):
             position = 0
@@ -70,16 +74,16 @@ def _read_first_rows(source: Source) -> _FirstRows:
                 if bytes_read > _BYTES_READ and position != used:
                     read = share + weight * _share_read(stored, used / max(size, 1), seen)
                     total = len(rows) / read
-                    return _FirstRows(rows, min(total, source.limit.rows or total))
+                    return _FirstRows(rows, min(total, source.limit.rows or total), shape)
                 if isinstance(outcome, Kept):
                     rows.append(outcome.row)
-                    bytes_read += outcome.cost
+                    shape, bytes_read = outcome.shape.name, bytes_read + outcome.cost
         share += weight
         if rows and bytes_read > _BYTES_READ and is_image(file.name):
-            return _FirstRows(rows, min(len(files), source.limit.rows or len(files)))
+            return _FirstRows(rows, min(len(files), source.limit.rows or len(files)), shape)
     if not rows:
         raise UserError(f"{source.location} has no usable row. `fournee preview` shows why.")
-    return _FirstRows(rows, min(len(rows), source.limit.rows or len(rows)))
+    return _FirstRows(rows, min(len(rows), source.limit.rows or len(rows)), shape)
 
 
 def _share_read(stored: BinaryIO, by_offset: float, records: int) -> float:

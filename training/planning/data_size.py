@@ -16,6 +16,7 @@ class DataSize:
     origin: str  # a sentence on how this is known
     learn_from: LearnFrom = "answers"
     max_length: int | None = None  # what a `data.max_length` that is not given will grow to
+    labels: int = 0  # a classifier's
 
     @classmethod
     def of_rows(
@@ -27,6 +28,7 @@ class DataSize:
         origin: str,
         learn_from: LearnFrom | None = None,
         row_samples: float = 1,
+        labels: int = 0,
     ) -> "DataSize":
         """What is left of `rows` after the limits, truncation and the held-out splits.
 
@@ -37,15 +39,18 @@ class DataSize:
         length = row_tokens if is_text else min(row_tokens, longest)
         rows = min(rows, data.limit.rows or rows)
         validation, test = (
-            _held_out(split, getattr(data, f"{split}_size"), rows, is_text)
+            _held_out(split, getattr(data, f"{split}_size"), rows, is_text, labels)
             for split in ("validation", "test")
         )
         tokens = min((rows - validation - test) * length, data.limit.tokens or math.inf)
         samples = max(1, round(tokens / (data.max_length if is_text else length / row_samples)))
-        return cls(samples, max(samples, round(tokens)), validation * length, origin, learn_from)
+        tokens = max(samples, round(tokens))
+        return cls(samples, tokens, validation * length, origin, learn_from, labels=labels)
 
 
-def _held_out(split: str, size: float | None, rows: float, is_text: bool) -> float:
+def _held_out(split: str, size: float | None, rows: float, is_text: bool, labels: int) -> float:
+    if size is None and is_text:
+        return min(DEFAULT_SHARE * rows, MAX_CHATS)
     if size is None:
-        return min(DEFAULT_SHARE * rows, MAX_CHATS) if is_text else default_rows(split, rows)
+        return max(default_rows(split, rows), min(labels, rows / 4))
     return size * rows if size < 1 else min(size, rows / 3)

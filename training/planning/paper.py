@@ -141,7 +141,12 @@ class _Estimator:
         self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
         given = data.tokens / data.samples
         self.train = settle(
-            settings.train, settings.model, given, data.learn_from, examples=data.samples
+            settings.train,
+            settings.model,
+            given,
+            data.learn_from,
+            examples=data.samples,
+            labels=data.labels,
         )
         length, from_scratch = settings.data.max_length, settings.model.from_scratch
         self.work = Workload(settings.hardware, shape, self.train, length, teacher, from_scratch)

@@ -132,4 +132,4 @@ def test_twenty_examples_get_enough_steps_and_are_told_what_they_lack(searched, 
     assert not tried
     assert plan.steps >= 100
     assert "trials need 8 validation rows" in text
-    assert "more data would teach more" in text
+    assert "The data repeats" not in text

@@ -69,3 +69,9 @@ def test_long_chats_are_billed_at_the_length_that_they_will_get(tmp_path, given,
     data = DataSettings(source=str(tmp_path), validation_size=0, test_size=0, **given)
     size = data_sample.sampled_size(data, None, context)
     assert (size.max_length, size.tokens) == (length, 9 * length)
+
+
+def test_a_classifiers_labels_are_counted_and_each_is_held_out(tmp_path):
+    write(path := tmp_path / "a.csv", [{"text": f"t {n}", "label": n % 77} for n in range(770)])
+    size = data_sample.sampled_size(DataSettings(source=str(path)), None)
+    assert (size.labels, size.samples) == (77, 616)

@@ -19,12 +19,11 @@ _SMALL_DATA = {"test": (40, 0.2), "validation": (30, 0.1)}
 _MIN_TEST_ROWS = 6  # fewer give no interval
 
 
-def default_rows(split: str, rows: float, prompts: int) -> float:
-    """Of so many chats, with so many different prompts. A classifier's split also gets a row of
-    each label."""
+def default_rows(split: str, rows: float, rows_per_prompt: float = 1) -> float:
+    """Of so many chats. A classifier's split also gets a row of each label."""
     wanted, max_share = _SMALL_DATA[split]
     if split == "test":  # an interval counts the rows of one prompt or image once
-        wanted *= rows / prompts
+        wanted *= rows_per_prompt
     return min(MAX_CHATS, max(DEFAULT_SHARE * rows, min(wanted, max_share * rows)))
 
 

@@ -77,7 +77,7 @@ def split_rows(
         elif kind == "text" or plain_split:
             share = min(MAX_CHARACTERS if kind == "text" else MAX_CHATS, DEFAULT_SHARE * total)
         else:
-            share = default_rows(split, total, prompts)
+            share = default_rows(split, total, total / prompts)
         target, number, seed = (
             count or max(1, round(share)),
             SPLITS.index(split),
