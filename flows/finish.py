@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from platform import node
 from typing import TYPE_CHECKING, Protocol
 
 from ..tasks.config.params import Params
@@ -20,6 +22,8 @@ from ..tasks.stopping import stopping_at_once
 from ..tasks.workspace.bookkeeping.attempt import last_attempt
 from ..tasks.workspace.bookkeeping.spending import read_spending
 from ..tasks.workspace.layout import Layout
+from ..training.disk.digests import text_digest
+from ..training.disk.stored import StoredRecord
 from ..training.display.units import duration, money
 from ..training.errors import (
     CapReached,
@@ -40,6 +44,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _STILL_ON = "The machine is still on"
+_SENT_COMMANDS = ".fournee/sent_commands.json"
 
 
 class Handover(Protocol):
@@ -60,6 +65,36 @@ class _Command:
     runs: dict[str, "RunRequest"] = field(default_factory=dict)  # by name, the latest last
     is_complete: bool = False  # whether the latest was asked for every stage
     to_store: dict[Layout, str] = field(default_factory=dict)  # each one's `storage`
+
+
+class _SentCommands(StoredRecord):
+    """The digest of each `finish.command` that has gone to a host from this workspace. Such a
+    command may power a machine off, and is not meant for this one."""
+
+    machine: str
+    root: str
+    digests: list[str]
+
+    @classmethod
+    def of(cls, root: Path) -> list[str]:
+        """A copy of the workspace on a rented machine has another name and another path."""
+        with suppress(FileNotFoundError):
+            sent = cls.read(root / _SENT_COMMANDS)
+            return sent.digests if sent.machine == node() or sent.root == str(root) else []
+        return []
+
+
+def reserve_for_hosts(root: Path, command: str | None) -> None:
+    """From now on, `command` does not run in this workspace."""
+    if command:
+        digests = sorted({*_SentCommands.of(root), text_digest(command)})
+        _SentCommands(machine=node(), root=str(root), digests=digests).write(root / _SENT_COMMANDS)
+
+
+def _command_here(request: "RunRequest") -> str | None:
+    command = request.resolution.settings.finish.command
+    is_sent = command and text_digest(command) in _SentCommands.of(request.layout.root)
+    return None if is_sent else command
 
 
 _current: ContextVar[_Command] = ContextVar("current")
@@ -93,7 +128,7 @@ def register_run(request: "RunRequest", stages: Sequence[str]) -> None:
     if not (current := _current.get(None)):
         return
     settings = request.resolution.settings
-    if "train" in stages and not current.handover:
+    if "train" in stages and not current.handover and _command_here(request):
         _refuse_to_lose_the_model(settings, stages)
     if not current.runs:
         current.locks.enter_context(machine_in_use())
@@ -108,7 +143,7 @@ def register_run(request: "RunRequest", stages: Sequence[str]) -> None:
 
 def _refuse_to_lose_the_model(settings: Experiment, stages: Sequence[str]) -> None:
     publishes = settings.push.repo and "push" in stages
-    if settings.finish.command and not (_outlives_machine(settings) or publishes):
+    if not (_outlives_machine(settings) or publishes):
         other = (
             ", or run every stage so that it is pushed" if settings.push.repo else " or push.repo"
         )
@@ -161,7 +196,9 @@ def is_interruption(failure: BaseException | None) -> bool:
 def _finish(current: _Command, failure: BaseException | None) -> None:
     name, request = next(reversed(current.runs.items()))
     settings = request.resolution.settings
-    command, receivers = settings.finish.command, settings.finish.notify
+    command, receivers = _command_here(request), settings.finish.notify
+    if settings.finish.command and not command:
+        log.info("finish.command was sent to a host with --on, so it is not run on this machine.")
     if not (command or receivers):
         return
     event, advice = _event(failure, name)

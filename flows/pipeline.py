@@ -9,7 +9,7 @@ from ..tasks.stopping import deferring_stop
 from ..tasks.warm import warm_process
 from ..training.errors import UserError
 from .server import prefect_server
-from .ssh.whereabouts import warn_of_remote_job
+from .ssh.whereabouts import refuse_second_job
 from .stages import is_up_to_date, launching
 
 log = logging.getLogger(__name__)
@@ -34,10 +34,10 @@ def run_experiment(
     with launching(name, overrides, until, str(resume or ""), as_name) as launch:
         target = launch.request.layout.name
         if not launch.resume and is_up_to_date(launch.request, launch.stages):
-            log.info("%s is up to date.", target)
+            log.info("%s is up to date%s.", target, f" through {until}" if until else "")
             return target
         if "train" in launch.stages:
-            warn_of_remote_job(launch.request.layout)
+            refuse_second_job(launch.request.layout)
         # Prefect's start must not be cut short.
         with warm_process(), prefect_server(), deferring_stop() as stop:
             from .experiment import run_flow

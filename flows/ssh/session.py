@@ -19,6 +19,7 @@ from ...tasks.workspace.root import enter_workspace
 from ...tasks.workspace.table import DATA_STAGES, stages_until
 from ...training.errors import FourneeError, KilledError, Stopped, TransientError, UserError
 from ...training.network.retries import stage_waits
+from ..finish import reserve_for_hosts
 from ..stages import Execute, experiment_lock, in_subprocess, is_up_to_date, launching, run_stages
 from .connection import Connection, Display, NotInstalled
 from .fetching import Fetcher
@@ -27,7 +28,7 @@ from .installation import Installation
 from .protocol import ConnectionLost, Exit, JobRequest
 from .secrets import needed_variables, variables_named
 from .shipment import Shipment
-from .whereabouts import RemoteJob, warn_of_remote_job
+from .whereabouts import RemoteJob, refuse_second_job
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def run_on_host(
             log.info("%s Leave --stop out for that.", stopped)
             return None
     elif earlier and not options.stop:
-        warn_of_remote_job(layout)
+        refuse_second_job(layout)
     if options.stop:
         where = f" It was last started on {earlier.host}." if earlier else ""
         raise UserError(f"{layout.name} is not running on {options.host}.{where}")
@@ -132,6 +133,8 @@ def _start(shipment: Shipment, options: RemoteOptions, until: str | None) -> Non
         selftest=options.selftest,
         command=remote.command(layout),
     )
+    reserve_for_hosts(layout.root, shipment.resolutions[0].settings.finish.command)
+    shipment.link_external_base()
     inputs, attachment = shipment.input_files(), _Attachment(layout, remote)
     with attachment.stopping_at_ctrl_c(), attachment.connect(install=True) as connection:
         if (state := connection.state()).job and state.is_working:

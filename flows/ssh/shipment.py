@@ -23,7 +23,7 @@ from ...tasks.workspace.results.runs import RECORD
 from ...tasks.workspace.results.store import MANIFEST, StageResult, Store, has_trained_model
 from ...tasks.workspace.table import DATA_STAGES
 from ...training.checkpoints.folder import Manifest, find_damage, list_checkpoints, step_of
-from ...training.disk.files import expand_home
+from ...training.disk.files import expand_home, write_atomically
 from ...training.errors import UserError
 from ...training.settings.private import private_settings, without_private
 from ...training.user_code import source_of
@@ -105,6 +105,15 @@ class Shipment:
             for last in layout.checkpoints.parent.glob(f"*/{after.run}/step-{after.step}"):
                 paths += _with_best(last)
         return {self._place(path): path for path in paths if path.exists()}
+
+    def link_external_base(self) -> None:
+        """An adapter names its base by the path on the host, which must lead there at home too."""
+        model, root = self.lineage[0].resolution.settings.model, self.layout.root
+        base = root / expand_home(model.name or "")
+        if model.lora and base.is_dir() and not (link := root / self._place(base)).exists():
+            write_atomically(link.with_name(".gitignore"), "*\n")
+            link.unlink(missing_ok=True)
+            link.symlink_to(base.resolve())
 
     def _inputs(self) -> list[tuple[str, str]]:
         inputs = (one.inputs.items() for one in self.resolutions)

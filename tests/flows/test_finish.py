@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fournee.flows.finish import finishing, register_run
+from fournee.flows.finish import finishing, register_run, reserve_for_hosts
 from fournee.tasks.launch.gpu_locks import machine_in_use
 from fournee.tasks.workspace.bookkeeping.attempt import Attempt
 from fournee.tasks.workspace.bookkeeping.spending import read_spending
@@ -119,6 +119,17 @@ def test_a_plan_tells_nobody_and_a_sweep_ends_once(workspace, receiver):
         end(workspace)
         assert not receiver.notices and not commands_run(workspace)
     assert len(receiver.notices) == commands_run(workspace) == 1
+
+
+def test_a_command_that_went_to_a_host_never_runs_at_home(workspace, monkeypatch):
+    reserve_for_hosts(workspace.root, FINISH["command"])
+    end(workspace)
+    end(workspace, overrides=[DISK_IS_LOST])
+    monkeypatch.setattr("fournee.flows.finish.node", lambda: "on-another-network")
+    end(workspace)
+    assert commands_run(workspace) == 0
+    end(workspace, overrides=["finish.command=echo ran >> command.log"])
+    assert commands_run(workspace) == 1
 
 
 def test_the_machine_stays_on_for_another_run(workspace, receiver):

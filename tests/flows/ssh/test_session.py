@@ -72,6 +72,7 @@ def test_a_run_outlives_its_connection_and_its_machine(
         (gpu.home / "fournee/laptop/go-3").touch()
         wait_for(lambda: is_home(4), process)
         assert status() == ("running", "gpu")
+        assert "has a run of tiny" in home.fournee("run", "tiny", check=False).stderr
         gpu.lose()
         said = process.communicate(timeout=120)[1]
     assert (process.returncode, "gpu no longer runs tiny" in said) == (6, True), said
@@ -98,7 +99,6 @@ def test_a_run_outlives_its_connection_and_its_machine(
         assert not any(SECRET.encode() in path.read_bytes() for path in files if path.is_file())
 
     assert status() == ("up to date", None)
-    survives = ["finish.disk_survives=true"]
-    assert run(home, overrides=survives) == []
-    run(local, until="train", overrides=survives)
+    assert run(home) == [] and not (home.root / "finished").exists()
+    run(local, until="train", overrides=["finish.disk_survives=true"])
     assert home.weights() == local.weights()

@@ -52,3 +52,11 @@ def test_the_images_that_rows_name_travel(workspace, tmp_path, monkeypatch):
 )
 def test_the_host_gets_the_extras_that_the_experiment_needs(workspace, overrides, extras):
     assert Shipment([read_request(workspace.root, "tiny", overrides)]).extras() == extras
+
+
+def test_an_adapters_base_is_at_home_where_the_host_has_it(workspace, tmp_path):
+    base = (workspace.root / "model").rename(tmp_path / "my model")
+    workspace.write_params(tiny={"model": {"name": "../my model", "lora": {}}})
+    shipment = Shipment([read_request(workspace.root, "tiny")])
+    shipment.link_external_base()
+    assert (workspace.root / shipment.experiments()["tiny"]["model"]["name"]).samefile(base)
