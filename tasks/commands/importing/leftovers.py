@@ -83,8 +83,11 @@ def account_for_the_rest(file: RecipeOptions) -> None:
             options.skip(why, key)
         elif value == _AS_HERE.get(key, False):
             options.skip("switched off, or as Fournée does it", key)
+        elif why := _reason(_LOST, key):
+            options.lose(why, key)
         else:
-            options.lose(_reason(_LOST, key) or "Fournée has no such setting", key)
+            meant = options.misspells(key)
+            options.lose(f"a typo for {meant}?" if meant else "Fournée has no such setting", key)
 
 
 def _reason(table: dict[str, str], key: str) -> str | None:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
@@ -16,6 +17,7 @@ T = TypeVar("T", str, int, float, bool)
 Fate = Literal["carried", "not needed", "lost"]
 
 _MAX_BYTES = 1 << 20
+_TYPO_SIMILARITY = 0.9
 _CREDENTIAL = re.compile(
     r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{20,}|(?<=://)[^/@\s]{1,2000}(?=@)"
     r"|(?i:(?:(?<=token=)|(?<=key=)|(?<=signature=)|(?<=credential=)|(?<=sig=))[^&\s]+)"
@@ -44,6 +46,7 @@ class RecipeOptions:
         self.draft, self.where, self._prefix = draft, node.where, prefix
         self.nodes = node.entries(prefix.rstrip(".") or "the file")
         self._groups: dict[str, list[RecipeOptions]] = {}
+        self._asked: dict[str, None] = {}
 
     @classmethod
     def read(cls, path: Path, draft: Draft) -> "RecipeOptions":
@@ -60,7 +63,13 @@ class RecipeOptions:
         return cls(parse_file(text, path.name, foreign=True), draft)
 
     def __contains__(self, key: str) -> bool:
+        self._asked[key] = None
         return key in self.nodes and not self.nodes[key].is_null
+
+    def misspells(self, key: str) -> str | None:
+        """The key that was looked for and is not in the file, if `key` is nearly that one."""
+        missing = [asked for asked in self._asked if asked not in self.nodes]
+        return next(iter(get_close_matches(key[:100], missing, 1, _TYPO_SIMILARITY)), None)
 
     def name_of(self, key: str) -> str:
         return hide_credentials(self._prefix + key)
@@ -78,6 +87,8 @@ class RecipeOptions:
 
     def require(self, key: str, kind: type[T]) -> T:
         if (value := self.get(key, kind)) is None:
+            for typo in (other for other in self.nodes if self.misspells(other) == key):
+                raise self.error(typo, f"looks like a typo for {key}, which is missing. Fix it.")
             raise self.error(key, "is missing. Add it to the file.")
         return value
 

@@ -232,3 +232,9 @@ def test_a_name_is_not_given_twice(imports):
     imports(AXOLOTL)
     with pytest.raises(UserError, match="--name"):
         refuse_taken("mine", Path())
+
+
+def test_a_typo_is_not_taken_for_a_missing_feature(imports):
+    assert "a typo for weight_decay?" in imports(AXOLOTL, "wieght_decay: 0.1").text
+    with pytest.raises(UserError, match="learning_rte looks like a typo for learning_rate"):
+        imports(AXOLOTL.replace("learning_rate", "learning_rte"))
