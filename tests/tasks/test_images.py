@@ -19,6 +19,7 @@ from fournee.training.evaluation.results.answers import Answers, cluster_of
 from fournee.training.evaluation.results.conclusion import conclude
 from fournee.training.evaluation.results.intervals import paired
 from fournee.training.evaluation.results.metrics import WITHOUT_IMAGES, Metrics
+from fournee.training.evaluation.results.mistakes import write_mistakes
 from fournee.training.forward import image_features
 from fournee.training.loop.run import Run
 from tests.in_process import run
@@ -89,6 +90,13 @@ def test_intervals_count_the_held_out_images(trained):
     scores = [[*side.tasks["accuracy"].values()] for side in (answers.tuned, answers.base)]
     by_image = paired(*scores, [cluster_of(row.key) for row in answers.rows])
     assert answers.metrics().tasks["accuracy"].low == by_image.low != paired(*scores).low
+
+
+def test_a_mistake_names_its_picture(trained, tmp_path):
+    answers = Answers.read(trained[0].layout().answers)
+    write_mistakes(answers.model_copy(update={"tuned": answers.base}), tmp_path / "mistakes.csv")
+    first = next(csv.DictReader((tmp_path / "mistakes.csv").read_text().splitlines()))
+    assert first["prompt"].startswith(f"[images/{(int(first['line']) - 1) // 4}.png] ")
 
 
 def test_a_generation_test_takes_an_image_and_the_report_shows_it(trained):

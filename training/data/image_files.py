@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..images.store import SUFFIXES
 from ..settings.data import Source
 from .shapes.column_names import may_use, names_columns
+from .shapes.image_columns import with_image_column
 from .shapes.images import image_column, images_of
 from .sources.compression import decompressed
 from .sources.formats import read_records
@@ -17,6 +19,7 @@ from .sources.locations import DataFile, is_image
 from .sources.records import RawRecord, RowError
 
 _JSON_NAME = re.compile(rb'"(?i:(?:input_)?image(?:s|[ _-]?path|[ _-]?url)?|img|picture)"')
+_JSON_PATH = re.compile(rb'\.(?i:%b)"' % "|".join(suffix[1:] for suffix in SUFFIXES).encode())
 _BLOCK = 1 << 22
 _HEAD_RECORDS = 1000
 
@@ -41,6 +44,7 @@ def image_files(file: DataFile, source: Source) -> list[Path]:
         )
         records = (row.fields for row in rows if isinstance(row, RawRecord))
         head = list(islice(records, _HEAD_RECORDS))
+        source = with_image_column(head, file.name, source)
         if not (mentioned or source.columns.image or any(_may_have(one, source) for one in head)):
             return []
         for fields in chain(head, records):
@@ -58,7 +62,7 @@ def _json_mentions_images(stored: Any, name: str) -> bool | None:
             return None
         tail = b""
         while block := content.read(_BLOCK):
-            if _JSON_NAME.search(tail + block):
+            if _JSON_NAME.search(text := tail + block) or _JSON_PATH.search(text):
                 return True
             tail = block[-32:]
         return False

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FILES = ("images.v1.bin", "images.v1.index")
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".heic", ".heif", ".avif"),  # not decoded: each is a bad row, so that none goes unnoticed
+)
 MAX_BYTES, MAX_PIXELS = 50_000_000, 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some others run external programs
 _ENTRY = np.dtype(
@@ -114,7 +117,7 @@ def decode(content: bytes) -> "Image":
     except Image.DecompressionBombError:
         raise BadImage(too_large) from None
     except Image.UnidentifiedImageError:
-        raise BadImage(f"is damaged, or is none of {', '.join(_FORMATS)}") from None
+        raise BadImage(f"is damaged, or is none of {', '.join(_FORMATS)}. Convert it") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise BadImage(f"is damaged ({error})") from None
 

@@ -91,6 +91,7 @@ def _rows(
     records = read_records(stored, file.name, source, builder.is_header, may_use=set)
     head = list(islice(records, _HEAD_ROWS))
     readable = [record.fields for record in head if isinstance(record, RawRecord)]
+    builder.find_images(readable, file.name)
     if readable and not any(map(builder.fits, readable)):
         raise UserError(
             f"{file.name} has the columns {listed(readable[0])}, and the model's prompt is made "

@@ -8,9 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..data.row import Row
 from ..data.shapes.advice import listed
-from ..data.shapes.column_names import CLASSIFICATION, INSTRUCTIONS, USUAL_NAMES, candidates, named
+from ..data.shapes.column_names import INSTRUCTIONS, USUAL_NAMES, candidates, named
 from ..data.shapes.fields import (
     as_text,
     fill,
@@ -20,19 +22,20 @@ from ..data.shapes.fields import (
     split_path,
     value_at,
 )
+from ..data.shapes.image_columns import with_image_column
 from ..data.shapes.images import ReadImage, column_images, image_column, place_images, with_markers
-from ..data.shapes.shape import Shape
+from ..data.shapes.shape import CLASSIFICATION, Shape
 from ..data.shapes.turns import Message
 from ..data.sources.records import RowError
 from ..data.splits.rows import read_index, read_summary, rows_at
 from ..data.store import Kind
 from ..data.summary import ShapeSummary
-from ..images.markers import keys_in
+from ..images.markers import MARKER, keys_in
 from ..settings.data import ChatFormat, Columns, DataSettings, Source
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_ROWS = 50
+_SAMPLE_ROWS, _QUESTION_SAMPLE_ROWS = 50, 2_000
 _OPTIONAL = ("context", "system", "history", "tools")
 # Not `user`, `email` or `ticket`, which may as well hold a name, an address or a number.
 _TEXT_NAMES = (
@@ -131,6 +134,7 @@ class PromptBuilder:
         self, formats: list[PromptFormat], given: Columns, takes_images: bool = False
     ) -> None:
         self.formats, self._given, self._takes_images = formats, given, takes_images
+        self._named = given  # by the user
         self._match = lru_cache(maxsize=256)(self._first_match)
         self._told: set[tuple[str, str]] = set()
 
@@ -139,6 +143,16 @@ class PromptBuilder:
         named_only = Columns(**{k: v for k, v in self._given if v and not v.isdecimal()})
         words = [name for name in names if not name.isdecimal()]
         return any(one.locate(words, named_only) for one in self.formats)
+
+    def find_images(self, head: Sequence[dict[str, Any]], name: str) -> None:
+        """Look for their column among the first records of the file `name`."""
+        trained = self.formats[0].source
+        if self._takes_images and not any(trained.columns.image in fields for fields in head):
+            source = trained.model_copy(update={"columns": self._named})
+            source = with_image_column(head, name, source)
+            image = image_column([column for fields in head for column in fields], source)
+            self._given = self._named.model_copy(update={"image": image})
+            self._match.cache_clear()
 
     def fits(self, fields: dict[str, Any]) -> bool:
         return self._match(tuple(fields)) is not None
@@ -164,7 +178,7 @@ class PromptBuilder:
     @property
     def expected(self) -> str:
         first = self.formats[0]
-        given = [column for _, column in self._given if column]
+        given = [column for part, column in self._named if column and part != "image"]
         return listed(given or [*first.required.values(), *first.options])
 
     def _first_match(self, names: tuple[str, ...]) -> tuple[PromptFormat, dict[str, str]] | None:
@@ -198,7 +212,19 @@ def prompt_formats(rows: Path, settings: DataSettings) -> list[PromptFormat]:
     general = [PromptFormat("chat", plain, {"messages": "messages"}, optional)]
     if any({"messages", "chosen"} & one.required.keys() for one in formats):
         general.append(PromptFormat("chat", plain, {"prompt": "prompt"}, optional))
+    if summary.has_images and (question := _only_question(rows, index)):
+        alone = PromptFormat("chat", plain, {"image": "image"}, instruction=question)
+        general.append(replace(alone, needs_image=True))
     return [*formats, *general]
+
+
+def _only_question(rows: Path, index: np.ndarray) -> str | None:
+    """What was asked of every image, in a sample from all over the rows, so that it can be asked
+    of a folder of new ones."""
+    sample = rows_at(rows, index[:: 1 + len(index) // _QUESTION_SAMPLE_ROWS])
+    chats = (row.messages[:-1] for row in sample if row.images)
+    asked = {MARKER.sub("", turns[0]["content"]) if len(turns) == 1 else None for turns in chats}
+    return asked.pop() if len(asked) == 1 else None
 
 
 def _trained(kind: Kind, source: Source, shape: ShapeSummary, sample: list[Row]) -> PromptFormat:

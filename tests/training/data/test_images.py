@@ -70,6 +70,8 @@ def model(tmp_path_factory):
     [
         {"image": "a.png", "question": "Q", "answer": "A"},
         {"Image Path": ".\\a.png", "question": "Q", "answer": "A"},
+        {"file_name": "a.png", "question": "Q", "answer": "A"},
+        {"photos": ["a.png"], "question": "Q", "answer": "A"},
         {"img": URL, "instruction": "Q", "output": "A"},
         {"images": ["a.png"], "messages": [{"role": "user", "content": "<image>Q"}, ASKED[1]]},
         {
@@ -102,6 +104,69 @@ def test_a_table_of_paths_and_parquet_of_bytes(tmp_path):
     pq.write_table(pa.table(table), tmp_path / "a.parquet")
     with_image, without = rows(tmp_path / "a.parquet")
     assert (with_image.messages, without.prompt) == (ASKED, "R")
+
+
+@pytest.mark.parametrize("header", ["file_name,label", "filename,breed", "image,breed"])
+def test_paths_beside_labels_are_never_learnt_as_text(tmp_path, header):
+    for number in range(12):
+        picture(number).save(tmp_path / f"{number}.jpg")
+    lines = [f"{number}.jpg,{COLOURS[number % 3]}" for number in range(12)]
+    (tmp_path / "metadata.csv").write_text("\n".join([header, *lines]))
+    found = rows(tmp_path)
+    assert [row.answer for row in found] == [*COLOURS] * 4
+    assert all(row.images and row.prompt.endswith("Classify this image.") for row in found)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Q", "answer": "a.png"},
+        {"question": "Q", "answer": "A", "avatar": "http://127.0.0.1:9/a.png"},
+    ],
+)
+def test_a_file_name_as_the_answer_and_a_url_beside_it_stay_text(tmp_path, record):
+    (row,) = rows(write(tmp_path, record))
+    assert (row.prompt, row.answer) == ("Q", record["answer"])
+
+
+def test_two_columns_of_images_are_asked_about(tmp_path):
+    path = write(tmp_path, {"before": "a.png", "after": "a.png", "question": "Q", "answer": "A"})
+    with pytest.raises(UserError, match="'before', 'after' each name images"):
+        rows(path)
+    assert rows(path, columns={"image": "before"})[0].messages == ASKED
+
+
+def test_a_name_is_found_as_macos_stores_it(tmp_path):
+    (tmp_path / "dore\u0301.png").write_bytes(PNG)
+    path = write(tmp_path, {"image": "dor\u00e9.png", "question": "Q", "answer": "A"})
+    assert rows(path)[0].messages == ASKED
+
+
+def test_no_photo_of_a_folder_is_left_out_unnoticed(tmp_path):
+    (folder := tmp_path / "red").mkdir()
+    for name, content in {"a.png": PNG, "b.HEIC": b"ftypheic", "Thumbs.db": b"\0"}.items():
+        (folder / name).write_bytes(content)
+    kept, bad = outcomes(tmp_path)
+    assert kept.row.answer == "red" and "'b.HEIC' is damaged, or is none of" in bad.reason
+    (folder / "a.txt").write_text("A square.")
+    with pytest.raises(UserError, match="holds 2 images, and text such as red/a"):
+        outcomes(tmp_path)
+    assert rows(f"{tmp_path}/**/*.png")[0].answer == "red"
+
+
+@pytest.mark.parametrize("asked", [{"image": [{"bytes": PNG}] * 2}, {"text": ["x", "y"]}])
+def test_a_hub_data_sets_classes_are_learnt_by_name(tmp_path, asked):
+    from datasets import ClassLabel, Dataset
+
+    data = Dataset.from_dict(asked | {"label": [2, 0]})
+    data.cast_column("label", ClassLabel(names=[*COLOURS])).to_parquet(tmp_path / "a.parquet")
+    assert [row.answer for row in rows(tmp_path / "a.parquet")] == [COLOURS[2], COLOURS[0]]
+
+
+def test_an_object_is_learnt_as_json_once_its_column_is_named(tmp_path):
+    path = write(tmp_path, {"image": "a.png", "question": "Q", "answer": {"shop": "Zoé"}})
+    assert "data.columns.completion teaches it as JSON" in outcomes(path)[0].reason
+    assert rows(path, columns={"completion": "answer"})[0].answer == '{"shop": "Zoé"}'
 
 
 def test_an_image_after_many_rows_of_text_is_found(tmp_path):

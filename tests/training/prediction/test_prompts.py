@@ -4,10 +4,12 @@ import io
 import json
 
 import pytest
+from PIL import Image
 
 from fournee.training.data.splits.download import gather_rows
 from fournee.training.data.splits.rows import read_rows, read_summary
 from fournee.training.errors import UserError
+from fournee.training.images.markers import MARKER
 from fournee.training.prediction.inputs import read_inputs
 from fournee.training.prediction.prompts import PromptBuilder, prompt_formats
 from fournee.training.settings.data import DataSettings, Source
@@ -151,6 +153,19 @@ def test_an_unknown_column_is_asked_about_and_the_advice_works(tickets, tmp_path
     with pytest.raises(UserError, match=r"made from 'text'.*data\.columns\.prompt=COLUMN"):
         read(tickets, file)
     assert contents(read(tickets, file, columns={"prompt": column})) == ["late", "ok"]
+
+
+@pytest.mark.parametrize("new", ["new.csv", "asked.csv", "photos"])
+def test_the_only_question_of_training_is_asked_of_new_images_in_any_column(tmp_path, new):
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "photos/a.png")
+    record = {"image": "photos/a.png", "question": "Which shop?", "answer": "Shop #"}
+    formats = trained(tmp_path, write(tmp_path / "a.jsonl", record))
+    (tmp_path / "new.csv").write_text("filename\nphotos/a.png\n")
+    (tmp_path / "asked.csv").write_text("Photo,Question\nphotos/a.png,Which shop?\n")
+    builder = PromptBuilder(formats, Source(source="-").columns, takes_images=True)
+    (found,) = contents(read_inputs(Source(source=str(tmp_path / new)), builder, io.BytesIO()))
+    assert MARKER.sub("<image>", found) == "<image>Which shop?"
 
 
 def test_a_table_needs_no_header_if_trainings_had_none(tmp_path):

@@ -16,6 +16,7 @@ from ..sources.locations import DataFile
 from ..sources.records import MAX_CHARACTERS, TOO_LARGE, BadRow, RawRecord, RowError
 from .column_names import may_use, names_columns
 from .fields import as_text, is_true, value_at
+from .image_columns import with_image_column
 from .label_columns import with_label_columns, without_references
 from .recognition import LateColumns, own_shape, usual_shape
 from .shape import Shape
@@ -58,6 +59,7 @@ def clean_rows(
     )
     head = list(islice(records, _RECORDS_TO_RECOGNISE))
     readable = [record for record in head if isinstance(record, RawRecord)]
+    source = with_image_column([record.fields for record in readable], name, source)
     source = with_label_columns(head, records, name, without_references(readable, source))
     shape = usual_shape(readable, name, source) if readable else None
     late_columns = LateColumns(readable, source)

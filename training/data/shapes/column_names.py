@@ -12,7 +12,7 @@ from .advice import listed, naming
 from .fields import find_column, placeholders, plain_name, split_path
 from .images import image_column
 from .quizzes import option_columns
-from .shape import Shape
+from .shape import CLASSIFICATION, IMAGE_CLASSIFICATION, Shape
 from .turns import PROMPTS_ALONE
 
 USUAL_NAMES = {
@@ -43,8 +43,7 @@ _ANSWER_KEYS = "correct correctanswer correctoption answerkey key gold groundtru
 _CHAT_COLUMNS = {"role", "from", "speaker", "prompt", "question", "instruction"}
 _ASKING = ("prompt", "context", "system", "history", "tools")
 OPENHERMES_FLAGS = ("bad_entry", "bad_prompt_detected", "bad_response_detected")
-CLASSIFICATION = "text and label"
-IMAGE_CLASSIFICATION, CAPTIONS = "image and label", "image and caption"
+CAPTIONS = "image and caption"
 INSTRUCTIONS = {IMAGE_CLASSIFICATION: "Classify this image.", CAPTIONS: "Describe this image."}
 _CAPTION_NAMES = "caption text description transcription groundtruth"
 
@@ -76,7 +75,7 @@ def recognise(names: tuple[str, ...], source: Source) -> Shape:
 
 def candidates(names: Sequence[str], source: Source) -> Found:
     given = source.columns.model_dump(exclude_none=True)
-    free = _free(names, source)
+    free = free_columns(names, source)
     options = option_columns(free)
     free = [name for name in free if name not in options]
     found = {part: named(free, usual) for part, usual in USUAL_NAMES.items()}
@@ -132,7 +131,7 @@ def is_identifier(name: str) -> bool:
     return bool(is_id or re.fullmatch(r"idx|index|uuid|uid|(unnamed)?\d+", plain_name(name)))
 
 
-def _free(names: Sequence[str], source: Source) -> list[str]:
+def free_columns(names: Sequence[str], source: Source) -> list[str]:
     """The columns to which the settings give no part."""
     taken = {split_path(names, path)[0] for path in (*_paths(source), *source.ignore_columns)}
     return [name for name in names if name not in taken]
@@ -182,7 +181,7 @@ def _by_names(names: tuple[str, ...], source: Source) -> Shape:
 
 def _without_prompt(names: tuple[str, ...], image: str, source: Source) -> Shape | None:
     """An image beside its label or its caption, and no text that asks anything."""
-    found, free = candidates(names, source), _free(names, source)
+    found, free = candidates(names, source), free_columns(names, source)
     asks = found["messages"] or found["prompt"] or found["rejected"] or named(free, CLASSIFIED)
     if asks or source.format is not None or source.columns.text or source.learn_from == "prompts":
         return None
@@ -209,7 +208,7 @@ def _holds_pairs(found: Found, source: Source, has_own_answer: bool) -> bool:
 
 def _text_and_label(names: Sequence[str], found: Found, source: Source) -> dict[str, str]:
     """The text as the prompt, and its class as the answer."""
-    free = _free(names, source)
+    free = free_columns(names, source)
     texts = found["prompt"] or found["text"] or named(free, CLASSIFIED)
     texts = found["text"] if source.columns.text else texts
     labels = found["label"]
@@ -227,7 +226,7 @@ def _text_and_label(names: Sequence[str], found: Found, source: Source) -> dict[
 def _prompt_shape(names: tuple[str, ...], found: Found, source: Source) -> Shape:
     """Other columns go to the rewards, so an ambiguous answer only leaves the row without one."""
     if not found["completion"] and source.columns.completion is None:
-        free = _free(names, source)
+        free = free_columns(names, source)
         of_verl = [f"{name}.ground_truth" for name in named(free, "rewardmodel")]
         found["completion"] = named(free, "groundtruth") or of_verl
     sure = {part: columns[0] for part, columns in found.items() if len(columns) == 1}

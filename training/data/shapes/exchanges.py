@@ -88,10 +88,10 @@ def _history(value: Any) -> list[list[Any]]:
 def _is_answer(value: Any) -> bool:
     """Text or turns. Any other structure is for a reward to read."""
     first = value[0] if isinstance(value, list) and value else value
-    return _is_turn(first) or not isinstance(value, list | dict | None)
+    return is_turn(first) or not isinstance(value, list | dict | None)
 
 
-def _is_turn(value: Any) -> bool:
+def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
 
 
@@ -102,10 +102,10 @@ def _spoken(value: Any, roles: Roles) -> list[Message]:
 
 def _side(value: Any, role: str, roles: Roles) -> list[Message]:
     """A prompt or an answer: text, one turn, or in TRL's conversational form a list of turns."""
-    if _is_turn(value):
+    if is_turn(value):
         return read_turns([value], roles)
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        is_parts = "type" in value[0] and not _is_turn(value[0])
+        is_parts = "type" in value[0] and not is_turn(value[0])
         return read_turns([{"role": role, "content": value}] if is_parts else value, roles)
     what = "the prompt" if role == "user" else "the answer"
     return [{"role": role, "content": as_text(value, what)}]

@@ -71,7 +71,12 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     kind = {list: "a list", dict: "an object"}.get(type(value), "a value of another type")
-    raise RowError(f"{what} is {kind}, not text (data.format can build text from it)")
+    as_json = (what, kind) == ("the answer", "an object")
+    raise RowError(
+        f"{what} is {kind}, not text ("
+        + "naming its column in data.columns.completion teaches it as JSON, " * as_json
+        + "a path such as COLUMN.0 or COLUMN.KEY takes a part, and data.format can build text)"
+    )
 
 
 def is_true(value: Any) -> bool:

@@ -19,6 +19,7 @@ from .column_names import (
     recognise,
 )
 from .fields import find_column, is_blank
+from .images import image_column
 from .labels import is_short_label
 from .transcripts import turns_in
 
@@ -60,7 +61,8 @@ def without_references(head: list[RawRecord], source: Source) -> Source:
 def with_label_columns(
     head: list[RawRecord | BadRow], rest: Iterator[RawRecord | BadRow], name: str, source: Source
 ) -> Source:
-    """`source`, with `columns` set if the file is a text beside a column of few distinct values.
+    """`source`, with `columns` set if the file is a text or an image beside a column of few
+    distinct values.
 
     Records that are read from `rest` are appended to `head`.
     """
@@ -76,8 +78,9 @@ def with_label_columns(
         if shape.kind != "text":
             return source
         document = shape.columns["text"]
-    columns = _candidates(names, source, is_document=bool(document))
-    if len(columns) < 2:
+    image = image_column(names, source)
+    columns = [c for c in _candidates(names, source, is_document=bool(document)) if c != image]
+    if len(columns) + bool(image) < 2:
         return source
 
     values = _sample(head, rest, columns)
@@ -85,6 +88,8 @@ def with_label_columns(
     shares = {c: _letter_share(values[c]) for c in columns if c not in labels}
     texts = [c for c in shares if shares[c] > _PROSE] or [c for c in shares if shares[c]]
     labels = named(labels, _LABEL_NAMES) or labels
+    if image and len(labels) == 1 and not texts:
+        return source.model_copy(update={"columns": Columns(image=image, label=labels[0])})
     if not (labels and texts) or (document and document not in texts):
         return source
     if document and turns_in(str(values[document][0])):
@@ -92,7 +97,8 @@ def with_label_columns(
     if len(labels) == len(texts) == 1:
         if _lacks_header(texts[0], labels[0], values[labels[0]]):
             return source
-        return source.model_copy(update={"columns": Columns(text=texts[0], label=labels[0])})
+        found = source.columns.model_copy(update={"text": texts[0], "label": labels[0]})
+        return source.model_copy(update={"columns": found})
     if not document:  # the column names' own error follows
         return source
     raise UserError(
@@ -106,7 +112,7 @@ def _is_undecided(source: Source) -> bool:
     return (
         source.edition >= _FIRST_EDITION
         and source.classification is not False
-        and source.columns == Columns()
+        and source.columns == Columns(image=source.columns.image)
         and source.format is None
         and source.learn_from in (None, "answers")
     )

@@ -9,7 +9,6 @@ from ..sources.records import RawRecord, RowError
 from .advice import ignoring, listed, naming, setting
 from .column_names import (
     CLASSES,
-    CLASSIFICATION,
     CLASSIFIED,
     USUAL_NAMES,
     UnclearShape,
@@ -20,7 +19,7 @@ from .column_names import (
 from .fields import find_column, is_blank, plain_name
 from .labels import is_verdict, label_of
 from .quizzes import option_columns
-from .shape import Shape
+from .shape import CLASSIFICATION, Shape
 
 _MEDIA = "image images img imagepath imageurl picture audio audios video videos"
 _INPUTS = (

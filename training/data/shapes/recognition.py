@@ -13,8 +13,6 @@ from ...settings.data import Source
 from ..sources.records import RawRecord, RowError
 from .advice import ignoring, listed, naming, setting
 from .column_names import (
-    CLASSIFICATION,
-    IMAGE_CLASSIFICATION,
     OPENHERMES_FLAGS,
     UnclearShape,
     candidates,
@@ -27,7 +25,7 @@ from .images import with_markers
 from .labels import label_of, usual_classes
 from .left_out import refuse_leaving_out_the_task
 from .quizzes import options_of
-from .shape import Shape
+from .shape import CLASSIFICATION, Shape
 from .transcripts import turns_in
 from .turns import read_turns
 
@@ -117,7 +115,7 @@ class _ByValues:
         self._labels()
         if self._is_open("reasoning") and not self._mostly("reasoning", _is_text, if_none=True):
             self._assign(reasoning="")
-        if self._shape.name in (CLASSIFICATION, IMAGE_CLASSIFICATION):
+        if self._shape.is_classification:
             column = self._shape.columns["completion"]
             labels = (value_at(record.fields, column) for record in self._head)
             return replace(self._shape, classes=usual_classes(labels, _TYPO_RATIO))

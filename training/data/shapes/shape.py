@@ -1,5 +1,6 @@
 """A shape says which column holds what, and so makes a row of a record."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,15 +8,17 @@ from typing import Any
 
 from ...settings.data import ChatFormat, Source
 from ..row import Row
-from ..sources.records import RowError
+from ..sources.records import ClassNumber, RowError
 from ..store import Kind
 from ..summary import ShapeSummary
-from .exchanges import exchange, prompt_of, sides_of_pair
+from .exchanges import exchange, is_turn, prompt_of, sides_of_pair
 from .fields import as_text, fill, placeholders, split_path, value_at
 from .images import ReadImage, column_images, place_images, with_markers
 from .labels import as_class, as_label
 from .quizzes import options_of, with_options
 from .turns import check_turns, read_tools, read_turns, text_of
+
+CLASSIFICATION, IMAGE_CLASSIFICATION = "text and label", "image and label"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Shape:
 
     def __str__(self) -> str:
         return str(self.summary)
+
+    @property
+    def is_classification(self) -> bool:
+        return self.name in (CLASSIFICATION, IMAGE_CLASSIFICATION)
 
     @property
     def summary(self) -> ShapeSummary:
@@ -88,6 +95,10 @@ class Shape:
             values |= {"messages": request["messages"], "tools": request.get("tools")}  # OpenAI's
         roles, is_prompt = self.source.roles, self.source.learn_from == "prompts"
         label = as_label(values["label"], self.source.label_values) if "label" in values else None
+        if isinstance(answer := values.get("completion"), ClassNumber) and self.is_classification:
+            values["completion"] = answer.name
+        elif isinstance(answer, dict) and self.source.columns.completion and not is_prompt:
+            values["completion"] = answer if is_turn(answer) else _as_json(answer)
         if self.classes and "completion" in values:
             values["completion"] = as_class(values["completion"], self.classes)
         if self.options and isinstance(question := values["prompt"], str) and question.strip():
@@ -107,8 +118,8 @@ class Shape:
             if system.strip() and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
         if (reasoning := as_text(values.get("reasoning"), "the reasoning")).strip():
-            answer = next(turn for turn in reversed(sides[0]) if turn["role"] == "assistant")
-            answer.setdefault("reasoning_content", reasoning)
+            last = next(turn for turn in reversed(sides[0]) if turn["role"] == "assistant")
+            last.setdefault("reasoning_content", reasoning)
         turns = {self.columns.get(part) for part in ("messages", "tools", "history")}
         return Row(
             where,
@@ -119,6 +130,10 @@ class Shape:
             columns={name: value for name, value in fields.items() if name not in turns},
             is_prompt=is_prompt,
         )
+
+
+def _as_json(answer: dict[str, Any]) -> str:
+    return json.dumps(answer, ensure_ascii=False, default=str)
 
 
 def _formatted(format: str | ChatFormat, fields: dict[str, Any], lone: str) -> dict[str, Any]:

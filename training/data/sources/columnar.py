@@ -1,15 +1,17 @@
 """Parquet and Arrow files, a few rows at a time. Bulky columns are read only if they are used."""
 
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .records import COLUMNAR, MayUse, RawRecord
+from .records import COLUMNAR, ClassNumber, MayUse, RawRecord
 
 _BATCH_ROWS = 256
 _ROW_BYTES = 64  # what even an empty row counts for
@@ -28,7 +30,7 @@ def read_parquet(content: Any, name: str, may_use: MayUse) -> Iterator[RawRecord
     wanted = _wanted(schema, may_use, bulky)
     rows = _safe_batch_rows(file.metadata, name, stored)
     batches = file.iter_batches(rows, columns=wanted, use_threads=False)
-    return _records(batches, name, schema.names, stored)
+    return _records(batches, name, schema, stored)
 
 
 def _safe_batch_rows(metadata: Any, name: str, stored: int) -> int:
@@ -54,7 +56,7 @@ def read_arrow(content: Any, name: str, may_use: MayUse, is_stream: bool) -> Ite
     content.seek(0)
     reader = open_reader(content, options=pa.ipc.IpcReadOptions(included_fields=fields))
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-    return _records(batches, name, schema.names, stored)
+    return _records(batches, name, schema, stored)
 
 
 def _wanted(schema: Any, may_use: MayUse, bulky: set[str]) -> list[str] | None:
@@ -70,11 +72,10 @@ def _holds_bytes(kind: Any) -> bool:
     return "binary" in str(kind).partition("<")[0] or any(map(_holds_bytes, inner))
 
 
-def _records(
-    batches: Iterable[Any], name: str, names: list[str], stored: int
-) -> Iterator[RawRecord]:
+def _records(batches: Iterable[Any], name: str, schema: Any, stored: int) -> Iterator[RawRecord]:
     """A column that was not read is still there, as null, so that positions stay true."""
-    number, expanded, blank = 0, 0, dict.fromkeys(names)
+    number, expanded, blank = 0, 0, dict.fromkeys(schema.names)
+    classes = _class_numbers(schema)
     for batch in batches:
         batch.validate(full=True)  # pyarrow trusts a file's offsets, and aborts on damaged ones
         expanded += sum(map(_expanded_bytes, batch.columns)) + _ROW_BYTES * len(batch)
@@ -84,9 +85,22 @@ def _records(
             read = part.schema.names
             for values in zip(*map(_values, part.columns), strict=True):
                 number += 1
-                yield RawRecord(
-                    f"{name} row {number}", blank | dict(zip(read, values, strict=True))
-                )
+                fields = blank | dict(zip(read, values, strict=True))
+                for column, numbers in classes.items():
+                    fields[column] = numbers.get(fields[column], fields[column])
+                yield RawRecord(f"{name} row {number}", fields)
+
+
+def _class_numbers(schema: Any) -> dict[str, dict[int, ClassNumber]]:
+    """By column. `datasets` keeps the names of the classes in the schema's metadata."""
+    found: dict[str, dict[int, ClassNumber]] = {}
+    with suppress(LookupError, TypeError, ValueError, AttributeError):  # another program's file
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for column in (field.name for field in schema if pa.types.is_integer(field.type)):
+            for number, name in enumerate(features.get(column, {}).get("names") or ()):
+                found.setdefault(column, {})[number] = value = ClassNumber(number)
+                value.name = str(name)
+    return found
 
 
 def _expanded_bytes(column: Any) -> int:

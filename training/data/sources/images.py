@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from ...disk.files import expand_home
@@ -65,7 +66,8 @@ class ImageReader:
                 return self._add(local.read(MAX_BYTES + 1))
         except FileNotFoundError:
             raise BadImage(
-                f"does not exist (paths start at the folder of {self._file.name})"
+                f"does not exist (paths start at the folder of {self._file.name}, and "
+                "data.ignore_columns leaves a column out)"
             ) from None
         except PermissionError:
             raise BadImage("cannot be read: access is refused") from None
@@ -74,9 +76,11 @@ class ImageReader:
         name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
         if len(name) > 4096 or "\0" in name or any(len(p) > 255 for p in name.split("/")):
             raise RowError("an image that is not a path, a URL or a data URL")
-        path = Path(self._file.path).parent / expand_home(name)
-        is_from_windows = "\\" in name and not path.exists()
-        return self._path(name.replace("\\", "/")) if is_from_windows else path
+        # Windows writes backslashes, and macOS stores an accent apart from its letter.
+        portable, folder = name.replace("\\", "/"), Path(self._file.path).parent
+        spellings = (name, portable, normalize("NFC", portable), normalize("NFD", portable))
+        paths = [folder / expand_home(spelling) for spelling in dict.fromkeys(spellings)]
+        return next(filter(Path.exists, paths), folder / expand_home(portable))
 
     def _remote_path(self, name: str) -> str:
         """Only what the source's revision covers: its repository, or its folder in a bucket."""

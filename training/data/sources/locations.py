@@ -14,6 +14,7 @@ from typing import Any
 from ...disk.digests import text_digest
 from ...disk.files import expand_home
 from ...errors import TransientError, UserError, did_you_mean
+from ...images.markers import IMAGES_EDITION
 from ...images.store import SUFFIXES
 from ...network.hub import hub_errors
 from ...settings.data import SHORTCUTS, DataSettings, Source
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _DATA = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|txt|md)(\.(gz|zstd?))?", re.I)
 _METADATA_FILES = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_\w+|state)\.json|~\$.*", re.I)
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX|(?i:thumbs\.db|desktop\.ini)$)")
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
@@ -152,12 +153,26 @@ def _select_files(
                 "%s: %d files of other types are left out, such as %s. A glob would take them.",
                 *(source.location, len(others), others[0]),
             )
+        _refuse_images_beside_texts(files, source)
         files = [file for file in files if is_read(file.name)]
     if not files:
         raise UserError(
             f"{source.location} holds no JSON, CSV, TSV, Parquet, Arrow, xlsx, text or image file."
         )
     return files if is_glob and not source.split else _of_split(files, source)
+
+
+def _refuse_images_beside_texts(files: list[DataFile], source: Source) -> None:
+    """Plain text names no image, so the images would be left out unnoticed."""
+    texts = [file.name for file in files if is_data(file.name)]
+    images = sum(is_image(file.name) for file in files)
+    are_plain = all(name.lower().endswith((".txt", ".md")) for name in texts)
+    if texts and are_plain and images >= len(texts) and source.edition >= IMAGES_EDITION:
+        raise UserError(
+            f"{source.location} holds {images:,} images, and text such as {texts[0]}. For "
+            "captions, list them in a CSV file with the columns image and caption. For the images "
+            f"or the texts alone, use a glob such as {source.location.rstrip('/')}/**/*.jpg."
+        )
 
 
 def _of_split(files: list[DataFile], source: Source) -> list[DataFile]:

@@ -23,6 +23,12 @@ class RawRecord(NamedTuple):
     fields: dict[str, Any]
 
 
+class ClassNumber(int):
+    """A value of a `ClassLabel` column, as Hub data sets have them."""
+
+    name: str
+
+
 class BadRow(NamedTuple):
     where: str
     reason: str

@@ -11,8 +11,8 @@ import numpy as np
 from ...errors import UserError
 from ...settings.data import DataSettings
 from ..row import Row
-from ..shapes.column_names import CLASSIFICATION, IMAGE_CLASSIFICATION
 from ..shapes.labels import are_class_numbers, is_short_label
+from ..shapes.shape import CLASSIFICATION, IMAGE_CLASSIFICATION
 from ..shapes.turns import UNLEARNT
 from ..summary import SourceSummary
 from .rows import ENTRY, INDEX, read_summary, rows_at
@@ -65,6 +65,14 @@ def find_classes(
     sorted_position = np.argsort([numbers[label] for label in labels])
     of_row[own] = sorted_position[of_row[own]]
     return Classes(labels, of_row)
+
+
+def count_labels(rows: Sequence[Row], shapes: list[str], settings: DataSettings) -> int:
+    """Among a sample of the rows, for a plan on paper. 0 if they teach another task."""
+    counts = Counter(label_of_row(row) or "" for row in rows)
+    if settings.classification is False or "" in counts or not 2 <= len(counts) <= MAX_CLASSES:
+        return 0
+    return len(counts) if settings.classification or _is_closed_set(counts, shapes) else 0
 
 
 def label_of_row(row: Row) -> str | None:

@@ -4,8 +4,11 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+from ...data.sources.locations import is_image
 from ...disk.csv_files import write_csv
+from ...images.markers import MARKER
 from .answers import Answers, Mistake
 from .metrics import JUDGE, label
 
@@ -40,10 +43,11 @@ def find_mistakes(answers: Answers) -> list[Mistake]:
 
 def write_mistakes(answers: Answers, path: Path) -> None:
     header = ("file", "line", "prompt", "expected", "answer", "confidence", "metric", "score")
+    fields = {row.where: row.fields for row in answers.rows}
     rows = (
         (
             *_file_and_line(one.where),
-            *(one.prompt, one.expected, one.answer),
+            *(_naming_images(one.prompt, fields.get(one.where, {})), one.expected, one.answer),
             *(one.confidence and round(one.confidence, 4), one.metric, round(one.score, 4)),
         )
         for one in find_mistakes(answers)
@@ -57,6 +61,13 @@ def write_suspects(answers: Answers, path: Path) -> None:
         for one in (answers.classifier.suspects if answers.classifier else ())
     )
     write_csv(path, ("file", "line", "text", "label", "suggestion", "doubt"), rows)
+
+
+def _naming_images(prompt: str, fields: dict[str, Any]) -> str:
+    """With each image's path in place of its marker, if the row's columns have the paths."""
+    cells = (cell if isinstance(cell, list) else [cell] for cell in fields.values())
+    paths = (one for cell in cells for one in cell if isinstance(one, str) and is_image(one))
+    return MARKER.sub(lambda _: f"[{next(paths, 'image')}] ", prompt)
 
 
 def _passing_score(metric: str, scores: Collection[float]) -> float:
