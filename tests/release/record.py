@@ -1,7 +1,8 @@
 """Records what a release stores, into stored/VERSION/. It needs `minio`.
 
 Run `python -m tests.release.record` once, with the release's own code: the tests are there to show
-that later code opens what it wrote. 0.1 is commit 4f16486, and 0.2 is commit bc09a75.
+that later code opens what it wrote. 0.1 is commit 4f16486, 0.2 is commit bc09a75, and 0.3 is the
+commit that numbers it, which is the first with `seeing`.
 0.3.dev0 is commit f4ca6db, the last before the store: there `tiny` has an earlier run of two steps,
 and `short` is the only other experiment.
 """
@@ -23,6 +24,7 @@ import tests.conftest  # noqa: F401  keeps everything on this machine
 from tests.release import programs
 from tests.s3_server import running_s3
 from tests.tiny import tiny_model, tiny_tokenizer, write_chats, write_pairs
+from tests.tiny_vision import save_tiny_vision_model, write_questions
 from tests.workspaces import make_workspace, shared_prefect_server, wait_until
 
 STORED = Path(__file__).parent / "stored" / version("fournee").rpartition(".")[0]
@@ -33,10 +35,15 @@ TINY = {
     "train": {"steps": 8, "callbacks": ["watch.py:Watcher"]},
     "checkpoint": {"every": 4},
 }
-CHATS, SAMPLED = {"source": "chats.jsonl"}, {"steps": 2, "sampling": {"max_new_tokens": 4}}
+CHATS, SAMPLED = {"source": "chats.jsonl"}, {"steps": 2, "sampling": {"max_new_tokens": 12}}
 OTHERS = {
     "child": {"model": {"name": None, "experiment": "tiny", "lora": {"rank": 2}}, "data": CHATS},
     "taught": {"data": CHATS, "train": SAMPLED | {"teacher": "model"}},
+    "seeing": {
+        "model": {"name": "vision"},
+        "data": {"source": "photos/questions.jsonl"},
+        "train": {"steps": 2, "lr": None},
+    },
     "rewarded": {"data": CHATS, "train": SAMPLED | {"rewards": ["exact_match"]}},
 }
 
@@ -109,9 +116,11 @@ def main(scratch):
     pack(library, scratch)
     with shared_prefect_server(), running_s3(scratch / "s3") as server:
         workspace = new_workspace(finished, library, tiny=TINY, **OTHERS)
+        save_tiny_vision_model(finished / "vision")
+        write_questions(finished / "photos")
         workspace.fournee("run", "tiny")
         workspace.fournee("run", "child", "--set", "train.steps=2", "--name", "short")
-        for name in ("taught", "rewarded"):
+        for name in ("taught", "rewarded", "seeing"):
             workspace.fournee("run", name, "--until", "train")
         pack(finished, scratch)
         record_killed(killed, library, bucket, server)

@@ -49,7 +49,8 @@ def assert_resumed_from_step_4(root, finished):
 
 @each_release
 def test_no_finished_run_is_trained_again(unpack):
-    """Among them are a launched LoRA run on tiny's export and, from 0.2, other objectives."""
+    """Among them are a launched LoRA run on tiny's export and, from 0.2, other objectives.
+    From 0.3 there is a classifier of images, whose rate was chosen for it."""
     workspace = Workspace(unpack("finished"))
     shutil.rmtree(workspace.root / "checkpoints")  # or training again would have nothing to do
     trained = sorted(workspace.root.glob("outputs/*/train.json"))

@@ -8,7 +8,7 @@ behaviour for `settings.edition < N`, and a plain default that changes goes in `
 from typing import Any
 
 EDITION = 4
-"""Releases 0.1 and 0.2 are edition 2. Raise it at most once a release."""
+"""Releases 0.1 and 0.2 are edition 2, and 0.3 is edition 4. Raise it at most once a release."""
 
 FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     2: {"data": {"max_length": 2048, "too_long": "truncate"}},
