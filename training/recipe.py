@@ -19,6 +19,7 @@ from .settings.train import MuonSettings, TrainSettings, ValidationSettings
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
 MIN_STEPS = 100
 """What a fine-tune of the default length gets, as Tinker's cookbook advises."""
+DEFAULT_REPLAY = 0.25
 _SIZED_DEFAULTS_EDITION = 4  # before it: one epoch, the algorithm's batch size and its fixed lr
 _LARGE_DATA = 3200  # examples: one epoch of them is 200 steps of 16
 _SMALL_BATCHES = ((32, 2), (200, 4), (800, 8))  # fewer examples than this: the batch size
@@ -35,6 +36,7 @@ class Recipe(TrainSettings):
     batch_size: int
     lr: float
     betas: tuple[float, float]
+    replay: float
 
     @property
     def start(self) -> int:
@@ -82,6 +84,7 @@ def settle(
         "batch_size": batch_size,
         "lr": {"muon": 0.02, "sgd": 0.1 * batch_size / 256}.get(optimizer, defaults["lr"]),
         "betas": (0.8, 0.95) if optimizer == "muon" else (0.9, 0.999),
+        "replay": 0.0,
         "schedule": "flat-decay" if optimizer == "muon" else "cosine",
     }
     if not train.has_length:
@@ -106,6 +109,7 @@ def recipe_of(settings: Experiment, method: Method, mean_length: float) -> Recip
         "objective": method.objective,
         "lr": method.lr if train.lr is None else train.lr,
         "batch_size": method.batch_size or train.batch_size,
+        "replay": train.replay or method.replay,
     }
     if not train.has_length:
         chosen["passes"] = method.passes
@@ -115,6 +119,12 @@ def recipe_of(settings: Experiment, method: Method, mean_length: float) -> Recip
 def searches_lr(train: TrainSettings, model: ModelSettings | None, algorithm: Algorithm) -> bool:
     """Whether the pipeline chooses the lr, from the model's size and from trials."""
     return train.lr is None and _has_sized_defaults(train, model) and not algorithm.fixed_lr_reason
+
+
+def chooses_replay(train: TrainSettings, model: ModelSettings | None, algorithm: Algorithm) -> bool:
+    """Whether the pipeline may add replay. A user who gives the lr has a recipe of their own."""
+    takes_replay = train.replay is None and "replay" in algorithm.train_keys
+    return takes_replay and searches_lr(train, model, algorithm)
 
 
 def _has_sized_defaults(train: TrainSettings, model: ModelSettings | None) -> bool:

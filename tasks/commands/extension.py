@@ -26,11 +26,13 @@ def extension_of(job: Job, overrides: Sequence[str]) -> list[str]:
 
     after = {"run": run_folder(layout).name, "step": summary.steps, "passes": summary.passes}
     planned = Length.read(layout.length).steps
-    ties = {
+    ties: dict[str, object] = {
         "train.after": after,
         # The same rows, so that the best step is chosen among the old and the new ones alike.
         "validation.tokens": setup_of(job).validation_tokens(planned),
     }
+    if summary.method.replay:  # by default it would end with a new lr
+        ties["train.replay"] = summary.method.replay
     own_repo = ["push.repo=null"] if job.settings.push.repo else []  # unless the user names one
     return [*own_repo, *overrides, *(f"{key}={json.dumps(value)}" for key, value in ties.items())]
 

@@ -120,6 +120,13 @@ def _taught_form(job: Job, sample: list[EvalExample]) -> AnswerForm | None:
     return answer_form(sample)
 
 
+def trains_an_assistant(job: Job) -> bool:
+    """Whether a chat model learns answers of no narrow form, so that drift would hold it back."""
+    if general_kind(job) != "chat" or labels_of(job):
+        return False
+    return not _taught_form(job, _training_sample(job, load_tokenizer(job.layout.tokenizer)))
+
+
 def _base_context(job: Job) -> float:
     config = config_of(job.settings.model, None, None).get_text_config()
     return getattr(config, "max_position_embeddings", None) or math.inf

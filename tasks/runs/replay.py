@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ...training.batching.examples import Examples, answered
+from ...training.batching.examples import Examples, ImageGroups, answered
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.errors import UserError
 from ...training.evaluation.drift_prompts import replay_prompts
-from ...training.recipe import settle
+from ...training.loop.setup import Setup
+from ...training.models.loading import count_parameters
+from ...training.planning.lr_search import is_untrained
+from ...training.recipe import DEFAULT_REPLAY, chooses_replay
 from ...training.sample import Sample
 from ...training.system.locks import file_lock
 from ..evaluation.cached_models import cached_base
-from ..evaluation.held_out import general_kind
+from ..evaluation.held_out import general_kind, trains_an_assistant
 from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,9 @@ class WithReplay(Examples):
     def __init__(self, own: Examples, replayed: list[Sample], count: int) -> None:
         self.own, self.replayed = own, replayed
         self.sizes = np.append(own.sizes, np.resize([len(s.ids) for s in replayed], count))
+        if own.by_image:  # each replayed sample is alone in its group
+            alone = np.arange(len(own), len(self))
+            self.by_image = ImageGroups(np.append(own.by_image.of_example, alone))
 
     def get(self, index: int, epoch: int = 0) -> Any:
         if index < len(self.own):
@@ -38,8 +44,20 @@ class WithReplay(Examples):
         return self.replayed[(index - len(self.own)) % len(self.replayed)]
 
 
-def with_replay(job: Job, examples: Examples) -> Examples:
-    train, model, max_length = job.settings.train, job.settings.model, job.settings.data.max_length
+def with_default_replay(job: Job, setup: Setup) -> Setup:
+    """At the rate that learns its data best, a general assistant drifts past its own gate."""
+    train, model = job.settings.train, job.settings.model
+    if job.settings.rounds or not chooses_replay(train, model, setup.algorithm):
+        return setup
+    if is_untrained(model, count_parameters(model)) or not trains_an_assistant(job):
+        return setup
+    once_each = _MAX_ANSWERS / (_MAX_ANSWERS + len(setup.examples))
+    return setup.with_recipe(replay=min(DEFAULT_REPLAY, once_each))
+
+
+def with_replay(job: Job, setup: Setup) -> Examples:
+    train, examples = setup.recipe, setup.examples
+    model, max_length = job.settings.model, job.settings.data.max_length
     if not train.replay:
         return examples
     if model.from_scratch or general_kind(job) != "chat":
@@ -48,8 +66,10 @@ def with_replay(job: Job, examples: Examples) -> Examples:
             "lower train.lr to keep closer to the base."
         )
     count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
-    batch_size = settle(train, model, examples.mean_size, examples=len(examples)).batch_size
-    met = train.steps * batch_size * train.replay if train.steps else count
+    met = train.steps * train.batch_size * train.replay if train.steps else count
+    log.info(
+        "%s answers of the base are replayed, to hold drift down (train.replay).", f"{count:,}"
+    )
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
     # One set for any device, or a run that moved to another would resume with other data.
     base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))

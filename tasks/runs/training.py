@@ -55,7 +55,7 @@ from ..workspace.results.store import has_trained_model
 from .inheritance import inherit
 from .mirror import mirrored
 from .past_runs import run_folder
-from .replay import with_replay
+from .replay import with_default_replay, with_replay
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ class OpenRun:
         self.mirror: list[Callback] = []
         self.tokenizer = load_tokenizer(job.layout.tokenizer)
         self.store = TokenStore(job.layout.tokens / "train")
-        self.setup = setup_of(job)
+        self.setup = with_default_replay(job, setup_of(job))
         self.searches_lr = searches_lr(job.settings.train, job.settings.model, self.setup.algorithm)
         self.chosen_lr: float | None = None
         """With `searches_lr`: the lr that the run began with, or that the dry run has found."""
@@ -182,8 +182,8 @@ class OpenRun:
         setup, settings = self.setup, self.job.settings
         if not extends:
             setup = setup.with_recipe(after=None)
-        if settings.train.replay:  # first, since it may load the base model
-            setup = replace(setup, examples=with_replay(self.job, setup.examples))
+        # First, since it may load the base model.
+        setup = replace(setup, examples=with_replay(self.job, setup))
         # The main process of a sharded run sends each device its own rows.
         device = HOST if self.sharded else self.world.device
         model = None if self.sharded and not self.world.is_main else self._starting_model(device)

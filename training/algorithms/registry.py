@@ -77,7 +77,7 @@ def name_error(name: str) -> str | None:
 def settings_error(algorithm: Algorithm) -> str | None:
     """A key that the algorithm would ignore, or its own objection."""
     train = algorithm.train
-    for key in (*AlgorithmKeys.model_fields, "replay"):
+    for key in (*AlgorithmKeys.model_fields, *["replay"] * bool(train.replay)):
         is_set = getattr(train, key) != type(train).model_fields[key].default
         if is_set and key not in algorithm.train_keys:
             name = algorithm.name if algorithm.name in BUILT_IN else train.objective

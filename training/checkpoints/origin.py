@@ -26,6 +26,7 @@ FINGERPRINT, STEP_COUNT = "the run's fingerprint", "the step count"
 CHOSEN_LR = "the learning rate that was chosen"
 
 _CHANGED_BY_EXTENSION = EXTENDABLE | {
+    "train.replay",  # it spells out the default
     *("train.after", "validation.tokens"),
     *(FINGERPRINT, STEP_COUNT, CHOSEN_LR),
 }

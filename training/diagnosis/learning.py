@@ -5,12 +5,13 @@ from statistics import fmean
 from textwrap import shorten
 
 from ..planning.lr_search import is_untrained, typical_lr_range
+from ..recipe import DEFAULT_REPLAY
 from .curve import Curve
 from .past_run import Diagnosis, PastRun
 
 _MIN_STEPS = 10  # a shorter run may be flat with nothing wrong
 _EXTREME_LR_FACTOR = 10  # an LR this far outside the typical range is a fault, whatever the loss
-_DEFAULT_REPLAY, _MAX_REPLAY = 0.25, 0.5
+_MAX_REPLAY = 0.5
 
 
 def not_finite(run: PastRun) -> Diagnosis | None:
@@ -84,13 +85,13 @@ def forgetting(run: PastRun) -> Diagnosis | None:
             shorten(text or "", 100, placeholder="…") for text in (most.base, most.tuned)
         )
         evidence += f" To “{most.prompt}” the base says “{base}”, and this model “{tuned}”."
-    replay = run.settings.train.replay
+    replay = run.train.replay
     if (
         metrics.drift_kind == "chat"
         and "replay" in run.algorithm.train_keys
         and replay < _MAX_REPLAY
     ):
-        share = min(_MAX_REPLAY, max(_DEFAULT_REPLAY, 2 * replay))
+        share = min(_MAX_REPLAY, max(DEFAULT_REPLAY, 2 * replay))
         remedy = f"Make {share:.0%} of the samples the base's own answers to general prompts."
         command = run.command("train.replay", share)
     else:

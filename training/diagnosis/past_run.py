@@ -141,6 +141,8 @@ class PastRun:
 
     def command(self, key: str, value: Any) -> str:
         words = ["fournee", "run", self.name, "--set", f"{key}={value}"]
+        if key == "train.lr" and self.settings.train.replay is None and self.method.replay:
+            words += ["--set", f"train.replay={self.method.replay:.2g}"]  # a given lr would end it
         if key.startswith(("hardware.", "checkpoint.")):
             # These change no result, so under the old name there would be nothing to do.
             words += ["--name", f"{self.name}-{key.rpartition('.')[2].replace('_', '-')}"]

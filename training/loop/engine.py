@@ -141,6 +141,7 @@ class Engine:
             lr=recipe.lr,
             batch_size=recipe.batch_size,
             passes=recipe.passes,
+            replay=recipe.replay,
             precision=self.precision.name,
             fast_path=module.padded_because is None,
             padded_because=module.padded_because,

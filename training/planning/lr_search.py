@@ -26,6 +26,7 @@ _NOMINAL_FLOPS = {"cpu": 3e11, "cuda": 1.5e14}  # a second, at six FLOPs a param
 _MIN_VALIDATION_EXAMPLES, _MIN_VALIDATION_TOKENS = 8, 4096  # either is enough
 
 _SPACING = 3  # between the rates that are tried
+_TIE = 0.01  # of the loss
 _FIRST_TRIAL = 2  # times the estimate, which is for a long run
 _HORIZON_EXPONENT = 0.32  # the best rate falls with this power of the length (arXiv 2409.19913)
 
@@ -110,7 +111,7 @@ class LrSearch:
             return self.pinned or self.estimate
         ordered, best = _ranked(trials)
         lr = ordered[best].lr
-        if 0 < best < len(ordered) - 1:
+        if 0 < best < len(ordered) - 1 and _loss(ordered[best]) <= _loss(ordered[best + 1]):
             # The vertex of a parabola. Loss rises faster above the best rate than below it, which
             # moves the vertex to the safe side.
             below, middle, above = map(_loss, ordered[best - 1 : best + 2])
@@ -177,9 +178,10 @@ def _bounds(recipe: Recipe, model: ModelSettings, parameters: int) -> tuple[floa
 
 
 def _ranked(trials: Sequence[LrTrial]) -> tuple[list[LrTrial], int]:
-    """The trials by rate, and the index of the best. The lower rate wins a tie."""
-    ordered = sorted(trials, key=lambda trial: trial.lr)
-    return ordered, ordered.index(min(ordered, key=_loss))
+    """The trials by rate, and the index of the best. The lower rate wins a near tie, as it
+    moves the model less."""
+    ordered, least = sorted(trials, key=lambda trial: trial.lr), min(map(_loss, trials))
+    return ordered, [_loss(trial) <= least + _TIE * abs(least) for trial in ordered].index(True)
 
 
 def _loss(trial: LrTrial) -> float:

@@ -146,10 +146,10 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         "memory of weights, gradients and optimizer state and rounds stochastically.",
     )
     neftune: float = setting(0.0, "NEFTune's alpha: noise on the embeddings in training.", ge=0)
-    replay: float = setting(
-        0.0,
+    replay: float | None = setting(
+        None,
         "The share of samples that are the base model's own answers to general prompts. It holds "
-        "drift down.",
+        "drift down. By default up to 0.25 for a general assistant with no `lr`, and otherwise 0.",
         ge=0,
         le=0.9,
     )

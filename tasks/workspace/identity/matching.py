@@ -113,7 +113,7 @@ def _train(identity: Identity) -> dict[str, Any]:
 
 
 def _recipes(identity: Identity, model: ModelSettings, kinds: Iterable[str]) -> list[Any]:
-    from ....training.recipe import searches_lr, settle
+    from ....training.recipe import chooses_replay, searches_lr, settle
 
     values = former_defaults(identity.edition, "train") | _train(identity)
     train = TrainSettings.model_validate(values).under(identity.edition)
@@ -124,4 +124,5 @@ def _recipes(identity: Identity, model: ModelSettings, kinds: Iterable[str]) -> 
         for kind in kinds
         for length, examples in ((1, 1), (1000, None))
     ]
-    return [(dict(recipe), searches_lr(train, model, recipe.algorithm)) for recipe in recipes]
+    choices = searches_lr, chooses_replay
+    return [(dict(one), [ask(train, model, one.algorithm) for ask in choices]) for one in recipes]

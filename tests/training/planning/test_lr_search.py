@@ -45,6 +45,11 @@ def test_a_longer_run_takes_a_lower_rate_and_a_decaying_schedule_a_higher_peak()
     assert planned(10**4, schedule="constant").transfer == pytest.approx(long / 2, rel=0.03)
 
 
+def test_the_lower_rate_wins_a_near_tie():
+    losses = {2e-3: 1.4665, 6.7e-4: 1.4681, 2.2e-4: 1.6}
+    assert searched(losses.get) == (pytest.approx(6.7e-4 / 2, rel=0.02), 3)
+
+
 def test_a_loss_that_rises_faster_above_moves_the_choice_down():
     assert 5e-4 < searched(valley(2e-3, steeper_above=5))[0] < 1e-3
 
