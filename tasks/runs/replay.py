@@ -1,6 +1,7 @@
 """`train.replay`: the base model's own answers to general prompts, among the training data."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,13 +27,15 @@ _MAX_ANSWERS = 2048
 _ANSWER_TOKENS = 96
 # Sampled, the answers have the base's own distribution. Greedy ones would sharpen it.
 _TEMPERATURE = 1.0
+_FRESH_ANSWERS_EDITION = 4  # answers that come again each epoch are memorised, which is drift too
 
 
 class WithReplay(Examples):
-    """`count` more examples after the data's own, which cycle through the replayed samples."""
+    """`count` more examples after the data's own, which cycle through the replayed samples. Each
+    epoch starts `stride` further on. `sizes` are those of the first."""
 
-    def __init__(self, own: Examples, replayed: list[Sample], count: int) -> None:
-        self.own, self.replayed = own, replayed
+    def __init__(self, own: Examples, replayed: list[Sample], count: int, stride: int) -> None:
+        self.own, self.replayed, self.stride = own, replayed, stride
         self.sizes = np.append(own.sizes, np.resize([len(s.ids) for s in replayed], count))
         if own.by_image:  # each replayed sample is alone in its group
             alone = np.arange(len(own), len(self))
@@ -41,7 +44,7 @@ class WithReplay(Examples):
     def get(self, index: int, epoch: int = 0) -> Any:
         if index < len(self.own):
             return self.own.get(index, epoch)
-        return self.replayed[(index - len(self.own)) % len(self.replayed)]
+        return self.replayed[(index - len(self.own) + epoch * self.stride) % len(self.replayed)]
 
 
 def with_default_replay(job: Job, setup: Setup) -> Setup:
@@ -66,14 +69,14 @@ def with_replay(job: Job, setup: Setup) -> Examples:
             "lower train.lr to keep closer to the base."
         )
     count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
-    met = train.steps * train.batch_size * train.replay if train.steps else count
-    log.info(
-        "%s answers of the base are replayed, to hold drift down (train.replay).", f"{count:,}"
-    )
+    stride = count if train.edition >= _FRESH_ANSWERS_EDITION else 0
+    wanted = count + stride * (math.ceil(train.passes or 1) - 1)
+    met = train.steps * train.batch_size * train.replay if train.steps else wanted
+    log.info("Each epoch replays %d of the base's answers against drift (train.replay).", count)
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
     # One set for any device, or a run that moved to another would resume with other data.
     base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))
-    asked = map(base.encode, replay_prompts(min(count, max(16, round(2 * met)), _MAX_ANSWERS)))
+    asked = map(base.encode, replay_prompts(min(wanted, max(16, round(2 * met)), _MAX_ANSWERS)))
     prompts = [ids for ids in asked if len(ids) < max_length]
     if not prompts:
         raise UserError(
@@ -86,4 +89,4 @@ def with_replay(job: Job, setup: Setup) -> Examples:
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = answer.ids + [base.tokenizer.eos_token_id] * answer.stopped
         samples.append(answered(prompt, ids[: max_length - len(prompt)]))
-    return WithReplay(examples, samples, count)
+    return WithReplay(examples, samples, count, stride)

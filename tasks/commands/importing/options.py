@@ -46,7 +46,7 @@ class RecipeOptions:
         self.draft, self.where, self._prefix = draft, node.where, prefix
         self.nodes = node.entries(prefix.rstrip(".") or "the file")
         self._groups: dict[str, list[RecipeOptions]] = {}
-        self._asked: dict[str, None] = {}
+        self._asked: set[str] = set()
 
     @classmethod
     def read(cls, path: Path, draft: Draft) -> "RecipeOptions":
@@ -63,12 +63,12 @@ class RecipeOptions:
         return cls(parse_file(text, path.name, foreign=True), draft)
 
     def __contains__(self, key: str) -> bool:
-        self._asked[key] = None
+        self._asked.add(key)
         return key in self.nodes and not self.nodes[key].is_null
 
     def misspells(self, key: str) -> str | None:
         """The key that was looked for and is not in the file, if `key` is nearly that one."""
-        missing = [asked for asked in self._asked if asked not in self.nodes]
+        missing = self._asked - self.nodes.keys()
         return next(iter(get_close_matches(key[:100], missing, 1, _TYPO_SIMILARITY)), None)
 
     def name_of(self, key: str) -> str:

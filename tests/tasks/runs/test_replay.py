@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from fournee.tasks.commands.extension import extension_of
-from fournee.tasks.runs.replay import with_default_replay, with_replay
+from fournee.tasks.runs.replay import WithReplay, with_default_replay, with_replay
 from fournee.tasks.runs.training import setup_of
+from fournee.training.batching.examples import Items, answered
 from fournee.training.errors import UserError
 from tests.finished import SETTINGS, TRAINING, finished_workspace, run_stages
 from tests.in_process import run
@@ -59,3 +60,8 @@ def test_only_an_assistant_with_no_rate_gets_replay_by_default_and_keeps_it(
     ]
     assert shares == [0.25, 0.25]
     assert "train" in run(workspace, "off", "train")
+
+
+def test_each_epoch_replays_other_answers():
+    mixed = WithReplay(Items(["own"]), [answered([0], [n]) for n in range(4)], count=2, stride=2)
+    assert [mixed.get(index, epoch).ids[1] for epoch in (0, 1) for index in (1, 2)] == [0, 1, 2, 3]

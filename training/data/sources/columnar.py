@@ -85,7 +85,7 @@ def _records(batches: Iterable[Any], name: str, schema: Any, stored: int) -> Ite
             read = part.schema.names
             for values in zip(*map(_values, part.columns), strict=True):
                 number += 1
-                fields = blank | dict(zip(read, values, strict=True))
+                fields: dict[str, Any] = blank | dict(zip(read, values, strict=True))
                 for column, numbers in classes.items():
                     fields[column] = numbers.get(fields[column], fields[column])
                 yield RawRecord(f"{name} row {number}", fields)
