@@ -39,8 +39,10 @@ lint: .venv/installed-dev
 	$(BIN)/pyright
 
 # Pins what is installed. A local suffix such as +cpu is dropped, so that any build of torch fits.
+# soupsieve is left free, as its newest release refuses Debian 12's Python 3.11.2.
 constraints: .venv/installed-dev
-	$(BIN)/pip list --format freeze --exclude fournee --exclude pip | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip list --format freeze --exclude fournee --exclude pip --exclude soupsieve \
+		| sed 's/+.*//' > constraints.txt
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
