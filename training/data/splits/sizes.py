@@ -58,12 +58,14 @@ def shortages(
     if classes is None or not by_default:
         return found
     held_out = [set(classes[index["split"] == SPLITS.index(s)].tolist()) for s in by_default]
-    if rare := [n for n in range(len(labels)) if not all(n in split for split in held_out)]:
-        needed = MIN_TRAINING_ROWS + len(by_default)
-        missing = sum(needed - len(np.unique(index["prompt"][classes == n])) for n in rare)
+    absent = (n for n in range(len(labels)) if not all(n in split for split in held_out))
+    needed = MIN_TRAINING_ROWS + len(by_default)
+    lacking = {n: needed - count_prompts(index[classes == n]) for n in absent}
+    # Where an image has questions of several labels, a common label can be absent too.
+    if rare := {n: count for n, count in lacking.items() if count > 0}:
         found.append(
             f"{len(rare):,} of the {len(labels):,} labels have too few rows to be in every "
             f"held-out split: {listed(labels[n] for n in rare)}. Each label needs {needed} rows "
-            f"with different {unit}, so add at least {max(missing, len(rare)):,}."
+            f"with different {unit}, so add at least {sum(rare.values()):,}."
         )
     return found
