@@ -154,7 +154,7 @@ class Profile(StoredRecord):
     conditions: str = ""  # a digest of what was measured on; a change calls for a new profile
     steps: list[StepRecord]  # timed steps, with the warm-up left out
     between_seconds: float = 0.0  # from one step to the next: logs and callbacks
-    startup_seconds: float  # loading the model and a checkpoint, and the warm-up
+    startup_seconds: float  # loading the model and a checkpoint, the warm-up, and caching images
     validation_seconds: float  # one whole validation
     save_seconds: float  # how long one save holds training up
     export_seconds: float

@@ -3,7 +3,9 @@
 import csv
 import json
 import shutil
+import time
 from contextlib import chdir
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +16,7 @@ from fournee.tasks.commands.other_data import evaluate_export, with_test_rows
 from fournee.tasks.commands.predict import predict
 from fournee.tasks.workspace.resolved import load_job
 from fournee.training.data.sources.images import ImageReader
+from fournee.training.data.splits.rows import read_rows
 from fournee.training.errors import UserError
 from fournee.training.evaluation.results.answers import Answers, cluster_of
 from fournee.training.evaluation.results.conclusion import conclude
@@ -22,6 +25,7 @@ from fournee.training.evaluation.results.metrics import WITHOUT_IMAGES, Metrics
 from fournee.training.evaluation.results.mistakes import write_mistakes
 from fournee.training.forward import image_features
 from fournee.training.loop.run import Run
+from fournee.training.planning.plan import Plan
 from tests.in_process import run
 from tests.tiny_vision import COLOURS, picture, save_tiny_vision_model, write_questions
 from tests.workspaces import make_workspace
@@ -40,6 +44,7 @@ EXPERIMENTS = {
     "killed": SHORT | {"train": {"steps": 4, "callbacks": []}},
     "tower": SHORT | {"model": {"train_tower": True}},
     "lora": SHORT | {"model": {"lora": {}}, "data": {"source": "photos"}},
+    "long": {"train": {"steps": 40, "batch_size": 16}, "validation": {"every": "never"}},
     "gguf": SHORT | {"export": {"gguf": ["q8_0"]}},
 }
 
@@ -142,6 +147,30 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(trained):
     shutil.rmtree(workspace.layout().image_features)
     assert "train" in run(workspace, "killed", "train")
     assert workspace.weights("killed") == workspace.weights("short")
+
+
+def test_the_forecast_counts_each_images_encoding_once(trained, monkeypatch):
+    workspace, encode, hours = trained[0], image_features._encode, [0]
+
+    def taking_an_hour(*arguments):
+        hours[0] += 1
+        return encode(*arguments)
+
+    clock = SimpleNamespace(
+        perf_counter=lambda: time.perf_counter() + 3600 * hours[0], monotonic=time.monotonic
+    )
+    for module in ("forward.image_features", "loop.run"):
+        monkeypatch.setattr(f"fournee.training.{module}.time", clock)
+    monkeypatch.setattr(image_features, "_encode", taking_an_hour)
+    monkeypatch.setattr("fournee.tasks.stages.dry_run.timing_seconds", lambda settings: 0)
+    shutil.rmtree(workspace.layout().image_features)
+    run(workspace, "long", "dry_run")
+    images = {
+        key for row in read_rows(workspace.layout("long").rows, "train") for key in row.images
+    }
+    assert Plan.read(workspace.layout("long").plan).seconds / 3600 == pytest.approx(
+        len(images), 0.1
+    )
 
 
 def test_the_tower_changes_only_if_it_is_trained(trained):

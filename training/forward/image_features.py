@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,6 +31,7 @@ Features = dict[str, Tensor]
 several axes, `grid` is the image's extent along them."""
 
 _DIGESTS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+_CACHING_SECONDS: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 
 
 def image_features(model: Any, image_ids: Sequence[int]) -> list[Features]:
@@ -41,6 +43,7 @@ def image_features(model: Any, image_ids: Sequence[int]) -> list[Features]:
     missing = [one for one in image_ids if not found[one]]
     for part in parts if is_frozen else ():
         part.eval()
+    began = time.perf_counter()
     with ThreadPoolExecutor(_DECODED_AT_ONCE) as pool:
         for start in range(0, len(missing), _DECODED_AT_ONCE):
             chosen = missing[start : start + _DECODED_AT_ONCE]
@@ -48,7 +51,14 @@ def image_features(model: Any, image_ids: Sequence[int]) -> list[Features]:
                 found[one] = features = _encode(model, pixels)
                 if folder:
                     _write(folder / f"{-one:x}", features)
+    if folder and model.training:
+        _CACHING_SECONDS[model] = _CACHING_SECONDS.get(model, 0.0) + time.perf_counter() - began
     return [features for features in found.values() if features]
+
+
+def caching_seconds() -> float:
+    """What training has spent so far on encoding images that it will not encode again."""
+    return sum(_CACHING_SECONDS.values())
 
 
 def refuse_other_family(model: Any, image_id: int) -> None:

@@ -13,6 +13,7 @@ from ..batching.micro_batches import MicroBatchLimits
 from ..checkpoints.folder import checkpoint_path
 from ..disk.files import size_on_disk
 from ..errors import Stopped, TransientError
+from ..forward.image_features import caching_seconds
 from ..forward.language_model import LanguageModelWithLoss
 from ..planning.placement import EFFICIENT_TOKENS, USABLE_SHARE
 from ..records import OnEvent, Profile, StepRecord
@@ -45,13 +46,18 @@ def take_profile(
     are `kept`, training will read their checkpoint and warm up a second time.
     """
     engine = run.engine
-    between = _train(run, steps, should_stop, min_seconds, max_steps)
-    done = [step for step in run.state.history.steps if step.tokens]
+    between, caching = _train(run, steps, should_stop, min_seconds, max_steps)
+    done = [
+        step.model_copy(update={"seconds": step.seconds - caching.get(step.step, 0.0)})
+        for step in run.state.history.steps
+        if step.tokens
+    ]
     # The first steps also compile, and allocate the optimizer's state.
     warming = min(len(done) - 1, 3 if engine.world.device.type == "cuda" else 1)
     typical = median(step.seconds / step.flops for step in done[warming:])
     warm_up = sum(max(0.0, step.seconds - typical * step.flops) for step in done[:warming])
     validation_seconds, validation_warm_up = _time_validation(run)
+    once = warm_up + validation_warm_up + _caching_of_all_images(run, sum(caching.values()))
 
     _try_largest_batch(run)
     tokens, flops = _work_per_epoch(run, done)
@@ -60,7 +66,7 @@ def take_profile(
         method=engine.method,
         steps=done[warming:],
         between_seconds=between,
-        startup_seconds=warm_up + validation_warm_up + (read_seconds + warm_up if kept else 0),
+        startup_seconds=once + (read_seconds + warm_up if kept else 0),
         validation_seconds=validation_seconds,
         save_seconds=save_seconds,
         export_seconds=0.0,
@@ -108,15 +114,21 @@ def _full_micro_batches(engine: Engine, limits: MicroBatchLimits) -> StepBatch:
 
 def _train(
     run: Run, steps: int, should_stop: StopCheck, min_seconds: float, max_steps: int
-) -> float:
-    """Returns the typical time from the end of one step to the start of the next."""
+) -> tuple[float, dict[int, float]]:
+    """Returns the typical time from the end of one step to the start of the next, and by step the
+    time that went into caching new images."""
     ends: list[tuple[float, float]] = []
+    caching: dict[int, float] = {}
+    before = caching_seconds()
 
     def watch(run: Run) -> Stopped | None:
+        nonlocal before
+        caching[run.state.step] = caching_seconds() - before
         if not ends:  # the first step has made the optimizer's state
             raise_token_budget(run.engine, run.state.step, run.recorder.record)
             _forget_unreachable_peak(run)
         ends.append((run.recorder.seconds, run.state.history.steps[-1].seconds))
+        before = caching_seconds()
         return should_stop(run)
 
     run.train(watch, until=steps)
@@ -124,8 +136,20 @@ def _train(
     wanted = min(run.engine.world.broadcast(int(min_seconds / typical)), max_steps)
     if wanted > steps:
         run.train(watch, until=wanted)
-    gaps = [end - length - before for (before, _), (end, length) in pairwise(ends)]
-    return max(0.0, median(gaps)) if len(gaps) > 4 else 0.0  # the few that validate are left out
+    gaps = [end - length - last for (last, _), (end, length) in pairwise(ends)]
+    between = max(0.0, median(gaps)) if len(gaps) > 4 else 0.0  # leaves out the few that validate
+    return between, caching
+
+
+def _caching_of_all_images(run: Run, seconds_so_far: float) -> float:
+    """A frozen tower encodes each image once, and so not as often as the first steps suggest."""
+    if not (groups := run.engine.setup.examples.by_image):
+        return 0.0
+    seen, every = (
+        np.count_nonzero(np.unique(groups.of_example[run.order.first_seen(step)]) < 0)
+        for step in (run.state.step, run.total_steps)
+    )
+    return float(seconds_so_far * every / max(1, seen))
 
 
 def _forget_unreachable_peak(run: Run) -> None:
