@@ -24,7 +24,8 @@ each_release = pytest.mark.parametrize("release", sorted(path.name for path in S
 
 def unpacked(release, name, folder):
     with tarfile.open(STORED / release / f"{name}.tar.xz") as archive:
-        archive.extractall(folder / name, filter="tar")
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # new in Python 3.11.4
+        archive.extractall(folder / name)
     (folder / name / "steps.txt").unlink(missing_ok=True)
     return (folder / name).resolve()
 

@@ -26,7 +26,8 @@ def root(tmp_path, caplog, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(RELEASED) as archive:
         names = ("params.yaml", "dvc.yaml", "prefect.yaml", ".dvc/config", ".dvc/stage.sh")
-        archive.extractall(tmp_path, [archive.getmember(name) for name in names], filter="tar")
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # new in Python 3.11.4
+        archive.extractall(tmp_path, [archive.getmember(name) for name in names])
     return tmp_path
 
 
