@@ -101,9 +101,9 @@ def _refuse_gates_with_nothing_to_measure(job: Job, publishing: bool) -> None:
         has_interval = name in tasks_with_intervals(settings.evaluate)
         remedy = "Limit its score with gates.min_scores or gates.max_scores instead"
         need(has_interval, f"min_gains.{name}", "a score for each item", remedy)
+    clusters = {cluster_of(example.row.key) for example in asked}
+    unit = "images" if held_out.has_images else "rows"
     for name in gates.min_gains.keys() & {*of_answers, "loss", PREFERENCE}:
-        clusters = {cluster_of(example.row.key) for example in asked}
         rows = len(clusters) if name in of_answers or held_out.has_images else len(held_out)
-        unit = "images" if held_out.has_images else "rows"
         what = f"an interval, which takes {MIN_INTERVAL_ROWS} held-out {unit}"
         need(rows >= MIN_INTERVAL_ROWS, f"min_gains.{name}", what, "Raise data.test_size")

@@ -213,8 +213,9 @@ def prompt_formats(rows: Path, settings: DataSettings) -> list[PromptFormat]:
     if any({"messages", "chosen"} & one.required.keys() for one in formats):
         general.append(PromptFormat("chat", plain, {"prompt": "prompt"}, optional))
     if summary.has_images and (question := _only_question(rows, index)):
-        alone = PromptFormat("chat", plain, {"image": "image"}, instruction=question)
-        general.append(replace(alone, needs_image=True))
+        general.append(
+            PromptFormat("chat", plain, {"image": "image"}, needs_image=True, instruction=question)
+        )
     return [*formats, *general]
 
 

@@ -60,8 +60,8 @@ def split_rows(
 
     With each row's class in `classes`, the splits are stratified.
     """
-    own = index[index["split"] == 0]
-    total, prompts = amounts(own, kind).sum(), count_prompts(own)
+    total = amounts(index[index["split"] == 0], kind).sum()
+    prompts = count_prompts(index[index["split"] == 0]) if kind == "chat" else 0
     for split in ("test", "validation"):
         size = getattr(settings, f"{split}_size")
         if size == 0 or getattr(settings, f"{split}_source") or not total:
