@@ -25,6 +25,7 @@ _LARGE_DATA = 3200  # examples: one epoch of them is 200 steps of 16
 _SMALL_BATCHES = ((32, 2), (200, 4), (800, 8))  # fewer examples than this: the batch size
 # A classifier fits its rows long before it stops improving on new ones (docs/benchmarks.md).
 _CLASSIFIER_EPOCHS, _EXAMPLES_PER_LABEL = 8, 64
+_WORD_DROPOUT = 0.2
 _MAX_EPOCHS = 20  # binds only on a handful of rows, or with a large batch that was given
 _MIN_VALIDATION_PROMPTS = 32
 
@@ -37,6 +38,7 @@ class Recipe(TrainSettings):
     lr: float
     betas: tuple[float, float]
     replay: float
+    word_dropout: float
 
     @property
     def start(self) -> int:
@@ -60,6 +62,7 @@ def settle(
     algorithm: Algorithm | None = None,
     examples: int | None = None,
     labels: int = 0,
+    has_images: bool = False,
 ) -> Recipe:
     """Fill in what the user left unset. `model` is None for one that the caller built, `data_has`
     is the token store's `learn_from`, and `algorithm` is given where a user's own is loaded. With
@@ -73,6 +76,7 @@ def settle(
     by_tokens = train.batch_tokens and max(1, round(train.batch_tokens / mean_length))
     if not (_has_sized_defaults(train, model) and model and not model.from_scratch):
         examples = None
+    labels = labels if algorithm.is_cross_entropy else 0
     batch_size = train.batch_size or by_tokens or _batch_size(defaults["batch_size"], examples)
     if train.growth and train.growth.max_batch_size < batch_size:
         raise UserError(
@@ -85,6 +89,7 @@ def settle(
         "lr": {"muon": 0.02, "sgd": 0.1 * batch_size / 256}.get(optimizer, defaults["lr"]),
         "betas": (0.8, 0.95) if optimizer == "muon" else (0.9, 0.999),
         "replay": 0.0,
+        "word_dropout": _WORD_DROPOUT if examples and labels and not has_images else 0.0,
         "schedule": "flat-decay" if optimizer == "muon" else "cosine",
     }
     if not train.has_length:
@@ -110,6 +115,7 @@ def recipe_of(settings: Experiment, method: Method, mean_length: float) -> Recip
         "lr": method.lr if train.lr is None else train.lr,
         "batch_size": method.batch_size or train.batch_size,
         "replay": train.replay or method.replay,
+        "word_dropout": method.word_dropout,
     }
     if not train.has_length:
         chosen["passes"] = method.passes
@@ -142,7 +148,7 @@ def _epochs(algorithm: Algorithm, examples: int | None, labels: int, batch_size:
     if not examples:
         return 1
     most, enough = algorithm.useful_epochs, _LARGE_DATA
-    if labels and algorithm.is_cross_entropy:
+    if labels:
         most, enough = _CLASSIFIER_EPOCHS, max(enough, _EXAMPLES_PER_LABEL * labels)
     useful = min(most, math.ceil(enough / examples))
     return min(_MAX_EPOCHS, max(useful, math.ceil(MIN_STEPS * batch_size / examples)))

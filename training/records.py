@@ -94,7 +94,8 @@ class Method(Record):
     lr: float | None = None
     batch_size: int | None = None
     passes: float | None = None  # None for a length in other units
-    replay: float = 0.0  # the recipe's too
+    replay: float = 0.0  # the recipe's too, as is the next
+    word_dropout: float = 0.0
     precision: str
     fast_path: bool
     padded_because: str | None = None

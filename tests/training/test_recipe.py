@@ -44,6 +44,15 @@ def test_a_classifier_repeats_small_data_more(examples, labels, epochs):
     assert settle(TrainSettings(), MODEL, 100, examples=examples, labels=labels).passes == epochs
 
 
+def test_only_a_fine_tune_on_labelled_texts_gets_word_dropout():
+    def rate(model=MODEL, edition=4, labels=8, has_images=False):
+        train = TrainSettings().under(edition)
+        return settle(train, model, 100, "answers", None, 370, labels, has_images).word_dropout
+
+    assert rate() == 0.2
+    assert rate(labels=0) == rate(has_images=True) == rate(edition=2) == rate(model=None) == 0
+
+
 def test_what_is_given_is_kept_and_the_batch_does_not_depend_on_the_length():
     assert settled(370, steps=7) == (8, None, 7)
     assert settled(370, passes=1) == (8, 1, 47)

@@ -142,6 +142,7 @@ class Engine:
             batch_size=recipe.batch_size,
             passes=recipe.passes,
             replay=recipe.replay,
+            word_dropout=recipe.word_dropout,
             precision=self.precision.name,
             fast_path=module.padded_because is None,
             padded_because=module.padded_because,

@@ -11,6 +11,7 @@ from ..algorithms.base import Algorithm
 from ..algorithms.registry import load_algorithm
 from ..batching.examples import Examples, Indexable, Preferences, Prompts, examples_of
 from ..batching.order import count_steps
+from ..batching.word_dropout import ChatsWithWordDropout
 from ..data.store import TokenStore
 from ..data.tokens.tokenizer import load_tokenizer
 from ..errors import UserError
@@ -56,17 +57,24 @@ class Setup:
         train, data_has = settings.train, kind_of(data)
         algorithm = load_algorithm(train, data_has, algorithm)
         examples = _examples(data, algorithm, train.seed)
-        if settings.model and settings.model.train_tower and not getattr(data, "has_images", False):
+        has_images = getattr(data, "has_images", False)
+        if settings.model and settings.model.train_tower and not has_images:
             raise UserError(
                 "model.train_tower is set, and no training row has an image. Remove it."
             )
         if not len(examples):
             raise UserError("There is nothing to train on: the training data is empty.")
         held_out = None if validation_data is None else _examples(validation_data, algorithm)
-        recipe = settle(
-            train, settings.model, examples.mean_size, data_has, algorithm, len(examples), labels
-        )
+        facts = examples.mean_size, data_has, algorithm, len(examples), labels, has_images
+        recipe = settle(train, settings.model, *facts)
         is_classifier = bool(labels) and algorithm.is_cross_entropy
+        if recipe.word_dropout:
+            if not (is_classifier and isinstance(data, TokenStore)) or has_images:
+                raise UserError(
+                    "train.word_dropout is for a classifier of texts, and this run is not one. "
+                    "Remove it."
+                )
+            examples = ChatsWithWordDropout(data, _tokenizer(data), recipe.word_dropout, train.seed)
         return cls(settings, recipe, algorithm.configure(recipe), examples, held_out, is_classifier)
 
     def with_recipe(self, **changes: Any) -> Self:
@@ -76,7 +84,7 @@ class Setup:
     def tokenizer(self) -> Any:
         """The one that is stored with the data."""
         examples: Any = self.examples
-        return load_tokenizer(examples.store.folder.parent / "tokenizer")
+        return _tokenizer(examples.store)
 
     def count_steps(self, parameters: int) -> int:
         sizes = self.examples.sizes
@@ -89,6 +97,10 @@ class Setup:
 
 def kind_of(data: Data) -> str:
     return data.learn_from if isinstance(data, TokenStore) else "answers"
+
+
+def _tokenizer(store: TokenStore) -> Any:
+    return load_tokenizer(store.folder.parent / "tokenizer")
 
 
 def _examples(data: Data, algorithm: Algorithm, seed: int | None = None) -> Examples:

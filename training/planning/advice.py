@@ -79,6 +79,8 @@ def _overheads(settings: Experiment, profile: Profile, run: Timeline) -> Iterato
 def _repetition(settings: Experiment, profile: Profile, run: Timeline) -> Iterator[str]:
     epochs, model = run.samples / profile.samples, settings.model
     by_design = not (settings.train.has_length or model.from_scratch)
+    if epochs <= 1 and settings.train.word_dropout:
+        yield "train.word_dropout starts with the second pass, and this run has none. Lengthen it."
     if epochs < 1.05:
         return
     if by_design and run.validations and settings.train.export == "best":

@@ -93,6 +93,8 @@ def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     if not (method.batch_size and plan.lr_reason):  # an earlier release made the plan
         return
     yield "Batch", f"{_count(method.batch_size, 'sample')} a step"
+    if method.word_dropout and (plan.passes or 0) > 1:
+        yield "", f"after the first pass, {method.word_dropout:.0%} of the words are left out"
     yield "LR", f"{method.lr:g}, {plan.lr_reason}"
     if trials := sorted(plan.lr_trials, key=lambda trial: trial.lr):
         yield "", "validation loss " + ", ".join(f"{t.loss:.4g} at {t.lr:g}" for t in trials)

@@ -153,6 +153,13 @@ class TrainSettings(registry.AlgorithmKeys, _ObjectiveKey):
         ge=0,
         le=0.9,
     )
+    word_dropout: float | None = setting(
+        None,
+        "For a classifier of texts, the share of a row's words that is left out, anew in each "
+        "epoch after the first. By default 0.2 in a fine-tune.",
+        ge=0,
+        le=0.5,
+    )
     seed: int = setting(42, "Seeds new weights, the order of samples and dropout.", ge=0, lt=2**64)
     export: Literal["best", "last"] = setting(
         "best",

@@ -157,6 +157,7 @@ def run(file: RecipeOptions) -> None:
     file.carry("seed", "train.seed", int)
     if settings.get("train.objective", "sft") == "sft":
         file.carry("neftune_noise_alpha", "train.neftune", float)
+        file.set("train.word_dropout", 0)
     best = file.get("load_best_model_at_end", bool)
     file.set("train.export", "best" if best else "last", "load_best_model_at_end")
     if (every := file.get("logging_steps", float, 0.0)) >= 1:

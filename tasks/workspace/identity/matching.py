@@ -117,12 +117,12 @@ def _recipes(identity: Identity, model: ModelSettings, kinds: Iterable[str]) -> 
 
     values = former_defaults(identity.edition, "train") | _train(identity)
     train = TrainSettings.model_validate(values).under(identity.edition)
-    # Two sample lengths tell a batch in tokens from one in samples. Two sizes of the data tell a
-    # default that follows from it from a value that was given.
+    # Two sample lengths tell a batch in tokens from one in samples. Two kinds of data, small with
+    # labels and large without, tell a default that follows from it from a value that was given.
     recipes = [
-        settle(train, model, length, kind, examples=examples)
+        settle(train, model, length, kind, examples=examples, labels=labels)
         for kind in kinds
-        for length, examples in ((1, 1), (1000, None))
+        for length, examples, labels in ((1, 1, 2), (1000, None, 0))
     ]
     choices = searches_lr, chooses_replay
     return [(dict(one), [ask(train, model, one.algorithm) for ask in choices]) for one in recipes]
