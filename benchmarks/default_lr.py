@@ -83,10 +83,12 @@ def tokens_of(task: str, data: Path, tokenizer: Any, folder: Path) -> Tokens:
     return load_tokens(files["train"], tokenizer, cache=folder / "cache", **held_out)
 
 
-def train(name: str, tokens: Tokens, tokenizer: Any, lr: float | None) -> dict[str, Any]:
+def train(
+    name: str, tokens: Tokens, tokenizer: Any, classes: int, lr: float | None
+) -> dict[str, Any]:
     began, cpu = time.process_time(), torch.device("cpu")
     model = ModelSettings(name=name, lora=LoraSettings())
-    setup = Setup.of(RunSettings(TrainSettings(lr=lr), model=model), *tokens[:2])
+    setup = Setup.of(RunSettings(TrainSettings(lr=lr), model=model), *tokens[:2], labels=classes)
 
     def engine_of(setup: Setup) -> Engine:
         built = build_trainable(model, tokenizer, None, setup.recipe.seed, cpu, torch.float32)
@@ -158,10 +160,11 @@ def main() -> None:
         (folder := options.folder.resolve() / task).mkdir(parents=True, exist_ok=True)
         tokenizer = load_tokenizer(options.model)
         tokens, results = tokens_of(task, options.data, tokenizer, folder), {}
+        classes = len({label for _, label in labels(options.data)}) if task == "labels" else 0
         for name in HAND_SET if options.only_hand_set else (*HAND_SET, "default"):
             if not (path := folder / f"lr-{name}.json").exists():
                 lr = None if name == "default" else float(name)
-                path.write_text(json.dumps(train(options.model, tokens, tokenizer, lr)))
+                path.write_text(json.dumps(train(options.model, tokens, tokenizer, classes, lr)))
             results[name] = json.loads(path.read_bytes())
         passed &= options.only_hand_set or report(task, results)
     sys.exit(not passed)
