@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress, pairwise, starmap
 from statistics import fmean
 from typing import Any, NoReturn
+
+import numpy as np
 
 from ...training.batching.examples import examples_of
 from ...training.data.splits.rows import read_summary
@@ -15,7 +18,10 @@ from ...training.evaluation.classification.classifier import LabelTree
 from ...training.evaluation.classification.suspects import candidate_count
 from ...training.evaluation.drift import ANSWER_TOKENS, SHOWN
 from ...training.evaluation.evaluator import Evaluation
+from ...training.forward.packing import overlap
 from ...training.planning.bill import InferenceWork
+from ...training.planning.memory_estimate import PREFILL_TOKENS
+from ...training.records import Method
 from ...training.sampling.batch_size import default_batch_size
 from ..workspace.job import Job
 from .cached_models import cached_base
@@ -30,9 +36,9 @@ class _NotCached(Exception):
     pass
 
 
-def evaluation_work(job: Job, device: str, most: bool = False) -> dict[str, InferenceWork]:
+def evaluation_work(job: Job, method: Method, most: bool = False) -> dict[str, InferenceWork]:
     """By stage. The trained model is expected to answer as briefly as the data does, and the base
-    to run to the limit. With `most` both do, and nothing is cached."""
+    to run to the limit. With `most` both do, and nothing is cached or shared."""
     tokenizer, tests = load_tokenizer(job.layout.tokenizer), job.settings.generate
     evaluation, probe = evaluation_of(job, tokenizer), drift_probe(job, tokenizer)
     suite, base = generation_suite(job, tokenizer), cached_base(job, tokenizer)
@@ -42,9 +48,10 @@ def evaluation_work(job: Job, device: str, most: bool = False) -> dict[str, Infe
         prompts: list[list[int]], lengths: list[int], batch_size: int | None = None
     ) -> InferenceWork:
         """A batch lasts as long as its longest answer."""
-        size = batch_size or default_batch_size(device)
+        size = batch_size or default_batch_size(method.placement.device)
         steps = sum(max(lengths[n : n + size]) for n in range(0, len(lengths), size))
-        return InferenceWork(sum(map(len, prompts)), sum(lengths), steps)
+        shared = _shared_tokens(prompts) if method.fast_path and not most else 0
+        return InferenceWork(sum(map(len, prompts)) - shared, sum(lengths), steps)
 
     def lengths(references: list[str | None], limit: int) -> list[int]:
         return [
@@ -80,6 +87,13 @@ def evaluation_work(job: Job, device: str, most: bool = False) -> dict[str, Infe
     testing = [decoding(prompts, expected, tests.batch_size)]
     testing += of_base(suite.run, decoding(prompts, [limit] * len(cases), tests.batch_size))
     return {"evaluate": _total(parts), "generate": _total(testing)}
+
+
+def _shared_tokens(prompts: list[list[int]]) -> int:
+    """One prefill computes a common prefix once, such as the few-shot examples."""
+    passes = np.cumsum([len(ids) for ids in prompts]) // PREFILL_TOKENS
+    neighbours = compress(pairwise(map(np.array, prompts)), np.diff(passes) == 0)
+    return sum(starmap(overlap, neighbours))
 
 
 def _is_cached(model: CachedModel, ask: Callable[[CachedModel], object]) -> bool:

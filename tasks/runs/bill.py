@@ -14,7 +14,7 @@ def billed(job: Job, plan: Plan, finished: Collection[str] = ()) -> Plan:
     steps_done = max(map(step_of, list_checkpoints(run_folder(job.layout))), default=0)
 
     def to_pay(most: bool) -> dict[str, float]:
-        work = evaluation_work(job, plan.method.placement.device, most)
+        work = evaluation_work(job, plan.method, most)
         stages = stage_seconds(plan, job.settings, work, steps_done)
         return {stage: seconds for stage, seconds in stages.items() if stage not in finished}
 

@@ -14,6 +14,7 @@ from fournee.tasks.evaluation.workload import evaluation_work
 from fournee.training.data.tokens.tokenizer import load_tokenizer
 from fournee.training.evaluation.results.answers import Answers
 from fournee.training.evaluation.results.metrics import Metrics
+from fournee.training.planning.plan import Plan
 from tests.finished import RESULTS, TRAINING, run_stages
 from tests.workspaces import make_workspace
 
@@ -26,6 +27,10 @@ WRONG_LINES = {12, 47, 100}
 def read_csv(path):
     with path.open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def work_to_evaluate(job):
+    return evaluation_work(job, Plan.read(job.layout.plan).method)["evaluate"]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +54,7 @@ def trained(tmp_path_factory, tiny_model_folder, chats_file):
     write("test.csv", 31, {31})
     job = run_stages(workspace, TRAINING)
     with chdir(workspace.root):
-        forecast = evaluation_work(job, "cpu")["evaluate"]
+        forecast = work_to_evaluate(job)
         run_stages(workspace, RESULTS)
         yield workspace, job, forecast
 
@@ -108,7 +113,6 @@ def test_the_base_is_shown_each_label_and_its_work_is_cached(trained, monkeypatc
     tokenizer = load_tokenizer(job.layout.tokenizer)
     prompts = evaluation_of(job, tokenizer).few_shot_prompts(encoder(job, tokenizer))
     assert all({"salt", "bread"} <= set(re.findall(r"\w+", tokenizer.decode(p))) for p in prompts)
-    saved = forecast.read_tokens - evaluation_work(job, "cpu")["evaluate"].read_tokens
-    assert saved > sum(map(len, prompts))
+    assert forecast.read_tokens - work_to_evaluate(job).read_tokens > max(map(len, prompts))
     monkeypatch.setattr("fournee.tasks.evaluation.cached_models.base_model", pytest.fail)
     run_stages(workspace, ["evaluate", "report"])

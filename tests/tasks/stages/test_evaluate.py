@@ -21,6 +21,8 @@ from fournee.training.evaluation.results.answers import Answers
 from fournee.training.evaluation.results.gates import check_gates
 from fournee.training.evaluation.results.intervals import Comparison
 from fournee.training.evaluation.results.metrics import Metrics
+from fournee.training.planning.plan import Plan
+from fournee.training.sampling import decoder
 from fournee.training.sampling import sampler as sampling
 from tests.finished import ANSWER, RESULTS, SETTINGS, TRAINING, run_stages
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -215,10 +217,11 @@ def test_the_forecast_s_work_bounds_what_is_written_and_leaves_out_a_cached_base
     workspace, monkeypatch
 ):
     job, written = workspace.job(), []
-    cached = evaluation_work(job, "cpu")
+    method = Plan.read(job.layout.plan).method
+    cached = evaluation_work(job, method)
     shutil.rmtree(job.layout.shared_answers)
     shutil.rmtree(job.layout.state / "answers")
-    expected, most = evaluation_work(job, "cpu"), evaluation_work(job, "cpu", most=True)
+    expected, most = evaluation_work(job, method), evaluation_work(job, method, most=True)
 
     def answer_of(request, tokenizer, real=sampling.answer_of):
         written.append(len(request.ids))
@@ -230,6 +233,27 @@ def test_the_forecast_s_work_bounds_what_is_written_and_leaves_out_a_cached_base
         run_stages(workspace, [stage])
         assert cached[stage].new_tokens < sum(written) <= most[stage].new_tokens
         assert expected[stage].new_tokens == pytest.approx(sum(written), rel=0.15)
+
+
+def test_the_forecast_counts_a_shared_prefix_as_prefill_does(workspace, monkeypatch):
+    job, shared = workspace.job(), []
+    shutil.rmtree(job.layout.shared_answers)
+    shutil.rmtree(job.layout.state / "answers")
+    method = Plan.read(job.layout.plan).method
+    packed, padded = (
+        evaluation_work(job, method.model_copy(update={"fast_path": fast}))["evaluate"]
+        for fast in (True, False)
+    )
+
+    def pack(samples, share_prefix, real=decoder.pack):
+        whole, found = real(samples, False), real(samples, share_prefix)
+        shared.append(whole.ids.numel() - found.ids.numel())
+        return found
+
+    monkeypatch.setattr(decoder, "pack", pack)
+    run_stages(workspace, ["evaluate"])
+    assert padded.read_tokens - packed.read_tokens == pytest.approx(sum(shared), rel=0.15)
+    assert sum(shared) > packed.read_tokens / 10
 
 
 def test_a_run_on_rewards_is_judged_by_them(workspace):
