@@ -16,6 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -120,8 +121,27 @@ def noisy(bench: Bench) -> Iterator[Result]:
     yield Result("changed labels among the first 30 suspects", share, "at least 0.7", share >= 0.7)
 
 
+def negation(bench: Bench) -> Iterator[Result]:
+    """Model-written reviews in which one word decides, so that word dropout can flip the truth."""
+    frames = ("The {} was {}.", "My sister says the {} is {} there.", "I found the {} {} today.")
+    things = ("rye", "baguette", "croissant", "coffee", "brioche", "tart", "menu", "crust")
+    is_good = dict.fromkeys(("lovely", "superb", "fresh", "good", "tasty"), True)
+    is_good |= dict.fromkeys(("stale", "burnt", "awful", "bad", "soggy"), False)
+    negates = {"": False, "very ": False, "not ": True, "not very ": True}
+    rows = [
+        (
+            frame.format(thing, adverb + quality),
+            "positive" if is_good[quality] != negates[adverb] else "negative",
+        )
+        for frame, thing, adverb, quality in product(frames, things, negates, is_good)
+    ]
+    random.Random(0).shuffle(rows)
+    yield from bench.train("negation", rows[:150], evaluates=False)
+    yield from bench.predict("negation", rows[150:550], 0.98)
+
+
 CASES: dict[str, Callable[[Bench], Iterator[Result]]] = {
-    case.__name__: case for case in (tickets, banking77, noisy)
+    case.__name__: case for case in (tickets, banking77, noisy, negation)
 }
 
 
