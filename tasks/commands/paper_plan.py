@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...training.data.row import Row
 from ...training.disk.files import expand_home
 from ...training.errors import FourneeError, UserError
 from ...training.network import hub
@@ -102,7 +103,15 @@ def _sampled_size(data: DataSettings, origin: Experiment) -> DataSize:
         tokenizer = None
     known = model.name and not origin.tokenizer.is_trained(model.name)
     context = context_of(tokenizer, model.name, model.revision) if known else None
-    return sampled_size(data, tokenizer, context)
+    return sampled_size(data, tokenizer, context, _has_narrow_form)
+
+
+def _has_narrow_form(rows: list[Row]) -> bool:
+    from ...training.evaluation.held_out.answer_form import SAMPLED_ROWS, answer_form
+    from ...training.evaluation.held_out.examples import example_of
+
+    spread = rows[:: 1 + len(rows) // SAMPLED_ROWS]
+    return bool(answer_form(list(filter(None, map(example_of, spread)))))
 
 
 def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:

@@ -19,7 +19,7 @@ from ...training.evaluation.cached_model import CachedModel
 from ...training.evaluation.drift import DriftProbe
 from ...training.evaluation.drift_prompts import DRIFT_PROMPTS
 from ...training.evaluation.evaluator import Evaluation
-from ...training.evaluation.held_out.answer_form import answer_form
+from ...training.evaluation.held_out.answer_form import SAMPLED_ROWS, answer_form
 from ...training.evaluation.held_out.baselines import FewShot, commonest_answer
 from ...training.evaluation.held_out.examples import EvalExample, answer_length, load_examples
 from ...training.evaluation.held_out.judge import Judge
@@ -50,7 +50,6 @@ _MAX_ROWS, _MIN_ROWS = 500, 30
 _LONGEST_ANSWER, _LONGEST_UNASKED_ANSWER = 1024, 192  # tokens
 # With no metric named, the answers may take this many tokens, or a hundredth of the data's.
 _UNASKED_TOKENS = 4096
-_TRAINING_ROWS = 400  # that show what the answers are like
 _REWARDS_OF_FORM = {"accuracy", "exact_match", "valid_json", "json_fields", "tool_call"}
 
 
@@ -110,7 +109,7 @@ def evaluation_of(job: Job, tokenizer: Any) -> Evaluation:
 
 def _training_sample(job: Job, tokenizer: Any) -> list[EvalExample]:
     encode, max_length = encoder(job, tokenizer), job.settings.data.max_length
-    return load_examples(job.layout.rows, "train", encode, max_length, _TRAINING_ROWS)
+    return load_examples(job.layout.rows, "train", encode, max_length, SAMPLED_ROWS)
 
 
 def _taught_form(job: Job, sample: list[EvalExample]) -> AnswerForm | None:

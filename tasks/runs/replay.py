@@ -1,7 +1,6 @@
 """`train.replay`: the base model's own answers to general prompts, among the training data."""
 
 import logging
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,8 @@ from ...training.evaluation.drift_prompts import replay_prompts
 from ...training.loop.setup import Setup
 from ...training.models.loading import count_parameters
 from ...training.planning.lr_search import is_untrained
-from ...training.recipe import DEFAULT_REPLAY, chooses_replay
+from ...training.planning.replay_size import REPLAYED_TOKENS, ReplaySize, default_replay
+from ...training.recipe import chooses_replay
 from ...training.sample import Sample
 from ...training.system.locks import file_lock
 from ..evaluation.cached_models import cached_base
@@ -23,11 +23,8 @@ from ..workspace.job import Job
 
 log = logging.getLogger(__name__)
 
-_MAX_ANSWERS = 2048
-_ANSWER_TOKENS = 96
 # Sampled, the answers have the base's own distribution. Greedy ones would sharpen it.
 _TEMPERATURE = 1.0
-_FRESH_ANSWERS_EDITION = 4  # answers that come again each epoch are memorised, which is drift too
 
 
 class WithReplay(Examples):
@@ -54,8 +51,7 @@ def with_default_replay(job: Job, setup: Setup) -> Setup:
         return setup
     if is_untrained(model, count_parameters(model)) or not trains_an_assistant(job):
         return setup
-    once_each = _MAX_ANSWERS / (_MAX_ANSWERS + len(setup.examples))
-    return setup.with_recipe(replay=min(DEFAULT_REPLAY, once_each))
+    return setup.with_recipe(replay=default_replay(len(setup.examples)))
 
 
 def with_replay(job: Job, setup: Setup) -> Examples:
@@ -68,22 +64,19 @@ def with_replay(job: Job, setup: Setup) -> Examples:
             "train.replay needs chats, and a base model that can chat already. Remove it, and "
             "lower train.lr to keep closer to the base."
         )
-    count = max(1, round(len(examples) * train.replay / (1 - train.replay)))
-    stride = count if train.edition >= _FRESH_ANSWERS_EDITION else 0
-    wanted = count + stride * (math.ceil(train.passes or 1) - 1)
-    met = train.steps * train.batch_size * train.replay if train.steps else wanted
+    count, stride, wanted = ReplaySize.of(train, len(examples))
     log.info("Each epoch replays %d of the base's answers against drift (train.replay).", count)
     base = cached_base(job, load_tokenizer(job.layout.tokenizer))
     # One set for any device, or a run that moved to another would resume with other data.
     base = replace(base, label="Answers to replay", folder=base.folder.with_name("replay"))
-    asked = map(base.encode, replay_prompts(min(wanted, max(16, round(2 * met)), _MAX_ANSWERS)))
+    asked = map(base.encode, replay_prompts(wanted))
     prompts = [ids for ids in asked if len(ids) < max_length]
     if not prompts:
         raise UserError(
             f"train.replay: no prompt fits in {max_length} tokens. Raise data.max_length."
         )
     with file_lock(base.folder / ".lock", "Waiting for the answers to replay."):
-        answers = base.answers(prompts, _ANSWER_TOKENS, _TEMPERATURE)
+        answers = base.answers(prompts, REPLAYED_TOKENS, _TEMPERATURE)
     base.unload()
     samples = []
     for prompt, answer in zip(prompts, answers, strict=True):

@@ -1,5 +1,6 @@
 """Estimate the size of a data set from its first rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -39,8 +40,14 @@ class _MeanRow(NamedTuple):
     longest_chat: int = 0
 
 
-def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None = None) -> DataSize:
+def sampled_size(
+    data: DataSettings,
+    tokenizer: Any | None,
+    context: int | None = None,
+    has_narrow_form: Callable[[list[Row]], bool] = lambda rows: False,
+) -> DataSize:
     """With no `tokenizer`, characters are counted. `context` is the model's, if it has one."""
+    can_chat = bool(tokenizer and tokenizer.chat_template)  # before it is given a template
     heads = [_read_first_rows(source) for split, source in data.sources() if split == "train"]
     forms = Forms()
     for row in (row for head in heads for row in head.rows):
@@ -60,7 +67,13 @@ def sampled_size(data: DataSettings, tokenizer: Any | None, context: int | None 
     labels = count_labels(sampled, shapes, data) if learn_from == "answers" else 0
     size = DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples, labels)
     fit = LengthStats(longest_kept=max(mean.longest_chat for mean in means))
-    return replace(size, max_length=fit.max_length(data))
+    is_general = can_chat and not (is_text or labels or has_narrow_form(sampled))
+    return replace(
+        size,
+        max_length=fit.max_length(data),
+        has_images=any(row.images for row in sampled),
+        trains_an_assistant=is_general,
+    )
 
 
 def _read_first_rows(source: Source) -> _FirstRows:

@@ -17,6 +17,8 @@ class DataSize:
     learn_from: LearnFrom = "answers"
     max_length: int | None = None  # what a `data.max_length` that is not given will grow to
     labels: int = 0  # a classifier's
+    has_images: bool = False
+    trains_an_assistant: bool = False  # a chat model, on answers of no narrow form
 
     @classmethod
     def of_rows(

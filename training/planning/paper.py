@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..batching.order import count_steps
 from ..display.units import size
 from ..errors import UserError
-from ..recipe import searches_lr, settle, validation_tokens
+from ..recipe import chooses_replay, searches_lr, settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.hardware import Recompute
@@ -24,12 +24,13 @@ from .data_size import DataSize
 from .devices import Devices, Gpu
 from .footprint import with_footprints
 from .forecast import forecast, steps_within_budget
-from .lr_search import explain_fixed_lr, plan_search
+from .lr_search import explain_fixed_lr, is_untrained, plan_search
 from .memory_estimate import optimizer_bytes, streamed_bytes, trained_itemsize
 from .objective_cost import ObjectiveCost
 from .placement import EFFICIENT_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
+from .replay_size import REPLAYED_TOKENS, ReplaySize, default_replay
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
@@ -44,6 +45,7 @@ _UNLIMITED_ROWS = 10**12
 _TOKENIZED_PER_SECOND = 2e6
 _BYTES_PER_TOKEN = 4
 _HELD_OUT_ANSWERS, _ANSWER_TOKENS, _FEW_SHOT_TOKENS = 500, 192, 1024
+_REPLAYED_PROMPT_TOKENS = 32
 _TESTS, _TEST_TOKENS = 8, 128
 
 
@@ -139,15 +141,17 @@ class _Estimator:
         teacher: "ModelShape | None",
     ) -> None:
         self.settings, self.shape, self.data, self.rental = settings, shape, data, rental
-        given = data.tokens / data.samples
         self.train = settle(
             settings.train,
             settings.model,
-            given,
+            data.tokens / data.samples,
             data.learn_from,
             examples=data.samples,
             labels=data.labels,
+            has_images=data.has_images,
         )
+        self.replayed_answers = self._add_replay()
+        given = self.data.tokens / self.data.samples
         length, from_scratch = settings.data.max_length, settings.model.from_scratch
         self.work = Workload(settings.hardware, shape, self.train, length, teacher, from_scratch)
         self.placement = choose(self.work, rental.each_node, rental.nodes)
@@ -159,6 +163,22 @@ class _Estimator:
         self.fits = self.work.fits(self.placement, self.gpu_bytes)
         self.tokens, self.recomputes = self._micro_batch()
         self.mfu = rental.mfu or TYPICAL_MFU * math.prod(share for share, _ in self._slowdowns())
+
+    def _add_replay(self) -> int:
+        """To the recipe and the data. Returns how many answers the base writes for it."""
+        settings, data = self.settings, self.data
+        if (
+            data.trains_an_assistant
+            and chooses_replay(settings.train, settings.model, self.train.algorithm)
+            and not (settings.rounds or is_untrained(settings.model, self.shape.parameters))
+        ):
+            self.train = self.train.model_copy(update={"replay": default_replay(data.samples)})
+        if not self.train.replay or data.samples == _UNLIMITED_ROWS:
+            return 0
+        samples, _, answers = ReplaySize.of(self.train, data.samples)
+        tokens = samples * min(_REPLAYED_PROMPT_TOKENS + REPLAYED_TOKENS, settings.data.max_length)
+        self.data = replace(data, samples=data.samples + samples, tokens=data.tokens + tokens)
+        return answers
 
     def profile(self, steps: int) -> Profile:
         shape, cost, batch = self.shape, self.cost, self.train.batch_size
@@ -212,6 +232,8 @@ class _Estimator:
         weights += 2 * self.work.teacher.parameters if self.work.teacher else 0
         profile = self.profile(plan.steps)
         trials = profile.validation_seconds + 2 * profile.save_seconds + profile.export_seconds
+        written = self.replayed_answers * REPLAYED_TOKENS
+        trials += InferenceWork(0, written, written // 64).seconds(self._inference())
         seconds = {
             "download": (_BYTES_PER_TOKEN * tokens + weights) / NETWORK_BYTES_PER_SECOND,
             "tokenize": tokens / _TOKENIZED_PER_SECOND,
@@ -241,6 +263,11 @@ class _Estimator:
 
     def assumptions(self) -> Iterator[str]:
         yield self.data.origin
+        if self.replayed_answers:
+            yield (
+                f"{self.train.replay:.0%} of the samples replay the base's own answers against "
+                f"drift, at {REPLAYED_TOKENS} tokens each (train.replay)."
+            )
         gpu, low, high = self.rental.gpu, *_MFU_RANGE
         peak = f"{gpu.teraflops:g} TFLOP/s in bf16"
         if self.rental.mfu:
@@ -308,6 +335,8 @@ class _Estimator:
             lr=self.train.lr,
             batch_size=self.train.batch_size,
             passes=self.train.passes,
+            replay=self.train.replay,
+            word_dropout=self.train.word_dropout,
             precision=self.precision,
             fast_path=self.settings.hardware.fast_path,
             attention="flash",

@@ -10,6 +10,7 @@ from ...scoring.parsing import is_json
 from ..results.metrics import AnswerForm
 from .examples import EvalExample
 
+SAMPLED_ROWS = 400  # enough to show what the answers are like
 _NEARLY_ALL = 0.9
 _MIN_CALL_SHARE = 0.7  # such data also teaches when to make no call
 _SHORT_WORDS = 3

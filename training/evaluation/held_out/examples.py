@@ -75,7 +75,7 @@ def load_examples(
 
 def examples_at(folder: Path, entries: np.ndarray) -> Iterator[EvalExample]:
     """For those of these entries of the rows' index that ask something."""
-    return filter(None, map(_example, rows_at(folder, entries)))
+    return filter(None, map(example_of, rows_at(folder, entries)))
 
 
 def answer_length(chosen: list[EvalExample], tokenizer: Any, most: int) -> int:
@@ -91,7 +91,7 @@ def answer_length(chosen: list[EvalExample], tokenizer: Any, most: int) -> int:
     return max(16, *lengths, min(most, int(2 * np.percentile(lengths, 95))))
 
 
-def _example(row: Row) -> EvalExample | None:
+def example_of(row: Row) -> EvalExample | None:
     """Asks for the chat's first tool call, or else its last answer."""
     messages = row.messages
     if not messages or getattr(row, "label", None) is False:

@@ -8,7 +8,7 @@ from fournee.training.data.row import Row
 from fournee.training.evaluation.generation.results import Generations
 from fournee.training.evaluation.held_out.answer_form import answer_form
 from fournee.training.evaluation.held_out.baselines import FewShot, commonest_answer
-from fournee.training.evaluation.held_out.examples import _example
+from fournee.training.evaluation.held_out.examples import example_of
 from fournee.training.evaluation.results.answers import Answers, ModelResults
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.scoring.metric import load_metric
@@ -21,7 +21,7 @@ PROSE = "It rises because the yeast gives off gas, batch {}."
 
 def sample(answers, opening=()):
     turns = (assistant(a) if isinstance(a, str) else assistant("", **a) for a in answers)
-    return [_example(Row("", [*opening, user(f"q{n}"), turn])) for n, turn in enumerate(turns)]
+    return [example_of(Row("", [*opening, user(f"q{n}"), turn])) for n, turn in enumerate(turns)]
 
 
 def contents(chat, tools=None):

@@ -6,7 +6,7 @@ from benchmarks.chat_templates import byte_tokenizer, templates
 from fournee.training.data.row import Row
 from fournee.training.data.tokens.tokenizer import fit_tokenizer
 from fournee.training.errors import UserError
-from fournee.training.evaluation.held_out.examples import _example, answer_length
+from fournee.training.evaluation.held_out.examples import answer_length, example_of
 from fournee.training.evaluation.held_out.metric_check import TokenLimit, check_metric
 from fournee.training.evaluation.held_out.task_scores import task_scores
 from fournee.training.scoring.metric import Metric, load_metric
@@ -29,7 +29,7 @@ def qwen():
 def rows(*answers):
     turns = ({"role": "assistant", "content": ""} | answer for answer in answers)
     chats = ([{"role": "user", "content": f"Order {n}?"}, turn] for n, turn in enumerate(turns))
-    return [_example(Row(f"line {n + 1}", chat)) for n, chat in enumerate(chats)]
+    return [example_of(Row(f"line {n + 1}", chat)) for n, chat in enumerate(chats)]
 
 
 def check(name, examples, tokenizer, limit=None):
