@@ -7,7 +7,7 @@ from ..sources.json_files import parse
 from ..sources.records import RowError
 from .fields import as_text, is_blank
 from .transcripts import spoken_turns
-from .turns import UNLEARNT, Message, as_context, read_turns
+from .turns import UNLEARNT, Message, as_context, is_turn, read_turns
 
 Roles = Mapping[str, str]
 
@@ -89,10 +89,6 @@ def _is_answer(value: Any) -> bool:
     """Text or turns. Any other structure is for a reward to read."""
     first = value[0] if isinstance(value, list) and value else value
     return is_turn(first) or not isinstance(value, list | dict | None)
-
-
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
 
 
 def _spoken(value: Any, roles: Roles) -> list[Message]:

@@ -11,12 +11,12 @@ from ..row import Row
 from ..sources.records import ClassNumber, RowError
 from ..store import Kind
 from ..summary import ShapeSummary
-from .exchanges import exchange, is_turn, prompt_of, sides_of_pair
+from .exchanges import exchange, prompt_of, sides_of_pair
 from .fields import as_text, fill, placeholders, split_path, value_at
 from .images import ReadImage, column_images, place_images, with_markers
 from .labels import as_class, as_label
 from .quizzes import options_of, with_options
-from .turns import check_turns, read_tools, read_turns, text_of
+from .turns import check_turns, is_turn, read_tools, read_turns, text_of
 
 CLASSIFICATION, IMAGE_CLASSIFICATION = "text and label", "image and label"
 

@@ -22,6 +22,8 @@ _LEARN_FLAGS = (
     *("train", "training", "trainable", "learn"),
 )
 _SKIP_FLAGS = ("masked", "skip_loss", "no_loss")
+_TEXT_KEYS = ("content", "value", "text", "refusal")
+_CALL_KEYS = ("tool_calls", "function_call")
 _CALLS = ("tool_use", "tool_call", "function_call")
 _RESULTS = ("tool_result", "tool_response", "function_call_output")
 
@@ -120,7 +122,7 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> list
     turn = {key.casefold(): value for key, value in turn.items() if value is not None}
     speaker = as_text(_first(turn, "role", "from", "speaker"), f"the role of {what}")
     role = roles.get(speaker) or _ROLES.get(speaker.strip().casefold())
-    content = _first(turn, "content", "value", "text", "refusal")
+    content = _first(turn, *_TEXT_KEYS)
     if not speaker and turn.get("type") in (*_CALLS, *_RESULTS, "reasoning"):
         role, content = "assistant", [turn]  # an item of OpenAI's Responses
     elif not speaker:
@@ -145,7 +147,7 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> list
     )
     if reasoning.strip():
         message["reasoning_content"] = reasoning
-    if given := calls or _first(turn, "tool_calls", "function_call"):
+    if given := calls or _first(turn, *_CALL_KEYS):
         message["tool_calls"] = calls or _calls(given, what)
     if len(turn) > 2 and (
         any(not is_true(turn[flag]) for flag in _LEARN_FLAGS if flag in turn)
@@ -153,6 +155,13 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str], what: str) -> list
     ):
         message[UNLEARNT] = True
     return [message]
+
+
+def is_turn(value: Any) -> bool:
+    """It has a speaker and says something. A journey's `from` or a job's `role` is just a field."""
+    if not (isinstance(value, dict) and value.keys() & {"role", "from"}):
+        return False
+    return any(key.casefold() in (*_TEXT_KEYS, *_CALL_KEYS) for key in value)
 
 
 def text_of(content: Any, what: str) -> str:

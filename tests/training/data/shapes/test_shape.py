@@ -188,3 +188,17 @@ def test_filters_by_column_and_by_length(file):
 )
 def test_a_chat_that_would_teach_nothing_or_lose_a_part_is_a_bad_row(file, turns, reason):
     assert reason in faults(file({"messages": turns}))[0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "learnt"),
+    [
+        ({"from": "Paris", "to": "Lyon"}, '{"from": "Paris", "to": "Lyon"}'),
+        ({"role": "assistant", "name": "Zoé"}, '{"role": "assistant", "name": "Zoé"}'),
+        ({"role": "assistant", "content": "Lyon"}, "Lyon"),
+        ({"from": "gpt", "value": "Lyon"}, "Lyon"),
+    ],
+)
+def test_an_object_is_a_turn_only_if_it_says_something(tmp_path, answer, learnt):
+    path = write(tmp_path / "a.jsonl", [{"prompt": "Paris to Lyon", "fields": answer}])
+    assert pairs(path, columns={"completion": "fields"}) == [("Paris to Lyon", learnt)]
