@@ -15,7 +15,10 @@ def probabilities(scores: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def fit_temperature(
-    scores: np.ndarray, truths: np.ndarray, typical: float = TYPICAL_TEMPERATURE
+    scores: np.ndarray,
+    truths: np.ndarray,
+    typical: float = TYPICAL_TEMPERATURE,
+    spread: float = _PRIOR_SPREAD,
 ) -> float:
     """The likeliest one, given which of the top predictions were right.
 
@@ -30,6 +33,6 @@ def fit_temperature(
         confidences = probabilities(scores, typical * np.exp(log_ratio)).max(1)
         confidences = confidences.clip(max=_MAX_CONFIDENCE)
         nats = -np.log(np.where(is_right, confidences, 1 - confidences)).sum()
-        return float(nats + (log_ratio / _PRIOR_SPREAD) ** 2 / 2)
+        return float(nats + (log_ratio / spread) ** 2 / 2)
 
     return float(typical * np.exp(min(_LOG_RATIOS, key=loss)))

@@ -13,6 +13,7 @@ from ..results.classification import Suspect
 from .tfidf import out_of_fold_probabilities
 
 _MIN_CANDIDATES, _MAX_CANDIDATES, _CANDIDATE_SHARE = 60, 1_000, 0.1
+_CLEAR_ODDS = 2  # on small data TF-IDF often prefers another label, but only just
 _SHOWN_CHARACTERS = 500
 
 ModelProbabilities = Callable[[list[EvalExample]], np.ndarray]
@@ -26,8 +27,8 @@ def candidate_count(rows: int) -> int:
 def find_suspects(
     examples: Sequence[EvalExample], labels: Sequence[str], ask_model: ModelProbabilities
 ) -> list[Suspect]:
-    """The rows for which TF-IDF, or its average with the model, prefers another label, the most
-    doubtful first. Alone, a model that has learnt little would dispute most correct labels."""
+    """The rows for which TF-IDF clearly prefers another label, or its average with the model does,
+    the most doubtful first. Alone, a model that has learnt little would dispute most labels."""
     numbers = {label: number for number, label in enumerate(labels)}
     given = np.array([numbers[example.label] for example in examples])
     texts = [example.row.prompt for example in examples]
@@ -38,7 +39,8 @@ def find_suspects(
     by_model = ask_model([examples[number] for number in candidates])
 
     combined = (by_tfidf + by_model) / 2
-    is_disputed = (by_tfidf.argmax(1) != given) | (combined.argmax(1) != given)
+    is_unlikely = _CLEAR_ODDS * by_tfidf[np.arange(len(given)), given] < by_tfidf.max(1)
+    is_disputed = is_unlikely | (combined.argmax(1) != given)
     doubts, suggestions = _doubt(combined, given), _others(combined, given).argmax(1)
     return [
         Suspect(

@@ -15,7 +15,7 @@ MAX_ROWS = 20_000  # a fit on these takes seconds
 _WORD_CHARACTERS, _NGRAM_CHARACTERS = 10_000, 400  # read of each text
 _FOLDS = 5
 _ABSENT = -2.0  # the margin of a class that no training row has; an SVM's negatives lie near -1
-_TYPICAL_TEMPERATURE = 0.2
+_TEMPERATURE_PRIOR = 0.2, 1.5  # a wide one, as on some tasks TF-IDF only guesses
 
 
 def predict(
@@ -35,7 +35,7 @@ def out_of_fold_probabilities(texts: Sequence[str], classes: np.ndarray, count: 
     for fold in np.unique(folds):
         inside, outside = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
         margins[inside] = _margins(features[outside], classes[outside], count, features[inside])
-    return probabilities(margins, fit_temperature(margins, classes, _TYPICAL_TEMPERATURE))
+    return probabilities(margins, fit_temperature(margins, classes, *_TEMPERATURE_PRIOR))
 
 
 def _features(texts: Sequence[str], fitted_on: int) -> Any:
