@@ -12,14 +12,23 @@ from .calls import as_arguments
 from .literals import guess_types
 from .mathematics import expected_result, final_result, same_result
 from .numbers import whole_number
-from .parsing import ALPHABETS, UNSPACED, choices_in, first_json, is_json, leaves, normalize, words
+from .parsing import (
+    ALPHABETS,
+    UNSPACED,
+    choices_in,
+    first_json,
+    is_json,
+    leaves,
+    normalize,
+    plain_label,
+    words,
+)
 from .reader import read_response
 from .response import Response, ToolCall, spell
 
 Fields = dict[str, Any]
 
 _EXPECTED = ("completion", "answer", "target", "solution", "reference")
-_LABEL_WRAPPERS = " \"'`*“”„‘’«»「」"
 _ONLY_CHOICES = re.compile(r"\(?[A-J](?:[).:]\s.*|[).]?(?:\s*[,、]\s*[A-J])*)", re.DOTALL)
 _MARKED_RESULT = re.compile(r"\\boxed|####[^\n]*\d[^\n\w]*\Z|\A\W*\\(?:[dt]?frac|sqrt)\S*\Z")
 
@@ -31,9 +40,7 @@ def exact_match(answer: Response, row: Fields) -> float:
 
 def accuracy(answer: Response, row: Fields) -> float:
     """Whether the answer is the row's label, in quotes, in bold or as it is."""
-    given, wanted = (
-        normalize(normalize(text).strip(_LABEL_WRAPPERS) or text) for text in _texts(answer, row)
-    )
+    given, wanted = map(plain_label, _texts(answer, row))
     return given == wanted
 
 

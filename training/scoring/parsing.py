@@ -10,6 +10,7 @@ import regex
 
 ALPHABETS = ("ABCDEFGHIJ", "АБВГДЕ", "ΑΒΓΔΕ")  # Latin, Cyrillic and Greek
 
+_LABEL_WRAPPERS = " \"'`*“”„‘’«»「」"
 _IDEOGRAPHIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _UNSPACED = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 UNSPACED = regex.compile(rf"[{_UNSPACED}]+")
@@ -44,6 +45,11 @@ def normalize(text: str) -> str:
     """Normalize case, spacing, typography and a final full stop."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")  # Turkish İ
     return " ".join(folded.translate(_TYPOGRAPHY).split()).rstrip(".。।۔።։")
+
+
+def plain_label(text: str) -> str:
+    """The same for all spellings that count as one label."""
+    return normalize(normalize(text).strip(_LABEL_WRAPPERS) or text)
 
 
 def words(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ...disk.stored import Record
+from ...scoring.parsing import plain_label
 from .intervals import Comparison, paired
 
 ACCURACY_TARGETS = (0.95, 0.99)
@@ -111,6 +112,7 @@ class ClassifiedRow(NamedTuple):
 def classification_metrics(
     calibration: Calibration, rows: Sequence[ClassifiedRow]
 ) -> ClassificationMetrics:
+    rows = _spelt_as_in_training(rows, calibration.labels)
     per_label, labels = _per_label(rows), set(calibration.labels)
     confusions = Counter((row.label, row.prediction) for row in rows if not row.is_right)
     right = [float(row.is_right) for row in rows]
@@ -132,6 +134,18 @@ def classification_metrics(
         unaided=paired(right_unaided, right, [row.cluster for row in rows]),
         invented=sum(row.unaided not in labels for row in rows),
     )
+
+
+def _spelt_as_in_training(rows: Sequence[ClassifiedRow], labels: list[str]) -> list[ClassifiedRow]:
+    """So that a row is right here whenever the `accuracy` metric says so."""
+    spellings = {plain_label(label): label for label in labels}
+
+    def spelling(row: ClassifiedRow) -> str:
+        if (plain := plain_label(row.label)) == plain_label(row.prediction):
+            return row.prediction
+        return row.label if row.label in labels else spellings.get(plain, row.label)
+
+    return [row._replace(label=spelling(row)) for row in rows]
 
 
 def _per_label(rows: Sequence[ClassifiedRow]) -> list[LabelScore]:

@@ -122,14 +122,13 @@ def tfidf_caveat(metrics: Metrics) -> str | None:
     """Unless the model clearly beats TF-IDF. It is not a gate: the model may still be wanted."""
     for name, task in metrics.tasks.items():
         if (change := task.over_baselines.get(TFIDF)) and change.outcome != "better":
-            verb = {1: "may do as well", 0: "does as well", -1: "does better"}[
-                (change.gain > 0) - (change.gain < 0)
-            ]
-            return (
-                f"{BASELINE_NAMES[TFIDF]} {verb}: its {label(name)} is {number(change.base)} "
-                f"against the model's {number(change.value)}, on {change.items:,} rows. It trains "
-                "in seconds and needs no GPU."
-            )
+            rival, rows = BASELINE_NAMES[TFIDF], f"{change.items:,} rows"
+            scores = f"its {label(name)} is {number(change.base)} against the model's "
+            scores += number(change.value)
+            if change.gain > 0:
+                return f"{rows} are too few to prove the model's lead over {rival}: {scores}."
+            verb = "does better" if change.gain else "does as well"
+            return f"{rival} {verb}: {scores}, on {rows}. It trains in seconds and needs no GPU."
     return None
 
 

@@ -8,8 +8,10 @@ from fournee.training.evaluation.results.classification import (
     ClassifiedRow,
     classification_metrics,
 )
+from fournee.training.evaluation.results.conclusion import tfidf_caveat
 from fournee.training.evaluation.results.gates import check_gates
-from fournee.training.evaluation.results.metrics import Metrics
+from fournee.training.evaluation.results.intervals import paired
+from fournee.training.evaluation.results.metrics import TFIDF, Metrics, TaskResult
 from fournee.training.settings.evaluation import GateSettings
 
 LABELS = Calibration(labels=list("abcde"), temperature=1, calibration_rows=0)
@@ -45,6 +47,23 @@ def test_coverage_is_proven_only_by_enough_rows(right, wrong, covered, proven):
     rows = unrelated(("a", answer, 1 - n / 100, answer) for n, answer in enumerate(answers))
     coverage = classification_metrics(LABELS, rows).coverage
     assert ([c.rows for c in coverage], [c.is_proven for c in coverage]) == (covered, proven)
+
+
+def test_a_label_in_another_case_counts_as_the_accuracy_metric_counts_it():
+    rows = unrelated([("A", "a", 1, "a"), ("B.", "c", 1, "c"), ("X", "a", 1, "a")])
+    found = classification_metrics(LABELS, rows)
+    assert (found.accuracy, found.unaided.value, found.unknown) == (1 / 3, 1 / 3, ["X"])
+    assert [(one.label, one.prediction) for one in found.confusions] == [("b", "c"), ("X", "a")]
+
+
+@pytest.mark.parametrize(
+    ("tfidf", "said"),
+    [(5, "12 rows are too few to prove"), (8, "SVM does as well"), (9, "SVM does better")],
+)
+def test_tfidf_is_recommended_only_if_it_scores_as_high(tfidf, said):
+    change = paired([float(n < 8) for n in range(12)], [float(n < tfidf) for n in range(12)])
+    task = TaskResult(**dict(change), over_baselines={TFIDF: change})
+    assert said in tfidf_caveat(Metrics(tasks={"accuracy": task}))
 
 
 def test_many_right_answers_on_a_few_images_prove_no_coverage():
