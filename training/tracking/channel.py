@@ -28,6 +28,7 @@ class Channel:
             [sys.executable, "-P", "-m", f"{__package__}.relay"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
+            start_new_session=True,  # or Ctrl-C would end it while it is still importing
         )
         self._writer = threading.Thread(target=self._write, name=self._service, daemon=True)
         self._writer.start()

@@ -58,7 +58,7 @@ def _forward(lines: Iterable[bytes], tracker: Tracker, alerts_file: Path) -> Non
 
 
 def main() -> None:
-    # These reach the whole process group, and training sends its last messages after them.
+    # A scheduler sends these to every process, and training sends its last messages after them.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     first = sys.stdin.buffer.readline()

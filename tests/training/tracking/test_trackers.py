@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import socket
 import sqlite3
 import subprocess
@@ -211,3 +212,17 @@ def test_an_objectives_figures_are_charted_over_the_steps_that_have_them():
     assert summarise(steps, None)["margin"] == 1.5
     record = ValidationRecord(step=1, loss=2, tokens=9, seconds=0, figures={"accuracy": 0.5})
     assert validation_values(record) == {"validation_loss": 2, "validation_accuracy": 0.5}
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_reach_a_relay_that_is_starting(dashboard, monkeypatch):
+    groups = []
+
+    def start(*arguments, real=subprocess.Popen, **options):
+        process = real(*arguments, **options)
+        groups.append(os.getpgid(process.pid))
+        return process
+
+    monkeypatch.setattr(channel.subprocess, "Popen", start)
+    sitting(dashboard.tracker(), 0, [1])
+    assert groups and os.getpgrp() not in groups
