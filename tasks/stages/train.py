@@ -52,6 +52,8 @@ def _train(job: Job, placement: Placement, import_seconds: float) -> None:
             )
             own = map(as_callback, settings.train.callbacks)
             callbacks = [ProgressLogger(), *dashboards, *opened.mirror, *own]
+            if rate := opened.recipe.word_dropout:
+                log.info("Repeats leave out %g%% of the words (train.word_dropout).", 100 * rate)
         engine = opened.engine(length.steps)
         engine.references.fill(length.steps)  # here a stop need not wait for a step's end
         forecast = opened.world.broadcast(opened.world.is_main and forecast_of(layout, folder))

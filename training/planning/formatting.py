@@ -77,7 +77,7 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
         ("", f"{duration(plan.overhead_seconds)} to start, to log and to export"),
         ("Memory", f"{size(plan.peak_memory_bytes)} at the peak, on each device"),
         *([("", f"{size(host)} on the host")] if host else []),
-        ("Disk", f"{size(plan.disk_bytes)} at the peak"),
+        ("Disk", f"{size(plan.disk_bytes)} at the peak, for the checkpoints and the export"),
         *(
             ("" if n else "By stage", f"{stage}: {_footprint(footprint)}")
             for n, (stage, footprint) in enumerate(plan.footprints.items())
@@ -93,8 +93,10 @@ def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     if not (method.batch_size and plan.lr_reason):  # an earlier release made the plan
         return
     yield "Batch", f"{_count(method.batch_size, 'sample')} a step"
+    if method.replay:
+        yield "", f"{method.replay:.0%} of them replay the base's own answers against drift"
     if method.word_dropout and (plan.passes or 0) > 1:
-        yield "", f"after the first pass, {method.word_dropout:.0%} of the words are left out"
+        yield "", f"word dropout of {method.word_dropout:.0%} after the first pass"
     yield "LR", f"{method.lr:g}, {plan.lr_reason}"
     if trials := sorted(plan.lr_trials, key=lambda trial: trial.lr):
         yield "", "validation loss " + ", ".join(f"{t.loss:.4g} at {t.lr:g}" for t in trials)

@@ -101,7 +101,7 @@ def plan_on_paper(
             "seconds_range": (low, high),
             "dollars_range": (settings.cost.dollars(low), settings.cost.dollars(high)),
             "assumptions": list(estimator.assumptions()),
-            "warnings": [*estimator.streaming_warnings(), *plan.warnings],
+            "warnings": [*estimator.warnings(), *plan.warnings],
             "fits": estimator.fits,
             "remedies": [] if estimator.fits else estimator.remedies(),
         }
@@ -264,10 +264,7 @@ class _Estimator:
     def assumptions(self) -> Iterator[str]:
         yield self.data.origin
         if self.replayed_answers:
-            yield (
-                f"{self.train.replay:.0%} of the samples replay the base's own answers against "
-                f"drift, at {REPLAYED_TOKENS} tokens each (train.replay)."
-            )
+            yield f"Each replayed answer has {REPLAYED_TOKENS} tokens (train.replay)."
         gpu, low, high = self.rental.gpu, *_MFU_RANGE
         peak = f"{gpu.teraflops:g} TFLOP/s in bf16"
         if self.rental.mfu:
@@ -295,7 +292,9 @@ class _Estimator:
             "Benchmarks are not counted."
         )
 
-    def streaming_warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
+        if self.train.word_dropout and (self.data.has_images or not self.data.labels):
+            yield "train.word_dropout is for a classifier of texts. A run on other data refuses it."
         if streamed := streamed_bytes(self.shape, self.gpu_bytes):
             yield (
                 f"The stages after training use one GPU, which does not hold this model. They copy "

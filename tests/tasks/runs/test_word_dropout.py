@@ -47,7 +47,7 @@ def test_a_classifier_gets_it_by_default_and_resumes_exactly(workspace):
     assert [summary["method"]["word_dropout"] for summary in summaries] == [0.2, 0]
     unbroken = workspace.weights()
     assert unbroken != workspace.weights("off")
-    assert "20% of the words" in describe(Plan.read(workspace.layout().plan))
+    assert "word dropout of 20%" in describe(Plan.read(workspace.layout().plan))
 
     folder, last = run_folder(workspace.layout()), summaries[0]["steps"]
     for step in (last - 1, last):

@@ -143,3 +143,8 @@ def test_pure_bf16_is_advised_where_it_makes_a_run_fit():
     assert not plan().fits
     assert any(r.startswith("--set train.precision=pure-bf16 (") for r in plan().remedies)
     assert plan(precision="pure-bf16").fits
+
+
+def test_word_dropout_on_other_data_than_labels_is_warned_of():
+    plan = large_batch("a100-80gb", train={"passes": 2, "word_dropout": 0.2})
+    assert any("A run on other data refuses it" in warning for warning in plan.warnings)
