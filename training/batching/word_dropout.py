@@ -6,6 +6,7 @@ word, it has to learn the others.
 
 from functools import cache, cached_property
 from itertools import pairwise, starmap
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -54,16 +55,11 @@ class ChatsWithWordDropout(Chats):
     def _shared(self) -> tuple[int, int]:
         """How many tokens all prompts begin and end with: the template, and any instruction."""
         places = self.good[:: -(-len(self.good) // _COMPARED_PROMPTS)]
-        prompts = [self.store.prompt(int(place)) for place in places]
-        return _common_length(prompts), _common_length([prompt[::-1] for prompt in prompts])
+        prompts = [self.store.prompt(int(place)).tolist() for place in places]
+        backwards = [prompt[::-1] for prompt in prompts]
+        return len(commonprefix(prompts)), len(commonprefix(backwards))  # noqa: RUF071
 
     def _decode_first_character(self, token: int) -> str:
         """After another token, since some tokenizers drop the space that a text begins with."""
         alone, twice = self._tokenizer.batch_decode([[token], [token, token]])
         return twice.removeprefix(alone)[:1]
-
-
-def _common_length(rows: list[np.ndarray]) -> int:
-    shortest = min(map(len, rows))
-    heads = np.stack([row[:shortest] for row in rows])
-    return int(np.append((heads == heads[0]).all(0), False).argmin())
