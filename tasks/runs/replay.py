@@ -12,9 +12,12 @@ from ...training.errors import UserError
 from ...training.evaluation.drift_prompts import replay_prompts
 from ...training.loop.setup import Setup
 from ...training.models.loading import count_parameters
-from ...training.planning.lr_search import is_untrained
-from ...training.planning.replay_size import REPLAYED_TOKENS, ReplaySize, default_replay
-from ...training.recipe import chooses_replay
+from ...training.planning.replay_size import (
+    REPLAYED_TOKENS,
+    ReplaySize,
+    default_replay,
+    may_get_replay,
+)
 from ...training.sample import Sample
 from ...training.system.locks import file_lock
 from ..evaluation.cached_models import cached_base
@@ -46,12 +49,9 @@ class WithReplay(Examples):
 
 def with_default_replay(job: Job, setup: Setup) -> Setup:
     """At the rate that learns its data best, a general assistant drifts past its own gate."""
-    train, model = job.settings.train, job.settings.model
-    if job.settings.rounds or not chooses_replay(train, model, setup.algorithm):
-        return setup
-    if is_untrained(model, count_parameters(model)) or not trains_an_assistant(job):
-        return setup
-    return setup.with_recipe(replay=default_replay(len(setup.examples)))
+    if may_get_replay(job.settings, setup.algorithm, count_parameters) and trains_an_assistant(job):
+        return setup.with_recipe(replay=default_replay(len(setup.examples)))
+    return setup
 
 
 def with_replay(job: Job, setup: Setup) -> Examples:

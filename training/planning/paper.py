@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..batching.order import count_steps
 from ..display.units import size
 from ..errors import UserError
-from ..recipe import chooses_replay, searches_lr, settle, validation_tokens
+from ..recipe import searches_lr, settle, validation_tokens
 from ..records import Inference, Method, Profile, StepRecord
 from ..settings.experiment import Experiment
 from ..settings.hardware import Recompute
@@ -24,13 +24,13 @@ from .data_size import DataSize
 from .devices import Devices, Gpu
 from .footprint import with_footprints
 from .forecast import forecast, steps_within_budget
-from .lr_search import explain_fixed_lr, is_untrained, plan_search
+from .lr_search import explain_fixed_lr, plan_search
 from .memory_estimate import optimizer_bytes, streamed_bytes, trained_itemsize
 from .objective_cost import ObjectiveCost
 from .placement import EFFICIENT_TOKENS, USABLE_SHARE, Workload, choose
 from .plan import Plan
 from .remedies import remedies
-from .replay_size import REPLAYED_TOKENS, ReplaySize, default_replay
+from .replay_size import REPLAYED_TOKENS, ReplaySize, default_replay, may_get_replay
 
 if TYPE_CHECKING:
     from ..models.shape import ModelShape
@@ -167,11 +167,8 @@ class _Estimator:
     def _add_replay(self) -> int:
         """To the recipe and the data. Returns how many answers the base writes for it."""
         settings, data = self.settings, self.data
-        if (
-            data.trains_an_assistant
-            and chooses_replay(settings.train, settings.model, self.train.algorithm)
-            and not (settings.rounds or is_untrained(settings.model, self.shape.parameters))
-        ):
+        qualifies = may_get_replay(settings, self.train.algorithm, lambda _: self.shape.parameters)
+        if qualifies and data.trains_an_assistant:
             self.train = self.train.model_copy(update={"replay": default_replay(data.samples)})
         if not self.train.replay or data.samples == _UNLIMITED_ROWS:
             return 0

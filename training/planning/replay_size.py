@@ -1,9 +1,14 @@
-"""How much a run replays of its base model's own answers."""
+"""Whether and how much a run replays of its base model's own answers."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
-from ..recipe import DEFAULT_REPLAY, Recipe
+from ..algorithms.base import Algorithm
+from ..recipe import DEFAULT_REPLAY, Recipe, chooses_replay
+from ..settings.experiment import Experiment
+from ..settings.model import ModelSettings
+from .lr_search import is_untrained
 
 REPLAYED_TOKENS = 96  # of an answer, at most
 _MAX_ANSWERS = 2048
@@ -22,6 +27,16 @@ class ReplaySize(NamedTuple):
         wanted = samples + stride * (math.ceil(train.passes or 1) - 1)
         met = train.steps * train.batch_size * train.replay if train.steps else wanted
         return cls(samples, stride, min(wanted, max(16, round(2 * met)), _MAX_ANSWERS))
+
+
+def may_get_replay(
+    settings: Experiment, algorithm: Algorithm, count_parameters: Callable[[ModelSettings], int]
+) -> bool:
+    """By default, if its data trains an assistant."""
+    model = settings.model
+    if settings.rounds or not chooses_replay(settings.train, model, algorithm):
+        return False
+    return not is_untrained(model, count_parameters(model))
 
 
 def default_replay(examples: int) -> float:
