@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import httpx
 import psutil
 import yaml
 
@@ -163,7 +162,9 @@ def shared_prefect_server():
 
 
 def ask(login, path, **body):
-    """Call Prefect's API."""
+    """Call Prefect's API. It answers 503 while SQLite is busy, and its own client tries again."""
+    from prefect.client.base import PrefectHttpxSyncClient
+
     auth = tuple(login.password.split(":"))
-    answer = httpx.post(f"{login.url}/{path}", json=body, auth=auth, trust_env=False, timeout=60)
-    return answer.raise_for_status().json()
+    with PrefectHttpxSyncClient(auth=auth, trust_env=False, timeout=60) as client:
+        return client.post(f"{login.url}/{path}", json=body).json()
