@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-_SAMPLED_BYTES = 2_000_000  # about half a million tokens, which take a second or two
-
 
 def preview(
     file: Annotated[
@@ -39,11 +37,11 @@ def preview(
         if source.place == "local":
             list_files(source)  # a wrong name fails before anything is loaded
 
-    from ..training.data.preview import Preview
+    from ..training.data.preview import SAMPLED_BYTES, Preview
     from .preview_printing import print_json_lines, print_summary
 
     tokenizer = preview_tokenizer(settings, experiment)
-    max_bytes = float("inf") if as_json else _SAMPLED_BYTES
+    max_bytes = float("inf") if as_json else SAMPLED_BYTES
     context = preview_context(settings, tokenizer)
     sample = Preview(
         settings.data, tokenizer, settings.tokenizer.special_tokens, max_bytes, context

@@ -1,6 +1,7 @@
 """A preview on the terminal, or as JSON lines."""
 
 import json
+from collections import Counter
 
 import numpy as np
 from rich.text import Text
@@ -13,6 +14,7 @@ from .printing import console, say
 
 _EDGE = 300  # characters shown at each end of a long piece
 _BAD_ROWS_SHOWN = 5
+_LABELS_SHOWN = 12
 _BAR = 30
 
 
@@ -48,6 +50,7 @@ def print_summary(preview: Preview, shown: int) -> None:
         *(("Shape", f"{shape} in {source}") for source, shape in preview.shapes.items()),
         ("Rows", f"{kept:,} kept of {preview.records:,}{sampled}"),
         *_changes(preview),
+        *_labels(preview.labels()),
         ("Tokens", f"{preview.tokens:,}, of which {share:.0%} are supervised (shown {marked})"),
         *_images(list(preview.images.values())),
         ("Overhead", _overhead(preview)),
@@ -78,6 +81,16 @@ def _changes(preview: Preview) -> list[tuple[str, str]]:
         *([("Truncated", cut)] if preview.truncated else []),
         *([("Adapted", reasons(preview.notes))] if preview.notes else []),
     ]
+
+
+def _labels(counts: Counter[str]) -> list[tuple[str, str]]:
+    """Of many, the commonest and the rarest."""
+    if not counts:
+        return []
+    lines = [f"{count:>7,}  {label}" for label, count in counts.most_common()]
+    if (more := len(lines) - _LABELS_SHOWN) > 1:
+        lines[_LABELS_SHOWN // 2 : -_LABELS_SHOWN // 2] = [f"{'...':>7}  {more:,} more"]
+    return [("Labels", f"{len(counts):,}, so this is a classifier"), *(("", one) for one in lines)]
 
 
 def _images(tokens: list[int]) -> list[tuple[str, str]]:

@@ -82,6 +82,23 @@ def test_the_account_names_shape_lengths_overhead_and_losses(preview):
         assert part in text
 
 
+def test_it_counts_a_classifiers_labels_in_the_training_source(preview, tmp_path):
+    write(tmp_path / "test.jsonl", [{"text": "Lot 0 de sel", "label": "only held out"}])
+    rows = [{"text": f"Lot {n} du matin", "label": "rye" if n % 4 else "[red]"} for n in range(40)]
+    text = preview(rows, "--set", "data.test_source=test.jsonl", "--rows", "0").stdout
+    assert "2, so this is a classifier 30 rye 10 [red] Tokens" in " ".join(text.split())
+    assert "Labels" not in preview(rows, "--set", "data.classification=false").stdout
+    assert "Labels" not in preview(numbered(40)).stdout
+
+
+def test_of_many_labels_it_shows_the_commonest_and_the_rarest(preview):
+    rows = [{"text": f"Lot {n} {k}", "label": f"bin {k}"} for k in range(2, 22) for n in range(k)]
+    text = " ".join(preview(rows, "--rows", "0").stdout.split())
+    assert "20, so this is a classifier 21 bin 21 20 bin 20" in text
+    assert "16 bin 16 ... 8 more 7 bin 7" in text
+    assert "2 bin 2 Tokens" in text
+
+
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_it_names_the_columns_that_are_left_out(preview, options):
     result = preview([{"id": 1, "prompt": "Q", "completion": "A", "notes": "n"}], *options)

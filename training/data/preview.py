@@ -13,6 +13,7 @@ from ..settings.data import DataSettings
 from .row import Row
 from .shapes.cleaning import Filtered, Kept, refusal, refuse_too_many
 from .sources.records import BadRow
+from .splits.classes import classes_of
 from .splits.download import no_rows
 from .splits.reading import Bookmark, Forms, read_source
 from .store import Kind, StoredRow
@@ -21,6 +22,7 @@ from .tokens.tokenizer import fit_tokenizer
 from .tokens.tokenizing import nothing_left, refuse_loss_on_all
 from .tokens.truncation import LengthStats, truncate, within_context
 
+SAMPLED_BYTES = 2_000_000  # about half a million tokens, which take a second or two
 _BATCHES_AHEAD = 8  # whose images choose the resolution
 
 
@@ -58,6 +60,8 @@ class Preview:
         """The tokens of each image of the rows that are kept."""
         self.is_partial = False
         self._forms = Forms()
+        self._first_training_rows: list[Row] = []
+        self._training_shapes: set[str] = set()
         batches = self._clean_batches(most_bytes)
         first = next(batches, None)
         if first is None or self._forms.kind is None:
@@ -94,6 +98,13 @@ class Preview:
             pieces.append(Piece(text, bool(mask[start])))
         return pieces
 
+    def labels(self) -> Counter[str]:
+        """The training rows of each label, among the first. Empty for any other task."""
+        if (self.kind, self._forms.learn_from(self.settings)) != ("chat", "answers"):
+            return Counter()
+        found = classes_of(self._first_training_rows, list(self._training_shapes), self.settings)
+        return Counter(found.labels[number] for number in found.of_row) if found else Counter()
+
     def refuse_bad_rows(self) -> None:
         """Fail as a run would."""
         if self.bad and self.settings.stops_at_first_bad_row:
@@ -128,12 +139,13 @@ class Preview:
 
     def _clean_batches(self, most_bytes: float) -> Iterator[list[Row]]:
         sources, seen = self.settings.sources(), set[int]()
-        for _, source in sources:
+        for split, source in sources:
             mark, size = Bookmark(), 0
             for batch, _ in read_source(source, mark):
                 if size > most_bytes / len(sources):
                     self.is_partial = True
                     break
+                is_sampled = split == "train" and size <= SAMPLED_BYTES
                 size += sum(outcome.cost for outcome in batch if isinstance(outcome, Kept))
                 self.records += len(batch)
                 rows = []
@@ -150,5 +162,8 @@ class Preview:
                         rows.append(outcome.row)
                 self.shapes[source.location] = str(mark.shape or "")
                 self.left_out[source.location] = list(mark.left_out)
+                if is_sampled and mark.shape:
+                    self._first_training_rows += rows
+                    self._training_shapes.add(mark.shape.name)
                 if rows:
                     yield rows

@@ -11,7 +11,7 @@ from pyarrow import parquet
 from ..data.row import Row
 from ..data.shapes.cleaning import Kept, clean_rows
 from ..data.sources.locations import DataFile, is_image, list_files, remote_errors
-from ..data.splits.classes import count_labels
+from ..data.splits.classes import classes_of
 from ..data.splits.reading import Forms
 from ..data.store import Kind
 from ..data.tokens.encoding import Encoded, Encoder
@@ -64,7 +64,8 @@ def sampled_size(
         f"from the first {sum(len(head.rows) for head in heads):,}."
     )
     sampled, shapes = [row for head in heads for row in head.rows], [head.shape for head in heads]
-    labels = count_labels(sampled, shapes, data) if learn_from == "answers" else 0
+    classes = classes_of(sampled, shapes, data) if learn_from == "answers" and not is_text else None
+    labels = len(classes.labels) if classes else 0
     size = DataSize.of_rows(data, rows, length, is_text, origin, learn_from, samples, labels)
     fit = LengthStats(longest_kept=max(mean.longest_chat for mean in means))
     is_general = can_chat and not (is_text or labels or has_narrow_form(sampled))

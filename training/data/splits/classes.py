@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Classes(NamedTuple):
     labels: tuple[str, ...]
     """Sorted."""
     of_row: np.ndarray
-    """For each entry of the index, a position in `labels`, or -1 in a held-out source."""
+    """For each row, a position in `labels`, or -1 in a held-out source."""
 
 
 def read_labels(folder: Path, settings: DataSettings) -> tuple[str, ...]:
@@ -44,35 +44,34 @@ def find_classes(
     folder: Path, index: np.ndarray, sources: Sequence[SourceSummary], settings: DataSettings
 ) -> Classes | None:
     """From the training sources alone, so the result is the same before and after splitting."""
-    if settings.classification is False:
-        return None
     shapes = {n: source.shape.name for n, source in enumerate(sources) if source.feeds == "train"}
     own = np.flatnonzero(np.isin(index["source"], list(shapes)))
-    numbers: dict[str, int] = {}
+    if not (classes := classes_of(rows_at(folder, index[own]), list(shapes.values()), settings)):
+        return _refuse(settings, "all rows have the same answer")
     of_row = np.full(len(index), -1)
-    for position, row in zip(own, rows_at(folder, index[own]), strict=True):
+    of_row[own] = classes.of_row
+    return classes._replace(of_row=of_row)
+
+
+def classes_of(rows: Iterable[Row], shapes: list[str], settings: DataSettings) -> Classes | None:
+    """One answer alone is no error here, as `rows` may be the first of a sorted file."""
+    if settings.classification is False:
+        return None
+    numbers: dict[str, int] = {}
+    of_row: list[int] = []
+    for row in rows:
         if not (label := label_of_row(row)):
             return _refuse(settings, f"{row.where} is not one question with one plain answer")
-        of_row[position] = numbers.setdefault(label, len(numbers))
+        of_row.append(numbers.setdefault(label, len(numbers)))
         if len(numbers) > MAX_CLASSES:
             return _refuse(settings, f"the rows have more than {MAX_CLASSES:,} different answers")
     if len(numbers) < 2:
-        return _refuse(settings, "all rows have the same answer")
-    counts = Counter(dict(zip(numbers, np.bincount(of_row[own]).tolist(), strict=True)))
-    if not (settings.classification or _is_closed_set(counts, list(shapes.values()))):
+        return None
+    counts = Counter(dict(zip(numbers, np.bincount(of_row).tolist(), strict=True)))
+    if not (settings.classification or _is_closed_set(counts, shapes)):
         return None
     labels = tuple(sorted(numbers))
-    sorted_position = np.argsort([numbers[label] for label in labels])
-    of_row[own] = sorted_position[of_row[own]]
-    return Classes(labels, of_row)
-
-
-def count_labels(rows: Sequence[Row], shapes: list[str], settings: DataSettings) -> int:
-    """Among a sample of the rows, for a plan on paper. 0 if they teach another task."""
-    counts = Counter(label_of_row(row) or "" for row in rows)
-    if settings.classification is False or "" in counts or not 2 <= len(counts) <= MAX_CLASSES:
-        return 0
-    return len(counts) if settings.classification or _is_closed_set(counts, shapes) else 0
+    return Classes(labels, np.argsort([numbers[label] for label in labels])[of_row])
 
 
 def label_of_row(row: Row) -> str | None:
