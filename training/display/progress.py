@@ -72,7 +72,7 @@ class Progress:
         self.seconds_left: float | None = None
         """Overrides the ETA from recent throughput."""
         self._note = ""
-        self._shown = os.environ.get("RANK", "0") == "0"
+        self._shown = os.environ.get("RANK", "0") == "0" and done != total
         self._live = self._shown and sys.stderr.isatty()
         self._logged_at = time.monotonic()
         self._samples = deque([(self._logged_at, done)], maxlen=_RATE_WINDOW)

@@ -51,6 +51,9 @@ class CachedModel:
             write_cached(path, kind, result := work())
         return result
 
+    def has(self, question: object) -> bool:
+        return self._path(question).is_file()
+
     def answers(
         self,
         prompts: list[list[int]],

@@ -108,6 +108,12 @@ def test_the_loaded_classifier_gives_the_evaluated_confidences_with_or_without_m
         aside.rename(job.layout.metrics)
 
 
+def test_a_forecast_shows_no_progress_of_work_that_is_cached(trained, caplog):
+    with caplog.at_level("INFO", "fournee"):
+        work_to_evaluate(trained[1])
+    assert "scoring labels" not in caplog.text
+
+
 def test_the_base_is_shown_each_label_and_its_work_is_cached(trained, monkeypatch):
     workspace, job, forecast = trained
     tokenizer = load_tokenizer(job.layout.tokenizer)

@@ -24,16 +24,20 @@ def label_logprobs(
     def classifier() -> Classifier:
         return Classifier(model.model, LabelTree.of(labels, model.tokenizer))
 
-    def score(chunk: list[list[int]]) -> list[list[float]]:
-        return classifier().logprobs(chunk).round(4).tolist()
+    def key(chunk: list[list[int]]) -> object:
+        return ["label logprobs", list(labels), chunk]
 
+    def score(chunk: list[list[int]]) -> list[list[float]]:
+        scores = classifier().logprobs(chunk).round(4).tolist()
+        progress.advance(len(chunk))
+        return scores
+
+    chunks = [prompts[start : start + _CHUNK] for start in range(0, len(prompts), _CHUNK)]
+    done = sum(len(chunk) for chunk in chunks if model.has(key(chunk)))
     rows: list[list[float]] = []
-    with Progress(f"{model.label}, scoring labels", len(prompts)) as progress:
-        for start in range(0, len(prompts), _CHUNK):
-            chunk = prompts[start : start + _CHUNK]
-            key = ["label logprobs", list(labels), chunk]
-            rows += model.cached(list[list[float]], key, partial(score, chunk))
-            progress.advance(len(chunk))
+    with Progress(f"{model.label}, scoring labels", len(prompts), done=done) as progress:
+        for chunk in chunks:
+            rows += model.cached(list[list[float]], key(chunk), partial(score, chunk))
     return np.array(rows).reshape(len(prompts), len(labels))
 
 
