@@ -63,7 +63,7 @@ def predict(
                     summary.add(row, result)
             # The header depends on every row, so the saved chunks are read a second time.
             names = summary.column_names(inputs)
-            text = lines(predictor.predict(inputs), inputs.columns, names, file_format)
+            text = lines(predictor.predict(inputs), inputs, names, file_format)
             _write(text, out, bom=inputs.has_bom and file_format == "csv")
     for default, name in names.items():
         if name != default:

@@ -14,21 +14,20 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _HARMLESS = re.compile(r"[+-]([\d.,]+(e[+-]?\d+)?%?)?", re.IGNORECASE | re.ASCII)
 
 
-def write_csv(
-    path: Path, header: Iterable[str], rows: Iterable[Iterable[object]], bom: bool = False
-) -> None:
-    """Stream `rows` into `path`, atomically. Excel needs `bom` to recognise UTF-8."""
-    encoding = "utf-8-sig" if bom else "utf-8"
+def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Stream `rows` into `path`, atomically."""
     with (
         replacing(path) as temporary,
-        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         file.writelines(csv_lines(header, rows))
 
 
-def csv_lines(header: Iterable[str], rows: Iterable[Iterable[object]]) -> Iterator[str]:
+def csv_lines(
+    header: Iterable[str], rows: Iterable[Iterable[object]], delimiter: str = ","
+) -> Iterator[str]:
     for row in chain([header], rows):
-        csv.writer(line := io.StringIO()).writerow(map(csv_cell, row))
+        csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(csv_cell, row))
         yield line.getvalue()
 
 

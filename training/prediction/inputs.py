@@ -42,6 +42,8 @@ class InputTable:
     """Of the prompts, in their places."""
     has_bom: bool = False
     """Whether Excel saved the source, which needs the mark to read UTF-8 again."""
+    delimiter: str = ","
+    """Excel opens a CSV with the one that it saves with: a semicolon in much of Europe."""
 
     def __iter__(self) -> Iterator[InputRow]:
         self.spool.seek(0)
@@ -56,7 +58,7 @@ def read_inputs(source: Source, builder: PromptBuilder, spool: IO[bytes]) -> Inp
             with remote_errors(source), file.open() as (stored, _):
                 inputs.has_bom |= stored.read(2) in (b"\xef\xbb", b"\xff\xfe", b"PK")
                 stored.seek(0)
-                for row in _rows(stored, file, source, builder):
+                for row in _rows(stored, file, source, builder, inputs):
                     pickle.dump(row, spool)
                     digest.update(json.dumps(row.prompt, default=str).encode())
                     inputs.columns |= dict.fromkeys(row.fields)
@@ -82,7 +84,7 @@ def first_columns(source: Source, builder: PromptBuilder) -> list[str]:
 
 
 def _rows(
-    stored: Any, file: DataFile, source: Source, builder: PromptBuilder
+    stored: Any, file: DataFile, source: Source, builder: PromptBuilder, inputs: InputTable
 ) -> Iterator[InputRow]:
     positions = [path for path in builder.formats[0].required.values() if path.isdecimal()]
     if positions and source.columns == Columns() and ".txt" not in file.name.lower():
@@ -91,6 +93,8 @@ def _rows(
     records = read_records(stored, file.name, source, builder.is_header, may_use=set)
     head = list(islice(records, _HEAD_ROWS))
     readable = [record.fields for record in head if isinstance(record, RawRecord)]
+    if any(isinstance(record, RawRecord) and record.delimiter == ";" for record in head):
+        inputs.delimiter = ";"
     builder.find_images(readable, file.name)
     if readable and not any(map(builder.fits, readable)):
         raise UserError(

@@ -45,7 +45,7 @@ class ResultSummary:
 
 def lines(
     results: Iterable[tuple[InputRow, "RowResult"]],
-    columns: Iterable[str],
+    inputs: InputTable,
     names: dict[str, str],
     file_format: Format,
 ) -> Iterator[str]:
@@ -55,8 +55,9 @@ def lines(
     )
     if file_format == "jsonl":
         return (_json(record) + "\n" for record in records)
-    header = [*columns, *names.values()]
-    return csv_lines(header, ([_cell(record.get(name)) for name in header] for record in records))
+    header = [*inputs.columns, *names.values()]
+    rows = ([_cell(record.get(name)) for name in header] for record in records)
+    return csv_lines(header, rows, inputs.delimiter)
 
 
 def _added(row: InputRow, result: "RowResult") -> dict[str, Any]:

@@ -53,6 +53,14 @@ def test_every_row_keeps_its_place_and_its_columns(workspace, monkeypatch):
     assert len(rows) == 5
 
 
+@pytest.mark.parametrize(("given", "written"), [(";", ";"), ("\t", ",")])
+def test_a_table_comes_back_as_its_spreadsheet_will_open_it(workspace, given, written):
+    text = "price;prompt\n1,50;Répète 1: mie\n".replace(";", given)
+    (workspace.root / "new.csv").write_text(text)
+    found = csv.reader(fournee("predict", "tiny", "new.csv").splitlines(), delimiter=written)
+    assert list(found) == [["price", "prompt", "prediction"], ["1,50", "Répète 1: mie", ANSWER]]
+
+
 def test_json_values_come_back_as_they_were_typed(workspace):
     line = '{"prompt": "Répète 2: sel", "price": 1.50, "tags": [null, {"a": "=b"}]'
     (workspace.root / "new.jsonl").write_text(line + "}\n")

@@ -21,6 +21,8 @@ class RawRecord(NamedTuple):
     where: str
     """Such as `chats.jsonl line 212`."""
     fields: dict[str, Any]
+    delimiter: str | None = None
+    """What separated its cells, in a CSV or TSV file."""
 
 
 class ClassNumber(int):

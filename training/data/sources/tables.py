@@ -48,11 +48,15 @@ def read_delimited(
     best = max(
         dialects, key=lambda dialect: _dialect_score(list(_cells(head, *dialect)), is_header)
     )
-    return read_table(_cells(chain(head, lines), *best), f"{name} line", source, is_header)
+    return read_table(_cells(chain(head, lines), *best), f"{name} line", source, is_header, best[0])
 
 
 def read_table(
-    rows: Iterator[Cells], place: str, source: Source, is_header: IsHeader
+    rows: Iterator[Cells],
+    place: str,
+    source: Source,
+    is_header: IsHeader,
+    delimiter: str | None = None,
 ) -> Iterator[RawRecord | BadRow]:
     head = list(islice(rows, HEAD_ROWS))
     at = _header_position(head, source, is_header)
@@ -80,7 +84,7 @@ def read_table(
             yield BadRow(where, reason, row.cells)
         elif filled and row.cells != header:  # files that were joined repeat their header
             cells = row.cells + [""] * (len(names) - len(row.cells))
-            yield RawRecord(where, dict(zip(names, cells, strict=False)))
+            yield RawRecord(where, dict(zip(names, cells, strict=False)), delimiter)
 
 
 def find_header(head: list[Cells], is_header: IsHeader) -> int | None:
