@@ -102,3 +102,16 @@ def test_a_run_outlives_its_connection_and_its_machine(
     assert run(home) == [] and not (home.root / "finished").exists()
     run(local, until="train", overrides=["finish.disk_survives=true"])
     assert home.weights() == local.weights()
+
+
+def test_a_finished_run_is_extended_on_a_host(tmp_path, gpu, tiny_model_folder, chats_file):
+    settings = {key: value for key, value in TINY.items() if key != "finish"}
+    home = make_workspace(tmp_path / "laptop", tiny_model_folder, chats_file, tiny=settings)
+    (home.root / "gate.py").write_text(GATE)
+    run(home, until="train")
+    longer = ("--set", "train.steps=13", "--name", "longer")
+    home.fournee("extend", "tiny", *longer, "--until", "tokenize")
+    options = ("--python", sys.executable, "--skip-selftest", "--until", "train")
+    home.fournee("run", "longer", "--on", "gpu", *options)
+    assert (gpu.home / "fournee/laptop/steps.txt").read_text().split() == ["11", "12", "13"]
+    assert json.loads(home.layout("longer").summary.read_text())["steps"] == 13
