@@ -17,7 +17,7 @@ from .benchmarks.scoring import score
 from .benchmarks.tasks import Benchmark
 from .cached_model import CachedModel
 from .classification.cached_scores import calibrate, label_logprobs
-from .classification.calibration import probabilities
+from .classification.classifier import best_labels
 from .held_out.baselines import Encode, FewShot
 from .held_out.examples import EvalExample
 from .held_out.withheld_images import with_blank_images
@@ -87,7 +87,7 @@ class Evaluation:
             labels=list(self.labels),
             temperature=temperature,
             calibration_rows=len(validation),
-            confidences=probabilities(logprobs, temperature).max(1).tolist(),
+            confidences=[one.confidence for one in best_labels(logprobs, self.labels, temperature)],
             unaided=[
                 (reply.response.text if reply.response and reply.stopped else reply.text).strip()
                 for reply in self._generated(model)

@@ -93,7 +93,7 @@ class Predictor:
             for start in range(0, len(prompts), _CLASSIFIER_BATCH):
                 found += self._classifier.predict(batch := prompts[start:][:_CLASSIFIER_BATCH])
                 advance(len(batch))
-            return [RowResult(prediction=label, confidence=round(p, 4)) for label, p in found]
+            return [RowResult(prediction=label, confidence=p) for label, p in found]
         model, tokenizer = self.model.model, self.model.tokenizer
         how = self.max_new_tokens, self.temperature, seed
         answers = generate(model, tokenizer, prompts, *how, on_batch=advance)

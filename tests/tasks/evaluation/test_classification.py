@@ -12,6 +12,7 @@ from fournee.tasks.evaluation.models import exported_model
 from fournee.tasks.evaluation.results import read_verdict
 from fournee.tasks.evaluation.workload import evaluation_work
 from fournee.training.data.tokens.tokenizer import load_tokenizer
+from fournee.training.display.units import number
 from fournee.training.evaluation.results.answers import Answers
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.planning.plan import Plan
@@ -89,6 +90,16 @@ def test_wrong_rows_and_wrong_labels_are_listed_with_their_lines_as_text(trained
     assert {int(row["line"]) for row in read_csv(job.layout.suspects)[:3]} == WRONG_LINES
     page = job.layout.report.read_text(encoding="utf-8")
     assert "test.csv line 31" in page and "tickets.csv line 47" in page and "<b>water" not in page
+
+
+def test_a_threshold_as_shown_selects_the_rows_that_the_report_counts(trained):
+    _, job, _ = trained
+    written = [
+        float(number(one)) for one in Answers.read(job.layout.answers).classifier.confidences
+    ]
+    assert written == Answers.read(job.layout.answers).classifier.confidences
+    at_95, _ = Metrics.read(job.layout.metrics).classification.coverage
+    assert sum(one >= float(number(at_95.threshold)) for one in written) == at_95.rows
 
 
 def test_the_loaded_classifier_gives_the_evaluated_confidences_with_or_without_metrics(trained):

@@ -137,7 +137,8 @@ class Classifier:
 def best_labels(
     logprobs_PL: np.ndarray, labels: Sequence[str], temperature: float
 ) -> list[Prediction]:
-    confidences = probabilities(logprobs_PL, temperature).max(1).tolist()
+    """Rounded here, so that a report's threshold divides the rows just as it does in a file."""
+    confidences = probabilities(logprobs_PL, temperature).max(1).astype(float).round(4).tolist()
     best = (labels[int(number)] for number in logprobs_PL.argmax(1))
     return list(map(Prediction, best, confidences))
 

@@ -48,7 +48,7 @@ def write_mistakes(answers: Answers, path: Path) -> None:
         (
             *_file_and_line(one.where),
             *(_naming_images(one.prompt, fields.get(one.where, {})), one.expected, one.answer),
-            *(one.confidence and round(one.confidence, 4), one.metric, round(one.score, 4)),
+            *(one.confidence, one.metric, round(one.score, 4)),
         )
         for one in find_mistakes(answers)
     )
