@@ -50,7 +50,7 @@ def print_summary(preview: Preview, shown: int) -> None:
         *(("Shape", f"{shape} in {source}") for source, shape in preview.shapes.items()),
         ("Rows", f"{kept:,} kept of {preview.records:,}{sampled}"),
         *_changes(preview),
-        *_labels(preview.labels()),
+        *_labels(preview.labels(), preview.is_partial),
         ("Tokens", f"{preview.tokens:,}, of which {share:.0%} are supervised (shown {marked})"),
         *_images(list(preview.images.values())),
         ("Overhead", _overhead(preview)),
@@ -83,14 +83,15 @@ def _changes(preview: Preview) -> list[tuple[str, str]]:
     ]
 
 
-def _labels(counts: Counter[str]) -> list[tuple[str, str]]:
+def _labels(counts: Counter[str], is_partial: bool) -> list[tuple[str, str]]:
     """Of many, the commonest and the rarest."""
     if not counts:
         return []
     lines = [f"{count:>7,}  {label}" for label, count in counts.most_common()]
     if (more := len(lines) - _LABELS_SHOWN) > 1:
         lines[_LABELS_SHOWN // 2 : -_LABELS_SHOWN // 2] = [f"{'...':>7}  {more:,} more"]
-    return [("Labels", f"{len(counts):,}, so this is a classifier"), *(("", one) for one in lines)]
+    found = f"{len(counts):,}{' in these first rows' * is_partial}, so this is a classifier"
+    return [("Labels", found), *(("", line) for line in lines)]
 
 
 def _images(tokens: list[int]) -> list[tuple[str, str]]:

@@ -17,6 +17,12 @@ def test_a_misspelt_class_is_a_bad_row_unless_the_user_names_the_columns(tmp_pat
     assert pairs(path, columns={"prompt": "text", "completion": "label"})[-1][1] == slip
 
 
+@pytest.mark.parametrize("slip", ["Degat", "De\u0301ga\u0302t"])
+def test_a_class_with_its_accents_left_out_or_typed_apart_is_misspelt(tmp_path, slip):
+    (fault,) = faults(classified(tmp_path, *["Dégât", "Retard"] * 6, slip))
+    assert "looks like a typo for 'Dégât'" in fault
+
+
 @pytest.mark.parametrize(
     ("usual", "rare"),
     [("typical", "atypical"), ("LABEL_1", "LABEL_2"), ("grade_a", "grade_b"), ("spam", "scam")],

@@ -301,6 +301,7 @@ def _columns_advice(names: Sequence[str], found: Found, source: Source) -> str:
     return (
         f"cannot tell what to learn from the columns {listed(names)}. Set "
         f"{naming(source, **guesses)} for chats, "
+        "data.columns: {text: COLUMN, label: COLUMN} for a classifier, "
         "data.columns: {text: COLUMN} for plain text, or data.format to combine columns. "
         "Without a header, the columns are 1, 2 and so on"
         + f"; {PROMPTS_ALONE}"

@@ -33,6 +33,7 @@ _PROVENANCE = (
 _BOOKKEEPING = "date year timestamp split"
 _LABEL_NAMES = f"{CLASSES} {USUAL_NAMES['label']} target"
 _NEARLY_ALL = 0.9
+_ROWS_A_LABEL = 10
 _PROSE = 0.5  # the share of letters that tells words from dates, amounts and codes
 _TEXT_NAMES = f"{USUAL_NAMES['prompt']} {USUAL_NAMES['text']}"
 _REFERENCE = re.compile(r"#?([^\W\d_]{1,8}[-_]?)?\d[\d/-]*|[^\s@]+@[^\s@]+")
@@ -163,8 +164,12 @@ def _holds_labels(values: list[Any]) -> bool:
     if not all(isinstance(value, str | int | float) for value in values):
         return False
     texts = [str(value).strip() for value in values]
-    is_short = sum(map(is_short_label, texts)) >= _NEARLY_ALL * len(texts)
-    return is_short and 2 <= len(set(texts)) <= len(texts) / 2
+    distinct = set(texts)
+    if not 2 <= len(distinct) <= len(texts) / 2:
+        return False
+    if len(distinct) * _ROWS_A_LABEL <= len(texts) and fmean(map(is_short_label, distinct)) >= 0.5:
+        return True  # so few values are labels, even if some read like a sentence
+    return fmean(map(is_short_label, texts)) >= _NEARLY_ALL
 
 
 def _holds_references(values: list[Any]) -> bool:

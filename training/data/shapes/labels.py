@@ -1,6 +1,7 @@
 """Labels: the words that say whether an answer is good or bad, and the classes of a text."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from difflib import SequenceMatcher
@@ -17,6 +18,7 @@ _VERDICTS = (
 )
 _TRUTH_VALUES = "true/false t/f yes/no y/n 1/0 1.0/0.0 +1/-1 1.0/-1.0 vrai/faux oui/non"
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese and Japanese: no spaces
+_STRUCTURE = re.compile(r"""(\{|```).*|\[\s*([\[{"'\d-].*)?\]""", re.DOTALL)  # unlike `[Bug] UI`
 _MAX_LABEL_WORDS, _MAX_SENTENCE_WORDS = 8, 3
 
 
@@ -60,7 +62,7 @@ def count_words(text: str) -> int:
 def is_short_label(text: str) -> bool:
     """A few words that are neither a sentence nor JSON."""
     most = _MAX_SENTENCE_WORDS if text.endswith(tuple(".!?。！？")) else _MAX_LABEL_WORDS
-    return 0 < count_words(text) <= most and not text.startswith(("{", "[", "```"))
+    return 0 < count_words(text) <= most and not _STRUCTURE.fullmatch(text)
 
 
 def are_class_numbers(texts: Collection[str]) -> bool:
@@ -97,8 +99,8 @@ def as_class(value: Any, classes: Collection[str]) -> Any:
 
 
 def _is_misspelling(one: str, other: str) -> bool:
-    """Alike but for case, or for one letter of a long word. Of numbers, only 1 and 1.0 are."""
-    one, other = (re.sub(r"^(-?\d+)\.0$", r"\1", label.casefold()) for label in (one, other))
+    """Alike but for case, accents, or one letter of a long word. Of numbers, only 1 and 1.0 are."""
+    one, other = (re.sub(r"^(-?\d+)\.0$", r"\1", _unaccented(label)) for label in (one, other))
     if one == other or min(len(one), len(other)) < 6 or abs(len(one) - len(other)) > 1:
         return one == other
     if any(map(str.isdigit, one + other)) or min(len(word) for word in _last_words(one, other)) < 3:
@@ -107,6 +109,12 @@ def _is_misspelling(one: str, other: str) -> bool:
         return False
     shared = sum(block.size for block in SequenceMatcher(None, one, other).get_matching_blocks())
     return shared >= max(len(one), len(other)) - 1
+
+
+def _unaccented(label: str) -> str:
+    """Only Latin accents go: in other scripts, such a mark makes another letter."""
+    letters = unicodedata.normalize("NFD", label.casefold())
+    return unicodedata.normalize("NFC", re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", letters))
 
 
 def _last_words(*labels: str) -> list[str]:

@@ -32,6 +32,24 @@ def test_a_text_beside_few_values_is_a_classifier_under_any_names(tmp_path, head
 
 
 @pytest.mark.parametrize(
+    ("odd", "count"), [("[Bug] UI", 12), ("[1] Billing", 12), ("Prod. abîmé ou manquant.", 30)]
+)
+def test_one_oddly_written_label_is_still_a_label(tmp_path, odd, count):
+    labels = [odd, "Livraison", "Casse"]
+    file = table(tmp_path, "Message;Service", lambda n: f"{ticket(n)};{labels[n % 3]}", count)
+    assert pairs(file) == [(ticket(n), labels[n % 3]) for n in range(count)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_sheet_that_was_saved_as_text_is_a_table(tmp_path, encoding):
+    lines = ["Problème\tService", *(f"{ticket(n)}\t{n % 3}" for n in range(12))]
+    (file := tmp_path / "a.txt").write_text("\n".join(lines), encoding=encoding)
+    assert pairs(file) == [(ticket(n), str(n % 3)) for n in range(12)]
+    assert [row.text for row in rows(file, documents="line")] == lines
+    assert [row.text for row in rows(file, columns={"text": "text"})] == ["\n".join(lines)]
+
+
+@pytest.mark.parametrize(
     ("header", "reference"),
     [
         ("Ticket #,What they wrote,Dept. (code)", "{:05}"),
