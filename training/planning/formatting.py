@@ -62,6 +62,7 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
     quickest, slowest = plan.seconds_range
     soonest, latest = plan.total_seconds_range
     least, most = (plan.dollars * seconds / plan.seconds for seconds in (soonest, latest))
+    to_pay = f"{duration(plan.total_seconds)} ({duration(soonest)} to {duration(latest)})"
     cost = f"{money(plan.total_dollars)} ({money(least)} to {money(most)})"
     return [
         ("Length", f"{plan.steps:,} steps{passes}, {plan.tokens:,} tokens"),
@@ -82,7 +83,7 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
             ("" if n else "By stage", f"{stage}: {_footprint(footprint)}")
             for n, (stage, footprint) in enumerate(plan.footprints.items())
         ),
-        ("To pay", f"{duration(plan.total_seconds)} ({duration(soonest)} to {duration(latest)})"),
+        ("To pay", to_pay if plan.total_seconds else "nothing: every stage is done"),
         *(("", f"{duration(seconds)} {stage}") for stage, seconds in plan.stages.items()),
         ("Cost", cost if plan.dollars else "set cost.per_hour to see it"),
     ]
