@@ -11,7 +11,9 @@ from pathlib import Path
 from .files import replacing
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_HARMLESS = re.compile(r"[+-]([\d.,]+(e[+-]?\d+)?%?)?", re.IGNORECASE | re.ASCII)
+_HARMLESS = re.compile(  # a sign, a number, or an amount such as -1 234,50 €
+    r"[+-]([\d.,]+(e[+-]?\d+)?%?)?|-[$£€]?\d[\d.,’ \xa0\u202f]*[%$£€]?", re.IGNORECASE | re.ASCII
+)
 
 
 def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

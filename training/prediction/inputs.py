@@ -19,6 +19,7 @@ from ..settings.data import Columns, Source
 from .prompts import Prompt, PromptBuilder
 
 _HEAD_ROWS = 50
+_SAMPLE_BYTES = 1 << 20
 
 
 class InputRow(NamedTuple):
@@ -41,7 +42,7 @@ class InputTable:
     digest: str = ""
     """Of the prompts, in their places."""
     has_bom: bool = False
-    """Whether Excel saved the source, which needs the mark to read UTF-8 again."""
+    """Whether Excel seems to have saved the source. It needs the mark to read UTF-8."""
     delimiter: str = ","
     """Excel opens a CSV with the one that it saves with: a semicolon in much of Europe."""
 
@@ -56,7 +57,7 @@ def read_inputs(source: Source, builder: PromptBuilder, spool: IO[bytes]) -> Inp
     with Progress("Reading", None) as progress:
         for file in list_files(source):
             with remote_errors(source), file.open() as (stored, _):
-                inputs.has_bom |= stored.read(2) in (b"\xef\xbb", b"\xff\xfe", b"PK")
+                inputs.has_bom |= _is_from_excel(stored.read(_SAMPLE_BYTES), file.name)
                 stored.seek(0)
                 for row in _rows(stored, file, source, builder, inputs):
                     pickle.dump(row, spool)
@@ -94,7 +95,7 @@ def _rows(
     head = list(islice(records, _HEAD_ROWS))
     readable = [record.fields for record in head if isinstance(record, RawRecord)]
     if any(isinstance(record, RawRecord) and record.delimiter == ";" for record in head):
-        inputs.delimiter = ";"
+        inputs.delimiter, inputs.has_bom = ";", True
     builder.find_images(readable, file.name)
     if readable and not any(map(builder.fits, readable)):
         raise UserError(
@@ -114,6 +115,13 @@ def _rows(
             yield InputRow(record.where, record.fields, prompt)
         except RowError as error:
             yield InputRow(record.where, record.fields, error=str(error))
+
+
+def _is_from_excel(start: bytes, name: str) -> bool:
+    """A workbook, text with a byte order mark, or a table in Windows-1252."""
+    is_text = name.lower().endswith((".csv", ".tsv", ".txt"))
+    is_legacy = is_text and "\ufffd" in start.decode(errors="replace")[:-1]  # the last may be cut
+    return is_legacy or start.startswith((b"\xef\xbb", b"\xff\xfe", b"PK"))
 
 
 def _encodable(prompt: Prompt) -> Prompt:

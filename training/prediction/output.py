@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, starmap
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..data.sources.json_files import Decimal
@@ -49,10 +49,15 @@ def lines(
     names: dict[str, str],
     file_format: Format,
 ) -> Iterator[str]:
-    records = (
-        row.fields | {names[key]: v for key, v in _added(row, result).items() if key in names}
-        for row, result in results
-    )
+    has_decimal_comma = file_format == "csv" and inputs.delimiter == ";"
+
+    def record_of(row: InputRow, result: "RowResult") -> dict[str, Any]:
+        added = _added(row, result)
+        if has_decimal_comma and result.confidence is not None:
+            added["confidence"] = str(result.confidence).replace(".", ",")
+        return row.fields | {name: added[key] for key, name in names.items()}
+
+    records = starmap(record_of, results)
     if file_format == "jsonl":
         return (_json(record) + "\n" for record in records)
     header = [*inputs.columns, *names.values()]

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -59,6 +60,13 @@ def test_a_table_comes_back_as_its_spreadsheet_will_open_it(workspace, given, wr
     (workspace.root / "new.csv").write_text(text)
     found = csv.reader(fournee("predict", "tiny", "new.csv").splitlines(), delimiter=written)
     assert list(found) == [["price", "prompt", "prediction"], ["1,50", "Répète 1: mie", ANSWER]]
+
+
+@pytest.mark.parametrize(("encoding", "mark"), [("cp1252", "\ufeff"), ("utf-8", "")])
+def test_excel_can_read_the_accents_of_its_own_csv_again(workspace, encoding, mark):
+    (workspace.root / "new.csv").write_text("prompt\nRépète 1: mie\n", encoding=encoding)
+    fournee("predict", "tiny", "new.csv", "--out", "out.csv")
+    assert (workspace.root / "out.csv").read_text().startswith(f"{mark}prompt,prediction\nRépète")
 
 
 def test_json_values_come_back_as_they_were_typed(workspace):
@@ -172,6 +180,9 @@ def test_a_classifier_gives_one_of_its_labels_and_a_confidence(workspace):
     assert header == ["Description", "prediction", "confidence"]
     assert [row[1] for row in found] == ["salty", "soft"]
     assert all(0.5 < float(row[2]) <= 1 for row in found)
+    (root / "eu.csv").write_text("N;Description\n1;Lot 7 de sel du soir\n")
+    *_, confidence = fournee("predict", "tiny", "eu.csv").split(";")
+    assert re.fullmatch(r"[01],\d+\s*", confidence)
     with pytest.raises(UserError, match="is a classifier"):
         fournee("predict", "tiny", "new.csv", "--temperature", 1)
 

@@ -17,6 +17,11 @@ def test_numbers_and_other_text_are_unchanged(text):
     assert csv_cell(text) == text
 
 
+@pytest.mark.parametrize("text", ["-1 234,50", "-12,50\xa0€", "-5,5 %", "-$1,200.00"])
+def test_a_negative_amount_still_counts_in_a_sum(text):
+    assert csv_cell(text) == text
+
+
 def test_the_file_reads_back_and_a_failure_keeps_the_old_one(tmp_path):
     path = tmp_path / "rows.csv"
     write_csv(path, ["=name", "b"], [['é, "x"\nnext', None], [-0.5, {"on": True}]])
