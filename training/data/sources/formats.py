@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import PurePosixPath
-from statistics import fmean
 from typing import Any
 
 from ...errors import UserError
@@ -19,10 +18,9 @@ from .documents import read_documents
 from .json_files import is_object, read_json
 from .locations import is_image
 from .records import BadRow, MayUse, RawRecord
-from .tables import HEAD_ROWS, IsHeader, read_delimited
+from .tables import HEAD_ROWS, IsHeader, looks_like_table, read_delimited
 
 _SHEETS_EDITION = 4  # earlier runs learnt such a file as plain text
-_NEARLY_ALL = 0.9
 _CORRUPTION_ERRORS = (
     *(EOFError, gzip.BadGzipFile, zlib.error),
     *(zipfile.BadZipFile, NotImplementedError, SyntaxError),  # a workbook's archive and its XML
@@ -105,20 +103,17 @@ def _read_text(
     has_header = len(first) < 1000 and len(cells) > 1 and are_names and is_header(cells)
     if suffix in ("csv", "tsv") or has_columns or has_header:
         return read_delimited(parts, name, source, is_header)
-    head = list(islice(parts, HEAD_ROWS)) if "\t" in first else []
-    if _is_saved_sheet(head, name, source):
+    head = list(islice(parts, HEAD_ROWS)) if _may_be_a_sheet(name, suffix, source) else []
+    if looks_like_table(head):
         return read_delimited(chain(head, parts), name, source, is_header)
     return read_documents(chain(head, parts), name, source.documents)
 
 
-def _is_saved_sheet(head: list[str], name: str, source: Source) -> bool:
-    """Excel saves "text" with as many tabs in each line. Within a corpus, that is a document."""
+def _may_be_a_sheet(name: str, suffix: str, source: Source) -> bool:
+    """Spreadsheets also save as .txt. Within a corpus, such a file is a document."""
+    is_alone = suffix == "txt" and PurePosixPath(source.location).name == name
     is_undecided = source.columns == Columns() and source.documents == "file"
-    is_alone = PurePosixPath(source.location).name == name
-    if source.edition < _SHEETS_EDITION or not (is_undecided and is_alone) or len(head) < 3:
-        return False
-    tabs = head[0].count("\t")
-    return fmean(line.count("\t") == tabs and line[0] != "\t" for line in head) >= _NEARLY_ALL
+    return is_alone and is_undecided and source.edition >= _SHEETS_EDITION
 
 
 def _opens_json(line: str, suffix: str) -> bool:

@@ -20,6 +20,8 @@ IsHeader = Callable[[list[str]], bool]
 _DELIMITERS = ",\t;|"
 _MAX_SPARSITY = 100  # a short row is filled up with empty cells, so a wide header multiplies it
 _SPARE_CELLS = 2_000_000
+_MIN_ROWS, _NEARLY_ALL = 3, 0.9
+_NAME = re.compile(r"[^\W\d][\w .()#/°-]{0,39}")
 
 
 class Cells(NamedTuple):
@@ -85,6 +87,20 @@ def read_table(
         elif filled and row.cells != header:  # files that were joined repeat their header
             cells = row.cells + [""] * (len(names) - len(row.cells))
             yield RawRecord(where, dict(zip(names, cells, strict=False)), delimiter)
+
+
+def looks_like_table(head: list[str]) -> bool:
+    """Whether nearly all of these lines have as many cells. Prose and logs may have as many commas,
+    so any delimiter but a tab also needs a header: words, with no space after the delimiter."""
+    for delimiter in _DELIMITERS:
+        rows = [row for row in _cells(numbered(iter(head)), delimiter, False) if row.filled]
+        width = _modal_width(rows)
+        full = [row for row in rows if len(row.cells) == width and row.filled > 1]
+        if len(full) >= max(_MIN_ROWS, _NEARLY_ALL * len(rows)) and (
+            delimiter == "\t" or all(map(_NAME.fullmatch, full[0].cells))
+        ):
+            return True
+    return False
 
 
 def find_header(head: list[Cells], is_header: IsHeader) -> int | None:

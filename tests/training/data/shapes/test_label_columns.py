@@ -40,9 +40,17 @@ def test_one_oddly_written_label_is_still_a_label(tmp_path, odd, count):
     assert pairs(file) == [(ticket(n), labels[n % 3]) for n in range(count)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_a_sheet_that_was_saved_as_text_is_a_table(tmp_path, encoding):
-    lines = ["Problème\tService", *(f"{ticket(n)}\t{n % 3}" for n in range(12))]
+@pytest.mark.parametrize(
+    "line", ["Bonjour, voici le pain {}", "2024-03-01 12:00:00,{} INFO ok", "\tx = {};", "a = {};"]
+)
+def test_regular_prose_logs_and_code_are_no_table(tmp_path, line):
+    text = "\n".join(map(line.format, range(20)))
+    assert [row.text for row in rows(write(tmp_path / "a.txt", text))] == [text]
+
+
+@pytest.mark.parametrize(("encoding", "gap"), [("utf-16", "\t"), ("cp1252", ";"), ("utf-8", ",")])
+def test_a_sheet_that_was_saved_as_text_is_a_table(tmp_path, encoding, gap):
+    lines = [f"Problème{gap}Service", *(f"{ticket(n)}{gap}{n % 3}" for n in range(12))]
     (file := tmp_path / "a.txt").write_text("\n".join(lines), encoding=encoding)
     assert pairs(file) == [(ticket(n), str(n % 3)) for n in range(12)]
     assert [row.text for row in rows(file, documents="line")] == lines
