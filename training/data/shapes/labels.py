@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import Any
 
 from ...settings.data import LabelValues
@@ -100,7 +101,7 @@ def as_class(value: Any, classes: Collection[str]) -> Any:
 
 def _is_misspelling(one: str, other: str) -> bool:
     """Alike but for case, accents, or one letter of a long word. Of numbers, only 1 and 1.0 are."""
-    one, other = (re.sub(r"^(-?\d+)\.0$", r"\1", _unaccented(label)) for label in (one, other))
+    one, other = _folded(one), _folded(other)
     if one == other or min(len(one), len(other)) < 6 or abs(len(one) - len(other)) > 1:
         return one == other
     if any(map(str.isdigit, one + other)) or min(len(word) for word in _last_words(one, other)) < 3:
@@ -111,10 +112,12 @@ def _is_misspelling(one: str, other: str) -> bool:
     return shared >= max(len(one), len(other)) - 1
 
 
-def _unaccented(label: str) -> str:
+@lru_cache(maxsize=4096)  # each row of a rare class is compared with every usual one
+def _folded(label: str) -> str:
     """Only Latin accents go: in other scripts, such a mark makes another letter."""
     letters = unicodedata.normalize("NFD", label.casefold())
-    return unicodedata.normalize("NFC", re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", letters))
+    unaccented = unicodedata.normalize("NFC", re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", letters))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", unaccented)
 
 
 def _last_words(*labels: str) -> list[str]:
