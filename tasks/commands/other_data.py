@@ -90,7 +90,7 @@ def evaluate_export(job: Job) -> Metrics:
     answers = scored(job, answers_beside_base(job, model), folder / "answers.json")
     metrics = answers.metrics().model_copy(update={"export": export_digest(layout)})
     metrics.write(folder / "metrics.json")
-    write_mistakes(answers, folder / "mistakes.csv")
+    write_mistakes(answers, folder / "mistakes.csv", read_summary(layout.rows).dialect)
     if metrics.classification and (unknown := metrics.classification.unknown):
         log.warning("No training row has the labels %s, so they count as wrong.", listed(unknown))
     return metrics
@@ -139,12 +139,14 @@ def _trained_columns(job: Job, given: dict[str, Any]) -> dict[str, Any]:
 
 def _join_rows(own: Path, new: Path, folder: Path) -> None:
     folder.mkdir()
-    for name in (ROWS, SUMMARY, SKIPPED):
+    for name in (ROWS, SKIPPED):
         shutil.copyfile(own / name, folder / name)
+    summary = read_summary(own).model_copy(update={"dialect": read_summary(new).dialect})
+    summary.write(folder / SUMMARY)
     kept, added = (np.fromfile(rows / INDEX, ENTRY) for rows in (own, new))
     added["offset"] += np.uint64((folder / ROWS).stat().st_size)
     added["split"] = SPLITS.index("test")
-    added["source"] = len(read_summary(own).sources)  # a training source's labels count as learnt
+    added["source"] = len(summary.sources)  # a training source's labels count as learnt
     np.concatenate([kept[kept["split"] != SPLITS.index("test")], added]).tofile(folder / INDEX)
     with (folder / ROWS).open("ab") as joined, (new / ROWS).open("rb") as rows:
         shutil.copyfileobj(rows, joined)

@@ -64,7 +64,7 @@ def predict(
             # The header depends on every row, so the saved chunks are read a second time.
             names = summary.column_names(inputs)
             text = lines(predictor.predict(inputs), inputs, names, file_format)
-            _write(text, out, bom=inputs.has_bom and file_format == "csv")
+            _write(text, out, bom=file_format == "csv" and inputs.dialect != "plain")
     for default, name in names.items():
         if name != default:
             log.warning("The file has its own column %r, so the new one is %r.", default, name)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ...training.checkpoints.folder import list_checkpoints
+from ...training.data.splits.rows import read_summary
 from ...training.data.tokens.tokenizer import load_tokenizer
 from ...training.display.units import number
 from ...training.errors import UserError
@@ -33,8 +34,9 @@ def run(job: Job) -> None:
     if is_launched_rank():  # scoring needs no device, and a judge needs the network
         return
     answers = scored(job, Answers.read(layout.answers), layout.answers)
-    write_mistakes(answers, layout.mistakes)
-    write_suspects(answers, layout.suspects)
+    dialect = read_summary(layout.rows).dialect
+    write_mistakes(answers, layout.mistakes, dialect)
+    write_suspects(answers, layout.suspects, dialect)
     metrics = answers.metrics()
     metrics.model_copy(update={"export": export_digest(layout)}).write(layout.metrics)
     _log_results(job, metrics)

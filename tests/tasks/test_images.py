@@ -99,7 +99,9 @@ def test_intervals_count_the_held_out_images(trained):
 
 def test_a_mistake_names_its_picture(trained, tmp_path):
     answers = Answers.read(trained[0].layout().answers)
-    write_mistakes(answers.model_copy(update={"tuned": answers.base}), tmp_path / "mistakes.csv")
+    write_mistakes(
+        answers.model_copy(update={"tuned": answers.base}), tmp_path / "mistakes.csv", "plain"
+    )
     first = next(csv.DictReader((tmp_path / "mistakes.csv").read_text().splitlines()))
     assert first["prompt"].startswith(f"[images/{(int(first['line']) - 1) // 4}.png] ")
 

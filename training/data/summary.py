@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
+from ..disk.csv_files import Dialect
 from ..disk.stored import Record, StoredRecord
 from .store import Kind, LearnFrom, TokenStore
 
@@ -80,6 +81,8 @@ class RowsSummary(_SummaryFile):
     """What the held-out splits lack for want of rows. Not written if nothing, so that the same
     rows keep the same bytes."""
     has_images: bool = Field(False, exclude_if=lambda has: not has)
+    dialect: Dialect = Field("plain", exclude_if=lambda dialect: dialect == "plain")
+    """That of the first source, in which lists of its rows are written for the user."""
 
 
 class Lengths(Record):

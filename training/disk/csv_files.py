@@ -7,8 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from .files import replacing
+
+Dialect = Literal["plain", "excel", "excel-semicolon"]
+"""Excel needs a byte order mark to read UTF-8. In much of Europe it also needs semicolons, and
+decimal commas."""
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _HARMLESS = re.compile(  # a sign, a number, or an amount such as -1 234,50 €
@@ -16,20 +21,25 @@ _HARMLESS = re.compile(  # a sign, a number, or an amount such as -1 234,50 €
 )
 
 
-def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+def write_csv(
+    path: Path, header: Iterable[str], rows: Iterable[Iterable[object]], dialect: Dialect = "plain"
+) -> None:
     """Stream `rows` into `path`, atomically."""
+    encoding = "utf-8" if dialect == "plain" else "utf-8-sig"
     with (
         replacing(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
-        file.writelines(csv_lines(header, rows))
+        file.writelines(csv_lines(header, rows, dialect))
 
 
 def csv_lines(
-    header: Iterable[str], rows: Iterable[Iterable[object]], delimiter: str = ","
+    header: Iterable[str], rows: Iterable[Iterable[object]], dialect: Dialect
 ) -> Iterator[str]:
+    delimiter, point = (";", ",") if dialect == "excel-semicolon" else (",", ".")
     for row in chain([header], rows):
-        csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(csv_cell, row))
+        cells = (str(one).replace(".", point) if isinstance(one, float) else one for one in row)
+        csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(csv_cell, cells))
         yield line.getvalue()
 
 

@@ -13,13 +13,13 @@ from ..data.sources.formats import read_records
 from ..data.sources.images import ImageReader
 from ..data.sources.locations import DataFile, list_files, remote_errors
 from ..data.sources.records import MAX_COLUMNS, BadRow, RawRecord, RowError
+from ..disk.csv_files import Dialect
 from ..display.progress import Progress
 from ..errors import UserError
 from ..settings.data import Columns, Source
 from .prompts import Prompt, PromptBuilder
 
 _HEAD_ROWS = 50
-_SAMPLE_BYTES = 1 << 20
 
 
 class InputRow(NamedTuple):
@@ -41,10 +41,7 @@ class InputTable:
     columns: dict[str, None] = field(default_factory=dict)
     digest: str = ""
     """Of the prompts, in their places."""
-    has_bom: bool = False
-    """Whether Excel seems to have saved the source. It needs the mark to read UTF-8."""
-    delimiter: str = ","
-    """Excel opens a CSV with the one that it saves with: a semicolon in much of Europe."""
+    dialect: Dialect = "plain"
 
     def __iter__(self) -> Iterator[InputRow]:
         self.spool.seek(0)
@@ -57,8 +54,6 @@ def read_inputs(source: Source, builder: PromptBuilder, spool: IO[bytes]) -> Inp
     with Progress("Reading", None) as progress:
         for file in list_files(source):
             with remote_errors(source), file.open() as (stored, _):
-                inputs.has_bom |= _is_from_excel(stored.read(_SAMPLE_BYTES), file.name)
-                stored.seek(0)
                 for row in _rows(stored, file, source, builder, inputs):
                     pickle.dump(row, spool)
                     digest.update(json.dumps(row.prompt, default=str).encode())
@@ -94,8 +89,6 @@ def _rows(
     records = read_records(stored, file.name, source, builder.is_header, may_use=set)
     head = list(islice(records, _HEAD_ROWS))
     readable = [record.fields for record in head if isinstance(record, RawRecord)]
-    if any(isinstance(record, RawRecord) and record.delimiter == ";" for record in head):
-        inputs.delimiter, inputs.has_bom = ";", True
     builder.find_images(readable, file.name)
     if readable and not any(map(builder.fits, readable)):
         raise UserError(
@@ -110,18 +103,13 @@ def _rows(
             fields = dict(zip(names, cells, strict=False))
             yield InputRow(record.where, fields, error=record.reason, unparsed=record.content)
             continue
+        if inputs.dialect == "plain":
+            inputs.dialect = record.dialect
         try:
             prompt = _encodable(builder.prompt(record.fields, read_image))
             yield InputRow(record.where, record.fields, prompt)
         except RowError as error:
             yield InputRow(record.where, record.fields, error=str(error))
-
-
-def _is_from_excel(start: bytes, name: str) -> bool:
-    """A workbook, text with a byte order mark, or a table in Windows-1252."""
-    is_text = name.lower().endswith((".csv", ".tsv", ".txt"))
-    is_legacy = is_text and "\ufffd" in start.decode(errors="replace")[:-1]  # the last may be cut
-    return is_legacy or start.startswith((b"\xef\xbb", b"\xff\xfe", b"PK"))
 
 
 def _encodable(prompt: Prompt) -> Prompt:

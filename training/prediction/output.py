@@ -49,12 +49,8 @@ def lines(
     names: dict[str, str],
     file_format: Format,
 ) -> Iterator[str]:
-    has_decimal_comma = file_format == "csv" and inputs.delimiter == ";"
-
     def record_of(row: InputRow, result: "RowResult") -> dict[str, Any]:
         added = _added(row, result)
-        if has_decimal_comma and result.confidence is not None:
-            added["confidence"] = str(result.confidence).replace(".", ",")
         return row.fields | {name: added[key] for key, name in names.items()}
 
     records = starmap(record_of, results)
@@ -62,7 +58,7 @@ def lines(
         return (_json(record) + "\n" for record in records)
     header = [*inputs.columns, *names.values()]
     rows = ([_cell(record.get(name)) for name in header] for record in records)
-    return csv_lines(header, rows, inputs.delimiter)
+    return csv_lines(header, rows, inputs.dialect)
 
 
 def _added(row: InputRow, result: "RowResult") -> dict[str, Any]:

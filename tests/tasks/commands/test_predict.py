@@ -193,6 +193,14 @@ def test_a_classifier_gives_one_of_its_labels_and_a_confidence(workspace):
     assert scored["labels"] == ["salty", "soft"]
     assert scored["mean_confidence"] == pytest.approx(float(found[0][2]), abs=1e-3)
 
+    (root / "eu.csv").write_text("Bin;Description\nséché;Lot 7 de sel du soir\n", "cp1252")
+    fournee("evaluate", "tiny", "--data", "eu.csv")
+    (mistakes,) = workspace.layout().outputs.glob("evaluations/eu-*/mistakes.csv")
+    assert re.fullmatch(
+        r"\ufefffile;line;.*\neu.csv;2;Lot 7 de sel du soir;séché;salty;[01],\d+;.*\n",
+        mistakes.read_text(),
+    )
+
 
 @pytest.mark.drill
 def test_a_plain_text_model_continues_each_line(workspace):

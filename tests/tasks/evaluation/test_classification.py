@@ -26,8 +26,10 @@ WRONG_LINES = {12, 47, 100}
 
 
 def read_csv(path):
-    with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+    """As the spreadsheet that saved the data would."""
+    text = path.read_text()
+    assert text.startswith("\ufeff")
+    return list(csv.DictReader(text[1:].splitlines(), delimiter=";"))
 
 
 def work_to_evaluate(job):
@@ -46,10 +48,10 @@ def trained(tmp_path_factory, tiny_model_folder, chats_file):
 
     def write(name, lines, wrong):
         rows = (
-            f"{draw.randrange(10**4)} {words[n % 3]},{QUEUES[words[(n + (n in wrong)) % 3]]}\n"
+            f"{draw.randrange(10**4)} {words[n % 3]};{QUEUES[words[(n + (n in wrong)) % 3]]}\n"
             for n in range(2, lines + 1)
         )
-        (root / name).write_text("Meldung,Abteilung\n" + "".join(rows))
+        (root / name).write_text("Meldung;Abteilung\n" + "".join(rows))
 
     write("tickets.csv", 121, WRONG_LINES)
     write("test.csv", 31, {31})

@@ -22,6 +22,19 @@ def test_a_negative_amount_still_counts_in_a_sum(text):
     assert csv_cell(text) == text
 
 
+@pytest.mark.parametrize(
+    ("dialect", "expected"),
+    [
+        ("plain", "a,b\r\nv1.2;é,-0.5\r\n"),
+        ("excel", "\ufeffa,b\r\nv1.2;é,-0.5\r\n"),
+        ("excel-semicolon", '\ufeffa;b\r\n"v1.2;é";-0,5\r\n'),
+    ],
+)
+def test_each_spreadsheet_gets_its_own_marks(tmp_path, dialect, expected):
+    write_csv(tmp_path / "rows.csv", "ab", [["v1.2;é", -0.5]], dialect)
+    assert (tmp_path / "rows.csv").read_bytes().decode() == expected
+
+
 def test_the_file_reads_back_and_a_failure_keeps_the_old_one(tmp_path):
     path = tmp_path / "rows.csv"
     write_csv(path, ["=name", "b"], [['é, "x"\nnext', None], [-0.5, {"on": True}]])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from ...disk.csv_files import Dialect
 from ...errors import UserError
 from ...images.store import ImageStore
 from ...settings.data import DataSettings, Source
@@ -34,6 +35,7 @@ class Kept(NamedTuple):
     shape: Shape
     left_out: list[str]
     """The record's columns that are not learnt."""
+    dialect: Dialect
 
     @property
     def cost(self) -> int:
@@ -139,7 +141,7 @@ def _clean(
             "bytes that are not text (see data.encoding), or half of an escaped character"
         ) from None
     filled = (name for name, value in fields.items() if value is not None or name in usual.names)
-    return Kept(row, content, usual, usual.left_out(shape.left_out(filled)))
+    return Kept(row, content, usual, usual.left_out(shape.left_out(filled)), record.dialect)
 
 
 def _has(value: Any, wanted: list[str | bool]) -> bool:

@@ -1,10 +1,11 @@
 """Detect a file's encoding, and decode it into lines."""
 
+import codecs
 import io
 import logging
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from ...errors import UserError
 from .compression import RewoundStream
@@ -15,11 +16,15 @@ log = logging.getLogger(__name__)
 _SAMPLE_BYTES = 16 << 20  # a file may be larger than memory, so only its start is sampled
 
 
-def lines(content: Any, name: str, encoding: str | None = None) -> Iterator[str]:
-    """Each line with its line ending. One over the size limit comes in several parts.
+class Decoded(NamedTuple):
+    lines: Iterator[str]
+    """Each with its line ending. One over the size limit comes in several parts."""
+    is_plain: bool
+    """UTF-8 with no byte order mark. Excel saves accents in other ways."""
 
-    Bytes that do not decode stay as lone surrogates, so that only the row that uses them fails.
-    """
+
+def decode(content: Any, name: str, encoding: str | None = None) -> Decoded:
+    """Bytes that do not decode stay as lone surrogates, so only the row that uses them fails."""
     from bs4 import UnicodeDammit
 
     head = content.read(_SAMPLE_BYTES)
@@ -30,8 +35,14 @@ def lines(content: Any, name: str, encoding: str | None = None) -> Iterator[str]
         _refuse_unless_western(sample, name)
         log.warning("%s is not UTF-8, and is read as %s. data.encoding names another.", name, used)
     stream = io.BufferedReader(RewoundStream(head, content), 1 << 18)
+    used = used or "utf-8"
+    is_plain = used.lower() in ("utf-8", "utf8") and not head.startswith(codecs.BOM_UTF8)
+    return Decoded(_lines(stream, name, used), is_plain)
+
+
+def _lines(stream: BinaryIO, name: str, encoding: str) -> Iterator[str]:
     try:
-        text = io.TextIOWrapper(stream, used or "utf-8", "surrogateescape", newline="")
+        text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
         part = text.readline(MAX_CHARACTERS + 1).removeprefix("\ufeff")
         blank = 0
         while part:
@@ -44,7 +55,8 @@ def lines(content: Any, name: str, encoding: str | None = None) -> Iterator[str]
             part = text.readline(MAX_CHARACTERS + 1)
     except (LookupError, UnicodeError) as error:
         raise UserError(
-            f"{name} cannot be read as {used} ({error}). Save it as UTF-8, or set data.encoding."
+            f"{name} cannot be read as {encoding} ({error}). Save it as UTF-8, or set "
+            "data.encoding."
         ) from error
 
 

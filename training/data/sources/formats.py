@@ -13,7 +13,7 @@ from typing import Any
 from ...errors import UserError
 from ...settings.data import Columns, Source
 from .compression import decompressed
-from .decoding import lines
+from .decoding import decode
 from .documents import read_documents
 from .json_files import is_object, read_json
 from .locations import is_image
@@ -69,7 +69,9 @@ def _read(
         if head.startswith(magic):
             raise UserError(f"{name} is {what}.")
     if not head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff", b"PK\x03\x04")):
-        return _read_text(lines(content, name, source.encoding), name, source, is_header)
+        text = decode(content, name, source.encoding)
+        records = _read_text(text.lines, name, source, is_header)
+        return records if text.is_plain else map(_from_excel, records)
     content = content if content.seekable() else io.BytesIO(content.read())
     if head.startswith(b"PK"):
         from .workbooks import read_workbook
@@ -107,6 +109,12 @@ def _read_text(
     if looks_like_table(head):
         return read_delimited(chain(head, parts), name, source, is_header)
     return read_documents(chain(head, parts), name, source.documents)
+
+
+def _from_excel(record: RawRecord | BadRow) -> RawRecord | BadRow:
+    if isinstance(record, RawRecord) and record.dialect == "plain":
+        return record._replace(dialect="excel")
+    return record
 
 
 def _may_be_a_sheet(name: str, suffix: str, source: Source) -> bool:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ...errors import UserError
 from .compression import decompressed
-from .decoding import lines
+from .decoding import decode
 from .json_files import read_json
 from .records import BadRow, RawRecord
 
@@ -21,7 +21,7 @@ def parse_rows(file: str, parse: Callable[[dict[str, Any]], Parsed]) -> list[Par
     try:
         with Path(file).expanduser().open("rb") as stored:
             _, content = decompressed(stored, file)
-            rows = [_parse(row, parse) for row in read_json(lines(content, file), file)]
+            rows = [_parse(row, parse) for row in read_json(decode(content, file).lines, file)]
     except (OSError, EOFError) as error:
         raise UserError(f"{file} cannot be read ({error}). Name a JSONL file.") from None
     if not rows:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...disk.csv_files import Dialect
 from ...errors import UserError
 
 MAX_CHARACTERS = 4_000_000
@@ -21,8 +22,8 @@ class RawRecord(NamedTuple):
     where: str
     """Such as `chats.jsonl line 212`."""
     fields: dict[str, Any]
-    delimiter: str | None = None
-    """What separated its cells, in a CSV or TSV file."""
+    dialect: Dialect = "plain"
+    """The CSV that the program which saved its file will open."""
 
 
 class ClassNumber(int):

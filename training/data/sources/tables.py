@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from ...disk.csv_files import Dialect
 from ...errors import UserError
 from ...settings.data import Source
 from .decoding import numbered
@@ -42,23 +43,18 @@ def read_delimited(
     delimiter = source.delimiter
     if head and (hint := re.fullmatch(r"sep=(.)\s*", head[0][1] or "")):  # as Excel reads it
         delimiter, head = delimiter or hint[1], head[1:]
-    dialects = [
+    styles = [
         (candidate, spaced)
         for candidate in delimiter or ("\t,;|" if ".tsv" in name.lower() else _DELIMITERS)
         for spaced in (False, True)
     ]
-    best = max(
-        dialects, key=lambda dialect: _dialect_score(list(_cells(head, *dialect)), is_header)
-    )
-    return read_table(_cells(chain(head, lines), *best), f"{name} line", source, is_header, best[0])
+    best = max(styles, key=lambda style: _parse_score(list(_cells(head, *style)), is_header))
+    dialect = "excel-semicolon" if best[0] == ";" else "plain"
+    return read_table(_cells(chain(head, lines), *best), f"{name} line", source, is_header, dialect)
 
 
 def read_table(
-    rows: Iterator[Cells],
-    place: str,
-    source: Source,
-    is_header: IsHeader,
-    delimiter: str | None = None,
+    rows: Iterator[Cells], place: str, source: Source, is_header: IsHeader, dialect: Dialect
 ) -> Iterator[RawRecord | BadRow]:
     head = list(islice(rows, HEAD_ROWS))
     at = _header_position(head, source, is_header)
@@ -86,7 +82,7 @@ def read_table(
             yield BadRow(where, reason, row.cells)
         elif filled and row.cells != header:  # files that were joined repeat their header
             cells = row.cells + [""] * (len(names) - len(row.cells))
-            yield RawRecord(where, dict(zip(names, cells, strict=False)), delimiter)
+            yield RawRecord(where, dict(zip(names, cells, strict=False)), dialect)
 
 
 def looks_like_table(head: list[str]) -> bool:
@@ -151,7 +147,7 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _dialect_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int, int]:
+def _parse_score(rows: list[Cells], is_header: IsHeader) -> tuple[bool, bool, int, int]:
     """How well a delimiter suits these rows. Of equals, the first tried wins."""
     at = find_header(rows, is_header)
     if at is not None:  # a space after each of the header's delimiters is not in the cells

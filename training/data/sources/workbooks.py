@@ -30,7 +30,8 @@ def read_workbook(
     except (KeyError, OSError) as error:
         raise UserError(f"{name} is an archive, not an xlsx workbook. Unpack it first.") from error
     sheet = _sheet(book, name, source.sheet, is_header)
-    return read_table(_rows(sheet, name), f"{name} sheet {sheet.title} row", source, is_header)
+    place = f"{name} sheet {sheet.title} row"
+    return read_table(_rows(sheet, name), place, source, is_header, "excel")
 
 
 def _refuse_huge(content: Any, name: str) -> None:

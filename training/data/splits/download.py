@@ -157,6 +157,7 @@ def _split(
         shared_prompts=shared_prompts,
         left_out=[list(reading.left_out) for reading in state.sources],
         has_images=has_images,
+        dialect=state.sources[0].dialect,
         shortages=shortages(index, labels, of_row, settings, has_images) if adapts else [],
     )
     summary.write(folder / SUMMARY)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator
 
+from ...disk.csv_files import Dialect
 from ...errors import UserError
 from ...images.store import ImageStore
 from ...settings.data import DataSettings, Limit, Source
@@ -40,6 +41,7 @@ class Bookmark(BaseModel):
     """That of the first row that was kept."""
     left_out: dict[str, None] = {}
     """The columns that are not learnt, in the order in which they were met."""
+    dialect: Dialect = "plain"
 
     def share_of(self, limit: Limit) -> float:
         by_tokens = self.size / BYTES_PER_TOKEN / limit.tokens if limit.tokens else 0.0
@@ -118,7 +120,8 @@ def _next_batch(outcomes: Iterable[Outcome], mark: Bookmark, limit: Limit) -> li
             mark.rows += 1
             mark.size += len(outcome.content)
             cost += outcome.cost
-            mark.shape = mark.shape or outcome.shape.summary
+            if not mark.shape:
+                mark.shape, mark.dialect = outcome.shape.summary, outcome.dialect
             if len(mark.left_out) < MAX_COLUMNS:
                 mark.left_out.update(dict.fromkeys(outcome.left_out))
             if cost >= _BATCH_BYTES or mark.share_of(limit) >= 1:

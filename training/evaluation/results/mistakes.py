@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from ...data.sources.locations import is_image
-from ...disk.csv_files import write_csv
+from ...disk.csv_files import Dialect, write_csv
 from ...images.markers import MARKER
 from .answers import Answers, Mistake
 from .metrics import JUDGE, label
@@ -41,7 +41,7 @@ def find_mistakes(answers: Answers) -> list[Mistake]:
     return sorted(mistakes, key=lambda one: (one.score, -(one.confidence or 0)))
 
 
-def write_mistakes(answers: Answers, path: Path) -> None:
+def write_mistakes(answers: Answers, path: Path, dialect: Dialect) -> None:
     header = ("file", "line", "prompt", "expected", "answer", "confidence", "metric", "score")
     fields = {row.where: row.fields for row in answers.rows}
     rows = (
@@ -52,15 +52,15 @@ def write_mistakes(answers: Answers, path: Path) -> None:
         )
         for one in find_mistakes(answers)
     )
-    write_csv(path, header, rows)
+    write_csv(path, header, rows, dialect)
 
 
-def write_suspects(answers: Answers, path: Path) -> None:
+def write_suspects(answers: Answers, path: Path, dialect: Dialect) -> None:
     rows = (
         (*_file_and_line(one.where), one.text, one.label, one.suggestion, one.doubt)
         for one in (answers.classifier.suspects if answers.classifier else ())
     )
-    write_csv(path, ("file", "line", "text", "label", "suggestion", "doubt"), rows)
+    write_csv(path, ("file", "line", "text", "label", "suggestion", "doubt"), rows, dialect)
 
 
 def _naming_images(prompt: str, fields: dict[str, Any]) -> str:

@@ -125,6 +125,19 @@ def test_any_text_comes_back_as_typed_however_the_file_was_saved(tmp_path, name)
         assert pairs(write(tmp_path / name, SAVED[name](found))) == found
 
 
+DIALECTS = {
+    **dict.fromkeys(["plain.csv", "plain.tsv", "plain.jsonl", "groups.parquet"], "plain"),
+    **dict.fromkeys(["excel.csv", "unicode-text.txt", "titled.xlsx", "windows.jsonl"], "excel"),
+    **dict.fromkeys(["windows.csv", "hinted.csv", "titled.csv"], "excel-semicolon"),
+}
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_a_row_knows_which_csv_its_spreadsheet_opens(tmp_path, name):
+    (kept,) = outcomes(write(tmp_path / name, SAVED[name]([("où", "ici")])))
+    assert kept.dialect == DIALECTS[name]
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_damaged_file_never_ends_in_a_traceback(tmp_path, name):
     draw = random.Random(name)
