@@ -46,15 +46,15 @@ def trained(tmp_path_factory, tiny_model_folder, chats_file):
     workspace = make_workspace(root, tiny_model_folder, chats_file, tiny=settings)
     draw, words = random.Random(0), list(QUEUES)
 
-    def write(name, lines, wrong):
+    def write(name, lines, wrong, header="Meldung"):
         rows = (
             f"{draw.randrange(10**4)} {words[n % 3]};{QUEUES[words[(n + (n in wrong)) % 3]]}\n"
             for n in range(2, lines + 1)
         )
-        (root / name).write_text("Meldung;Abteilung\n" + "".join(rows))
+        (root / name).write_text(f"{header};Abteilung\n" + "".join(rows))
 
     write("tickets.csv", 121, WRONG_LINES)
-    write("test.csv", 31, {31})
+    write("test.csv", 31, {31}, header="sep=;\nMeldung")  # Excel does not count that line
     job = run_stages(workspace, TRAINING)
     with chdir(workspace.root):
         forecast = work_to_evaluate(job)
@@ -86,12 +86,13 @@ def test_tfidf_doing_as_well_is_said_and_does_not_hold_the_model_back(trained):
 def test_wrong_rows_and_wrong_labels_are_listed_with_their_lines_as_text(trained):
     _, job, _ = trained
     (mistake,) = read_csv(job.layout.mistakes)
-    assert [mistake[key] for key in ("file", "line", "expected", "answer")] == [
-        *("test.csv", "31", "<b>water", "'=salt")
+    assert [mistake[key] for key in ("file", "line", "row", "expected", "answer")] == [
+        *("test.csv", "32", "31", "<b>water", "'=salt")
     ]
     assert {int(row["line"]) for row in read_csv(job.layout.suspects)[:3]} == WRONG_LINES
     page = job.layout.report.read_text(encoding="utf-8")
-    assert "test.csv line 31" in page and "tickets.csv line 47" in page and "<b>water" not in page
+    assert "test.csv line 32 (row 31)" in page and "tickets.csv line 47<" in page
+    assert "<b>water" not in page
 
 
 def test_a_threshold_as_shown_selects_the_rows_that_the_report_counts(trained):

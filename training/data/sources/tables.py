@@ -5,7 +5,7 @@ import logging
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 from ...disk.csv_files import Dialect
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 HEAD_ROWS = 50
 IsHeader = Callable[[list[str]], bool]
+_ROW_NUMBERS_EDITION = 4  # the tokens of prompts hold their places, which must stay the same
 _DELIMITERS = ",\t;|"
 _MAX_SPARSITY = 100  # a short row is filled up with empty cells, so a wide header multiplies it
 _SPARE_CELLS = 2_000_000
@@ -29,6 +30,8 @@ class Cells(NamedTuple):
     line: int
     cells: list[str]
     fault: str | None = None
+    row: int | None = None
+    """Its number in a spreadsheet, where a cell of several lines is one row."""
 
     @property
     def filled(self) -> int:
@@ -67,6 +70,8 @@ def read_table(
     names, spare_cells = _names(header_cells), _SPARE_CELLS
     for row in chain(head[0 if at is None else at + 1 :], rows):
         where, filled = f"{place} {row.line}", row.filled
+        if row.row not in (None, row.line) and source.edition >= _ROW_NUMBERS_EDITION:
+            where += f" (row {row.row})"
         spare_cells += _MAX_SPARSITY * max(1, filled) - max(
             len(names) * bool(filled), len(row.cells)
         )
@@ -178,21 +183,21 @@ def _cells(
         return csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
     parsed = reader()
-    while True:
+    for row in count(1):
         taken.clear()
         try:
             cells = next(parsed, None)
         except csv.Error:
             again.extendleft(reversed(taken[1:]))  # an open quote must not swallow later rows
             parsed = reader()
-            yield _unquoted(*taken[0], delimiter)
+            yield _unquoted(*taken[0], delimiter)._replace(row=row)
             continue
         if cells is None:
             return
         if len(taken) > 1 and not re.search(r"(?<!\r)\n", "".join(text or "" for _, text in taken)):
             cells = [cell.replace("\r\n", "\n") for cell in cells]  # Windows changed these too
         if not re.fullmatch(r"```\w*", cells[0] if len(cells) == 1 else ""):
-            yield Cells(taken[0][0], cells)
+            yield Cells(taken[0][0], cells, row=row)
 
 
 def _unquoted(number: int, line: str | None, delimiter: str) -> Cells:

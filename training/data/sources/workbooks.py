@@ -31,7 +31,8 @@ def read_workbook(
         raise UserError(f"{name} is an archive, not an xlsx workbook. Unpack it first.") from error
     sheet = _sheet(book, name, source.sheet, is_header)
     place = f"{name} sheet {sheet.title} row"
-    return read_table(_rows(sheet, name), place, source, is_header, "excel")
+    dialect = "excel-semicolon" if source.delimiter == ";" else "excel"
+    return read_table(_rows(sheet, name), place, source, is_header, dialect)
 
 
 def _refuse_huge(content: Any, name: str) -> None:

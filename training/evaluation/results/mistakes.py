@@ -1,7 +1,7 @@
 """mistakes.csv and suspects.csv: rows to look at, each with its file and line."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,7 +12,7 @@ from ...images.markers import MARKER
 from .answers import Answers, Mistake
 from .metrics import JUDGE, label
 
-_PLACE = re.compile(r"(.*) (?:line|row) (\d+(?:, item \d+)*)", re.DOTALL)
+_PLACE = re.compile(r"(.*) (?:line|row) (\d+(?:, item \d+)*)(?: \(row (\d+)\))?", re.DOTALL)
 _SIMILARITIES = ("token_f1", "chrf", JUDGE)  # a good answer need not get full marks
 _POOR_SIMILARITY = 0.5
 
@@ -42,25 +42,35 @@ def find_mistakes(answers: Answers) -> list[Mistake]:
 
 
 def write_mistakes(answers: Answers, path: Path, dialect: Dialect) -> None:
-    header = ("file", "line", "prompt", "expected", "answer", "confidence", "metric", "score")
+    header = ("prompt", "expected", "answer", "confidence", "metric", "score")
     fields = {row.where: row.fields for row in answers.rows}
-    rows = (
+    rows = [
         (
-            *_file_and_line(one.where),
+            one.where,
             *(_naming_images(one.prompt, fields.get(one.where, {})), one.expected, one.answer),
             *(one.confidence, one.metric, round(one.score, 4)),
         )
         for one in find_mistakes(answers)
-    )
-    write_csv(path, header, rows, dialect)
+    ]
+    _write_with_places(path, header, rows, dialect)
 
 
 def write_suspects(answers: Answers, path: Path, dialect: Dialect) -> None:
-    rows = (
-        (*_file_and_line(one.where), one.text, one.label, one.suggestion, one.doubt)
+    rows = [
+        (one.where, one.text, one.label, one.suggestion, one.doubt)
         for one in (answers.classifier.suspects if answers.classifier else ())
-    )
-    write_csv(path, ("file", "line", "text", "label", "suggestion", "doubt"), rows, dialect)
+    ]
+    _write_with_places(path, ("text", "label", "suggestion", "doubt"), rows, dialect)
+
+
+def _write_with_places(
+    path: Path, header: Sequence[str], rows: Sequence[tuple[Any, ...]], dialect: Dialect
+) -> None:
+    """Each row's first cell becomes `file` and `line`, and `row` if a spreadsheet's differs."""
+    places = [_file_line_and_row(where) for where, *_ in rows]
+    width = 3 if any(line != row for _, line, row in places) else 2
+    placed = ((*place[:width], *row[1:]) for place, row in zip(places, rows, strict=True))
+    write_csv(path, (*("file", "line", "row")[:width], *header), placed, dialect)
 
 
 def _naming_images(prompt: str, fields: dict[str, Any]) -> str:
@@ -77,6 +87,6 @@ def _passing_score(metric: str, scores: Collection[float]) -> float:
     return 1 if all(0 <= score <= 1 for score in scores) else median(scores)
 
 
-def _file_and_line(where: str) -> tuple[str, str]:
+def _file_line_and_row(where: str) -> tuple[str, str, str]:
     place = _PLACE.fullmatch(where)
-    return (place[1], place[2]) if place else (where, "")
+    return (place[1], place[2], place[3] or place[2]) if place else (where, "", "")

@@ -15,7 +15,9 @@ import zstandard
 
 from fournee.training.data.sources import decoding
 from fournee.training.data.sources.records import MAX_CHARACTERS
+from fournee.training.data.splits.reading import Bookmark, read_source
 from fournee.training.errors import UserError
+from fournee.training.settings.data import Source
 from tests.training.data.samples import (
     advice_in,
     as_jsonl,
@@ -138,6 +140,18 @@ def test_a_row_knows_which_csv_its_spreadsheet_opens(tmp_path, name):
     assert kept.dialect == DIALECTS[name]
 
 
+def test_a_workbook_takes_semicolons_from_the_setting(tmp_path):
+    path = write(tmp_path / "a.xlsx", SAVED["titled.xlsx"]([("où", "ici")]))
+    assert outcomes(path, delimiter=";")[0].dialect == "excel-semicolon"
+
+
+def test_below_a_cell_of_several_lines_a_place_also_names_the_spreadsheets_row(tmp_path):
+    path = write(tmp_path / "a.csv", 'prompt,completion\n"a\nb\nc",x\n\nd,y\n')
+    assert [row.where for row in rows(path)] == ["a.csv line 2", "a.csv line 6 (row 4)"]
+    ((earlier, _),) = read_source(Source(source=str(path)).under(2), Bookmark())
+    assert earlier[1].row.where == "a.csv line 6"
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_damaged_file_never_ends_in_a_traceback(tmp_path, name):
     draw = random.Random(name)
@@ -245,7 +259,7 @@ def test_a_workbook_with_two_likely_sheets_asks_which(tmp_path):
             '[\n{"q": "1", "a": "2"},\n{"q": "3"},\n{"q": "5", "a": "6"}]',
             "3: an empty ans",
         ),
-        ("a.csv", 'q,a\n"1\n1",2\n3,four, five\n5,6\n', "4: 3 cells in a table of 2"),
+        ("a.csv", 'q,a\n"1\n1",2\n3,four, five\n5,6\n', "4 (row 3): 3 cells in a table of 2"),
         ("a.csv", 'q,a\n1,2\n"3,4\n5,6\n', "3: a quote is not closed"),
     ],
 )
