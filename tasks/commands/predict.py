@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from ...training.data.sources.locations import list_files
 from ...training.data.splits.rows import read_summary
 from ...training.data.store import TokenStore
+from ...training.disk.csv_files import BOM
 from ...training.disk.digests import digest_of
 from ...training.disk.files import replacing
 from ...training.display.progress import Progress
@@ -53,9 +54,13 @@ def predict(
     source = Source.model_validate({"documents": "line"} | given)
     file_format = _output_format(job, source, out)
     formats = prompt_formats(job.layout.rows, job.settings.data)
-    builder = PromptBuilder(formats, source.columns, read_summary(job.layout.rows).has_images)
+    trained = read_summary(job.layout.rows)
+    builder = PromptBuilder(formats, source.columns, trained.has_images)
     with TemporaryFile(dir=job.layout.state) as spool:
         inputs = read_inputs(source, builder, spool)
+        shows_delimiter = len(inputs.columns) > 1 or source.delimiter
+        if trained.dialect == "excel-semicolon" and not shows_delimiter:
+            inputs.dialect = trained.dialect
         with _predictor(job, inputs, max_new_tokens, temperature) as predictor:
             summary = ResultSummary()
             with Progress("Predicting", inputs.count) as progress:
@@ -63,8 +68,7 @@ def predict(
                     summary.add(row, result)
             # The header depends on every row, so the saved chunks are read a second time.
             names = summary.column_names(inputs)
-            text = lines(predictor.predict(inputs), inputs, names, file_format)
-            _write(text, out, bom=file_format == "csv" and inputs.dialect != "plain")
+            _write(lines(predictor.predict(inputs), inputs, names, file_format), out)
     for default, name in names.items():
         if name != default:
             log.warning("The file has its own column %r, so the new one is %r.", default, name)
@@ -144,13 +148,12 @@ def _default_new_tokens(job: Job, train: TokenStore) -> int:
     return max(_MIN_NEW_TOKENS, 2 * longest, job.settings.evaluate.max_new_tokens or 0)
 
 
-def _write(text: Iterable[str], out: Path | None, bom: bool) -> None:
+def _write(text: Iterable[str], out: Path | None) -> None:
     if out is None:
         if sys.stdout.isatty():
-            text = (printable(line.rstrip("\r\n")) + "\n" for line in text)
+            text = (printable(line.rstrip("\r\n")) + "\n" for line in text if line != BOM)
         sys.stdout.buffer.writelines(line.encode("utf-8", "backslashreplace") for line in text)
         sys.stdout.buffer.flush()
         return
     with replacing(out) as temporary, temporary.open("wb") as file:
-        file.write("\ufeff".encode() * bom)
         file.writelines(line.encode("utf-8", "backslashreplace") for line in text)

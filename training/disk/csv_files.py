@@ -15,6 +15,7 @@ Dialect = Literal["plain", "excel", "excel-semicolon"]
 """Excel needs a byte order mark to read UTF-8. In much of Europe it also needs semicolons, and
 decimal commas."""
 
+BOM = "\ufeff"
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _HARMLESS = re.compile(  # a sign, a number, or an amount such as -1 234,50 €
     r"[+-]([\d.,]+(e[+-]?\d+)?%?)?|-[$£€]?\d[\d.,’ \xa0\u202f]*[%$£€]?", re.IGNORECASE | re.ASCII
@@ -25,10 +26,9 @@ def write_csv(
     path: Path, header: Iterable[str], rows: Iterable[Iterable[object]], dialect: Dialect = "plain"
 ) -> None:
     """Stream `rows` into `path`, atomically."""
-    encoding = "utf-8" if dialect == "plain" else "utf-8-sig"
     with (
         replacing(path) as temporary,
-        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         file.writelines(csv_lines(header, rows, dialect))
 
@@ -37,6 +37,8 @@ def csv_lines(
     header: Iterable[str], rows: Iterable[Iterable[object]], dialect: Dialect
 ) -> Iterator[str]:
     delimiter, point = (";", ",") if dialect == "excel-semicolon" else (",", ".")
+    if dialect != "plain":
+        yield BOM
     for row in chain([header], rows):
         cells = (str(one).replace(".", point) if isinstance(one, float) else one for one in row)
         csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(csv_cell, cells))

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 from fournee.cli.app import app
 from fournee.tasks.commands import predict as command
 from fournee.tasks.commands.chat import open_conversation
+from fournee.training.data.splits.rows import SUMMARY
+from fournee.training.data.summary import RowsSummary
 from fournee.training.errors import UserError
 from fournee.training.evaluation.results.answers import Answers
 from fournee.training.prediction import predictor
@@ -58,7 +60,9 @@ def test_every_row_keeps_its_place_and_its_columns(workspace, monkeypatch):
 def test_a_table_comes_back_as_its_spreadsheet_will_open_it(workspace, given, written):
     text = "price;prompt\n1,50;Répète 1: mie\n".replace(";", given)
     (workspace.root / "new.csv").write_text(text)
-    found = csv.reader(fournee("predict", "tiny", "new.csv").splitlines(), delimiter=written)
+    printed = fournee("predict", "tiny", "new.csv")
+    assert printed.startswith("\ufeff") == (written == ";")
+    found = csv.reader(printed.removeprefix("\ufeff").splitlines(), delimiter=written)
     assert list(found) == [["price", "prompt", "prediction"], ["1,50", "Répète 1: mie", ANSWER]]
 
 
@@ -67,6 +71,15 @@ def test_excel_can_read_the_accents_of_its_own_csv_again(workspace, encoding, ma
     (workspace.root / "new.csv").write_text("prompt\nRépète 1: mie\n", encoding=encoding)
     fournee("predict", "tiny", "new.csv", "--out", "out.csv")
     assert (workspace.root / "out.csv").read_text().startswith(f"{mark}prompt,prediction\nRépète")
+
+
+def test_a_single_column_comes_back_as_the_training_data_was_saved(workspace):
+    summary = workspace.layout().rows / SUMMARY
+    RowsSummary.read(summary).model_copy(update={"dialect": "excel-semicolon"}).write(summary)
+    (workspace.root / "new.csv").write_text("prompt\nRépète 1: mie\n")
+    assert fournee("predict", "tiny", "new.csv").startswith("\ufeffprompt;prediction")
+    commas = fournee("predict", "tiny", "new.csv", "--set", "data.delimiter=','")
+    assert commas.startswith("prompt,prediction")
 
 
 def test_json_values_come_back_as_they_were_typed(workspace):

@@ -33,7 +33,7 @@ def decode(content: Any, name: str, encoding: str | None = None) -> Decoded:
     used = encoding or UnicodeDammit(sample, user_encodings=["utf-8", "cp1252"]).original_encoding
     if used and not encoding and not used.startswith("utf"):
         _refuse_unless_western(sample, name)
-        log.warning("%s is not UTF-8, and is read as %s. data.encoding names another.", name, used)
+        log.warning("%s is read as %s. If that is wrong, set data.encoding.", name, used)
     stream = io.BufferedReader(RewoundStream(head, content), 1 << 18)
     used = used or "utf-8"
     is_plain = used.lower() in ("utf-8", "utf8") and not head.startswith(codecs.BOM_UTF8)
