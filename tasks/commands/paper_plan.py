@@ -16,7 +16,7 @@ from ...training.network import hub
 from ...training.planning.data_size import DataSize
 from ...training.planning.paper import Rental, plan_on_paper
 from ...training.planning.plan import Plan
-from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY, DataSettings
+from ...training.settings.data import LARGEST_DEFAULT_VOCABULARY, DataSettings, StatedSize
 from ...training.settings.experiment import Experiment
 from ..config.ancestry import check_ancestry
 from ..config.params import Params
@@ -123,13 +123,25 @@ def _data_size(settings: Experiment, origin: Experiment) -> DataSize | None:
             return _sampled_size(data, origin)
         except FourneeError as error:
             log.warning("The data is not sampled: %s", error)
-    if data.size is None:
-        return None
-    rows, length = data.size.rows, data.size.tokens_per_row
+    return _stated_size(data.size, settings, origin) if data.size else None
+
+
+def _stated_size(stated: StatedSize, settings: Experiment, origin: Experiment) -> DataSize:
+    """Answers that cannot be read are taken to be an assistant's, whose replay costs more."""
+    data, rows, length = settings.data, stated.rows, stated.tokens_per_row
     description = f"The data has {rows:,} rows of {length:,.0f} tokens, as data.size states."
     is_text = settings.model.from_scratch or bool(data.columns.text) or isinstance(data.format, str)
     if not is_text:
         data = data.with_max_length(max(data.max_length, math.ceil(length)))
     return replace(
-        DataSize.of_rows(data, rows, length, is_text, description), max_length=data.max_length
+        DataSize.of_rows(data, rows, length, is_text, description),
+        max_length=data.max_length,
+        trains_an_assistant=not (is_text or data.classification) and _can_chat(origin),
     )
+
+
+def _can_chat(settings: Experiment) -> bool:
+    try:
+        return bool(getattr(_tokenizer(settings), "chat_template", None))
+    except UserError:  # a model may be only a config
+        return False

@@ -8,6 +8,8 @@ from fournee.training.planning.devices import find_gpu
 from fournee.training.planning.paper import Rental
 from tests.tiny import CHATML, tiny_tokenizer
 
+UNREAD = ["data.source=some/set", "data.size={rows: 999, tokens_per_row: 30}"]
+
 
 @pytest.mark.parametrize(
     ("overrides", "assumed"),
@@ -36,6 +38,9 @@ def test_a_config_alone_is_enough(tmp_path, monkeypatch, overrides, assumed):
         ("You get {n} and one more, of course.", None, [], 0),
         ('{{"sum": {n}}}', CHATML, [], 0),
         ('{{"sum": {n}}}', CHATML, ["train.replay=0.5"], 0.5),
+        ("", CHATML, UNREAD, 0.25),
+        ("", None, UNREAD, 0),
+        ("", CHATML, [*UNREAD, "data.classification=true"], 0),
     ],
 )
 def test_replay_is_planned_where_the_run_would_get_it(
@@ -51,7 +56,7 @@ def test_replay_is_planned_where_the_run_would_get_it(
     )
     (plan,), (plain,) = (
         paper_plans(tmp_path, "mine", given, [Rental(find_gpu("h100"))])
-        for given in (overrides, ["train.replay=0"])
+        for given in (overrides, [*overrides, "train.replay=0"])
     )
     assert plan.method.replay == replay
     assert plan.steps == pytest.approx(plain.steps / (1 - replay), abs=1)
