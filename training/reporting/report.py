@@ -54,7 +54,7 @@ def report_page(
         label=label,
         tests=tests,
         sampled_steps=[record for record in history.steps if record.answers],
-        showcase=_showcase(run.generations.tests),
+        showcase=_showcase(run),
         events=[_public(event) for event in history.events[-_MAX_EVENTS:]],
         earlier_events=max(0, len(history.events) - _MAX_EVENTS),
         forecasts=list(_forecast_against_actual(plan, run.summary)),
@@ -92,13 +92,19 @@ def _tests_change(tests: list[GenerationOutcome]) -> str:
     return paired(*passes).interval if tests else "–"
 
 
-def _showcase(tests: list[GenerationOutcome]) -> GenerationOutcome | None:
+def _showcase(run: Results) -> GenerationOutcome | None:
     """The first test that training has fixed, and that is short enough to take in at a glance."""
-    for test in tests:
+    for test in run.generations.tests:
+        if run.metrics.answer_form and _differs_from_data(test):
+            continue  # a wrong label or number passes the built-in checks too
         is_short = len(test.prompt + test.base.text + test.tuned.text) <= _SHOWCASE_CHARACTERS
         if is_short and test.tuned.passed and not (test.base.passed or test.seen_in_training):
             return test
     return None
+
+
+def _differs_from_data(test: GenerationOutcome) -> bool:
+    return test.reference is not None and test.tuned.text.strip() != test.reference.strip()
 
 
 def _forecast_against_actual(plan: Plan, summary: RunSummary) -> Iterator[tuple[str, ...]]:

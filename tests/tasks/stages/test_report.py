@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from fournee.tasks.workspace.bookkeeping.spending import Spending
+from fournee.training.evaluation.generation.results import Generations
 from fournee.training.evaluation.results.metrics import Metrics
 from fournee.training.planning.plan import Plan
 from fournee.training.records import Event, History
@@ -50,6 +51,22 @@ def test_the_report_tells_the_whole_run_and_needs_nothing_else(workspace):
     assert "One test that now passes" in page.text and "polyline" in page.tags
     assert not {"script", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert "url(" not in page.text and "@import" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("form", "reference", "is_shown"),
+    [("labels", "billing", False), ("labels", ANSWER, True), (None, "Other words.", True)],
+)
+def test_a_wrong_label_is_not_shown_as_a_success(workspace, form, reference, is_shown):
+    layout = workspace.layout()
+    Metrics.read(layout.metrics).model_copy(update={"answer_form": form}).write(layout.metrics)
+    generations = Generations.read(layout.generations)
+    tests = [test.model_copy(update={"reference": reference}) for test in generations.tests]
+    generations.model_copy(update={"tests": tests}).write(layout.generations)
+    run_stages(workspace, ["report"])
+    text = Page(workspace).text
+    assert ("One test that now passes" in text) == is_shown
+    assert "✓ well formed" in text and "✓ passes" not in text
 
 
 def test_the_bill_sets_each_stage_s_forecast_beside_what_was_spent(workspace, monkeypatch):
